@@ -1,0 +1,1 @@
+"""Who holds which KV block, and which prefixes the blocks spell."""

@@ -1,0 +1,1 @@
+"""Moving KV blocks between workers: the protocol's states, and NIXL under them."""

@@ -1,0 +1,1 @@
+"""Serve language models on Ray, with prefill and decode disaggregated."""

@@ -1,0 +1,1 @@
+"""Models, kernels and the sampler, behind one call that runs a flat batch."""

@@ -1,0 +1,72 @@
+"""What a scheduler asks of an engine, and gets back. No tensors: cores import this."""
+
+from typing import TYPE_CHECKING, Protocol
+
+from msgspec import Struct
+
+from relay_protocol.messages import KvFormat
+from relay_protocol.requests import Logprobs, Sampling
+from relay_protocol.settings import StepLimits
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Row(Struct, gc=False):
+    """Compute `tokens[start:stop]`, given the KV of `tokens[:start]`.
+
+    A prompt chunk, a decode and a recompute are all rows. The two lists are the sequence's own,
+    so an engine reads them during `launch` and keeps neither.
+    """
+
+    tokens: list[int]  # the prompt and the output so far
+    start: int
+    stop: int
+    blocks: list[int]  # covers `stop` tokens, or more
+    prompt_length: int
+    sampling: Sampling
+    choices: tuple[int, ...]  # draw the token at position `stop` once for each
+    # The row's one token is still in flight, so not in `tokens`: it is this draw of the step before.
+    feed: int | None = None
+    scored: bool = False  # report logprobs of tokens[start + 1 : min(stop + 1, prompt_length)]
+
+
+class Step(Struct):
+    rows: list[Row]  # extend rows, then decode rows of one token and one draw each
+    num_extends: int
+    copies: list[tuple[int, int]] = []  # (source, destination) blocks, copied before any row runs
+
+
+class StepResult(Struct):
+    tokens: list[int]  # one a draw: in row order, then in choice order
+    logprobs: dict[int, Logprobs] = {}  # by draw, where its row's sampling asks
+    scores: dict[int, list[Logprobs]] = {}  # by row, for scored rows
+
+
+class Launched(Protocol):
+    def result(self) -> StepResult:
+        """Wait until the device has finished this step, its KV writes included."""
+
+
+class Seat(Struct, frozen=True):
+    """A worker's share of its machine."""
+
+    gpu: int | None = None  # the CUDA device; None is the CPU
+    gpu_share: float = 1.0  # of that device's memory
+    threads: int = 1
+
+
+class Engine(Protocol):
+    """Runs steps in the order launched. At most two are ever unread."""
+
+    pool: "torch.Tensor"  # contiguous, and block-major
+    format: KvFormat
+    limits: StepLimits
+    max_context: int
+
+    def launch(self, step: Step) -> Launched: ...
+
+
+def padded_rows(rows: int) -> int:
+    """The batch size that `rows` decodes run at: 1, 2, 4, 8, then multiples of 8."""
+    return rows if rows <= 2 else 4 if rows <= 4 else -(-rows // 8) * 8

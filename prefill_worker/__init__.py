@@ -1,0 +1,1 @@
+"""The prefill role: compute prompts in waves and stage their blocks for decode."""

@@ -1,0 +1,29 @@
+"""Errors that are meant for a user. Each front door maps them to its own status codes."""
+
+
+class KvRelayError(Exception):
+    """A failure with a message that names its cause."""
+
+
+class SettingsError(KvRelayError):
+    """A flag, config file or model that the cluster cannot start with."""
+
+
+class InvalidRequestError(KvRelayError):
+    """A request that can never succeed as it stands."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class NotFoundError(KvRelayError):
+    """A model, worker or reservation that the cluster does not have."""
+
+
+class OverloadedError(KvRelayError):
+    """The queue is full. The same request may succeed later."""
+
+
+class UnavailableError(KvRelayError):
+    """No worker can serve now, or the cluster cannot be reached."""

@@ -1,0 +1,197 @@
+"""What the router and a worker say to each other, over one ordered stream.
+
+A *job* is one attempt at a request. Its number also names its KV transfer, and is never used
+again, so whatever arrives late for an old attempt matches nothing.
+"""
+
+from msgspec import Struct, structs
+
+from relay_protocol.requests import Logprobs, Request, Token
+from relay_protocol.views import Load, Role
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class KvFormat(Struct, frozen=True):
+    """What two workers must agree on for one's block to mean the same to the other."""
+
+    model_revision: str
+    dtype: str
+    block_size: int
+    layout: str
+    block_bytes: int
+
+    def mismatch(self, other: "KvFormat") -> str | None:
+        theirs = structs.asdict(other)
+        for name, ours in structs.asdict(self).items():
+            if ours != theirs[name]:
+                return f"{name} differs: {ours} against {theirs[name]}"
+        return None
+
+
+class Endpoint(Struct, frozen=True):
+    """How to write into a worker's pool."""
+
+    agent: str  # the incarnation and an epoch
+    metadata: bytes
+    address: int
+    blocks: int
+    gpu: int | None  # None for host memory
+
+
+class Hello(Message, frozen=True):
+    """A worker's first message, and how the router introduces it to its peers."""
+
+    worker: str
+    incarnation: str  # new at every start
+    role: Role
+    pid: int
+    device: str
+    blocks: int
+    max_context: int
+    max_prefill_tokens: int
+    format: KvFormat
+    endpoint: Endpoint
+
+
+# The transfer of one job's blocks. These start at one worker, and the router passes them on.
+
+
+class Manifest(Message, frozen=True):
+    """Decode has reserved `blocks` for the part of the prompt after its first `prefix` tokens."""
+
+    job: int
+    incarnation: str
+    agent: str
+    prefix: int
+    blocks: list[int]
+
+
+class Prefilled(Message, frozen=True):
+    """The prompt is computed. `first` has each choice's first token."""
+
+    job: int
+    cached_tokens: int
+    first: list[Token]
+
+
+class Stopped(Message, frozen=True):
+    """The sender has no write left for this job, and will post none."""
+
+    job: int
+    receiver: str
+
+
+# From a worker to the router.
+
+
+class Promoted(Message, frozen=True):
+    """Decode has every block and the first tokens: the job no longer needs its sender."""
+
+    job: int
+
+
+class Scored(Message, frozen=True):
+    """Logprobs of the prompt's tokens from position `start` on."""
+
+    job: int
+    start: int
+    logprobs: list[Logprobs]
+
+
+class Failed(Message, frozen=True):
+    job: int
+    error: str
+
+
+Event = Manifest | Prefilled | Stopped | Promoted | Scored | Failed
+
+
+class Stored(Message, frozen=True):
+    hashes: list[int]
+
+
+class Removed(Message, frozen=True):
+    hashes: list[int]
+
+
+class Cleared(Message, frozen=True):
+    """Forget every earlier event. A snapshot is this, followed by `Stored` pages."""
+
+
+KvEvent = Stored | Removed | Cleared
+
+
+class Report(Message, frozen=True):
+    """All that a worker has to say after a step. Events are read before tokens."""
+
+    incarnation: str
+    load: Load
+    events: list[Event]
+    tokens: list[Token]
+    kv_events: list[KvEvent]
+    kv_sequence: int  # the number of the first of them
+
+
+# From the router to a worker.
+
+
+class Serve(Message, frozen=True):
+    """Prefill and decode here. `resume` has the tokens so far of each unfinished choice."""
+
+    job: int
+    request: Request
+    resume: dict[int, list[int]] = {}
+
+
+class Receive(Message, frozen=True):
+    """Reserve blocks for a prompt that `sender` will compute, and answer with a manifest."""
+
+    job: int
+    request: Request
+    sender: str
+
+
+class Prefill(Message, frozen=True):
+    request: Request
+    manifest: Manifest
+
+
+class Cancel(Message, frozen=True):
+    """To decode: drop one choice, or the whole job."""
+
+    job: int
+    choice: int | None = None
+
+
+class Stop(Message, frozen=True):
+    """To prefill: drop the job, and say `Stopped` once no write of it can land."""
+
+    job: int
+    receiver: str
+
+
+class PeerLost(Message, frozen=True):
+    """The router no longer hears this worker, which does not prove it dead."""
+
+    incarnation: str
+
+
+class SendSnapshot(Message, frozen=True):
+    """The router missed KV events, and needs the whole cache again."""
+
+
+Command = (
+    Serve
+    | Receive
+    | Prefill
+    | Prefilled
+    | Cancel
+    | Stop
+    | Stopped
+    | Hello
+    | PeerLost
+    | SendSnapshot
+)

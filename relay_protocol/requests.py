@@ -1,0 +1,93 @@
+"""A request once it is tokens, and what comes back for it."""
+
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+Path = Literal["local", "remote"]
+
+
+class FinishReason(StrEnum):
+    MAX_TOKENS = "max_tokens"
+    EOS = "eos"
+    STOP = "stop"
+    TIMEOUT = "timeout"
+    CANCELLED = "cancelled"
+    ERROR = "error"
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How tokens are chosen, and when they stop. A front door has checked every value.
+
+    With the prompt, this decides the output wholly: no worker keeps sampling state.
+    """
+
+    max_tokens: int
+    seed: int = 0  # unsigned, 64 bits
+    n: int = 1
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # these two count output tokens only
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # this one counts the prompt too
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0  # no ending token can be drawn until there are this many
+    eos_token_ids: frozenset[int] = frozenset()  # empty under ignore_eos
+    stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    prompt_logprobs: int | None = None
+
+    def finish_reason(self, token: int, generated: int) -> FinishReason | None:
+        """Why a choice ends with `token` as its `generated`-th output, if it does."""
+        if token in self.eos_token_ids:
+            return FinishReason.EOS
+        if token in self.stop_token_ids:
+            return FinishReason.STOP
+        return FinishReason.MAX_TOKENS if generated >= self.max_tokens else None
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    id: str
+    prompt: list[int]
+    sampling: Sampling
+    cache_salt: str = ""  # requests with different salts share no KV
+    priority: int = 0  # lower is served first
+
+
+class Placement(Struct, frozen=True):
+    """A caller's say in where a request runs."""
+
+    prefill_worker: str | None = None
+    decode_worker: str | None = None
+    reservation: str | None = None
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """One position of the model's own distribution, before penalties and temperature."""
+
+    logprob: float  # of the token that stands there
+    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+
+
+class Token(Struct, array_like=True, gc=False):
+    job: int  # one attempt at a request; clients never see it
+    choice: int
+    id: int
+    finish: FinishReason | None = None  # set on a choice's last token
+    logprobs: Logprobs | None = None
+
+
+class Receipt(Struct, kw_only=True):
+    """Where a request ran, and why."""
+
+    path: Path
+    reason: str
+    prefill_worker: str | None
+    decode_worker: str
+    blocks_transferred: int = 0
+    migrations: int = 0  # times it moved to another worker after a failure
+    cached_tokens: int = 0  # prompt tokens that no worker had to compute
+    simulated: bool = False  # no model ran: the tokens mean nothing

@@ -1,0 +1,112 @@
+"""Every setting of a cluster. Each field is a flag of `kvrelay serve` and a config key."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+
+def _doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+Threshold = Annotated[float, Meta(ge=0, le=1e9)]
+Disagg = Literal["isl-bounding", "prefill-load", "isl-or-load", "always", "never"]
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model: Annotated[str, _doc("a Hugging Face model name, or a folder")]
+
+    # The model
+    served_model_name: Annotated[str | None, _doc("the name that clients ask for")] = None
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"], _doc("type of the weights and the KV")
+    ] = "auto"
+    max_model_len: Annotated[Count | None, _doc("longest prompt and output, in tokens")] = None
+    load_format: Annotated[
+        Literal["safetensors", "dummy"], _doc("dummy makes random weights, for benchmarks")
+    ] = "safetensors"
+    engine: Annotated[
+        Literal["torch", "simulated"], _doc("simulated runs no model, and says so in each reply")
+    ] = "torch"
+
+    # Workers
+    prefill: Annotated[
+        int, Meta(ge=0, le=1024), _doc("prefill workers; 0 is ordinary aggregated serving")
+    ] = 1
+    decode: Annotated[int, Meta(ge=1, le=1024), _doc("decode workers")] = 1
+    prefill_tp: Annotated[Literal[1], _doc("ranks in a prefill worker")] = 1
+    decode_tp: Annotated[Literal[1], _doc("ranks in a decode worker")] = 1
+    device: Annotated[Literal["auto", "cpu", "cuda"], _doc("auto takes GPUs if there are any")] = (
+        "auto"
+    )
+    block_size: Annotated[int, Meta(ge=1, le=1024), _doc("tokens in a KV block")] = 16
+    kv_blocks: Annotated[
+        Count | None, _doc("KV blocks a worker; by default what the GPU has free, or 512 MiB")
+    ] = None
+
+    # Routing
+    disagg: Annotated[Disagg, _doc("when decode prefills a prompt itself")] = "isl-bounding"
+    routing: Annotated[Literal["kv", "round-robin"], _doc("how a worker is chosen")] = "kv"
+    bypass_tokens: Annotated[
+        Count, _doc("isl-bounding: bypass when fewer tokens than this are uncached...")
+    ] = 2048
+    bypass_ratio: Annotated[Threshold, _doc("...and they are under this share of the prompt")] = 0.7
+    prefill_busy_threshold: Annotated[
+        Threshold | None, _doc("prefill is busy above this many steps of booked tokens")
+    ] = None
+    decode_busy_threshold: Annotated[
+        Threshold | None, _doc("no bypass to a decode worker with more of its pool active")
+    ] = None
+
+    # Scheduling
+    scheduler: Annotated[
+        Literal["slai", "fifo"], _doc("slai slices prefill to keep token gaps on target")
+    ] = "slai"
+    itl_target: Annotated[Positive, _doc("longest wanted gap between tokens, in ms")] = 100.0
+    always_mixed: Annotated[bool, _doc("fuse a prefill slice even when slai would wait")] = False
+    mixed_slice_tokens: Annotated[
+        int, Meta(ge=0), _doc("most prefill tokens fused with decodes; 0 sets no cap")
+    ] = 0
+    max_batch_size: Annotated[Count | None, _doc("sequences a step: 256 on GPU, 64 on CPU")] = None
+    max_prefill_tokens: Annotated[
+        Count | None, _doc("prompt tokens a step: 8192 on GPU, 512 on CPU")
+    ] = None
+    max_batch_tokens: Annotated[Count | None, _doc("all tokens a step: the sum of those two")] = (
+        None
+    )
+    overlap: Annotated[
+        bool | None, _doc("launch a step before the last one's tokens are read: on for GPUs")
+    ] = None
+    speculative: Annotated[Literal["off"], _doc("speculative decoding")] = "off"
+
+    # Serving
+    host: Annotated[str, _doc("address of both front doors")] = "127.0.0.1"
+    http_port: Annotated[Port, _doc("0 takes any free port")] = 8000
+    grpc_port: Annotated[Port, _doc("0 takes any free port")] = 50051
+    max_requests: Annotated[Count, _doc("requests queued or running; more are refused")] = 4096
+    request_timeout: Annotated[Positive, _doc("seconds that a request may take")] = 300.0
+    log_level: Annotated[
+        Literal["warning", "info", "debug"], _doc("info logs each routing decision")
+    ] = "warning"
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+
+class StepLimits(Struct, frozen=True):
+    """How much one step may hold, once the device is known."""
+
+    max_batch_size: int
+    max_prefill_tokens: int
+    max_batch_tokens: int
+
+    @classmethod
+    def of(cls, settings: Settings, gpu: bool) -> "StepLimits":
+        rows = settings.max_batch_size or (256 if gpu else 64)
+        prefill = settings.max_prefill_tokens or (8192 if gpu else 512)
+        total = settings.max_batch_tokens or rows + prefill
+        return cls(min(rows, total), min(prefill, total), total)

@@ -1,0 +1,78 @@
+"""What the cluster tells about itself."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from relay_protocol.requests import Path
+
+Role = Literal["prefill", "decode"]
+
+
+class Blocks(Struct, frozen=True):
+    total: int = 0
+    in_use: int = 0  # held by requests
+    cached: int = 0  # held by none, and kept for their prefix
+    quarantined: int = 0  # a write may still land in them
+
+
+class Load(Struct, frozen=True):
+    """A worker's own count of its work."""
+
+    blocks: Blocks = field(default_factory=Blocks)
+    waiting: int = 0
+    prefilling: int = 0
+    decoding: int = 0
+    transfers: int = 0
+    steps: int = 0  # since it started, as are the rest
+    preemptions: int = 0
+
+
+class WorkerView(Struct, frozen=True, kw_only=True):
+    id: str
+    role: Role
+    state: Literal["ready", "lost"]
+    pid: int
+    incarnation: str
+    device: str
+    requests: int  # that the router has placed on it
+    booked_tokens: int
+    booked_blocks: int
+    blocks: Blocks
+    waiting: int
+    prefilling: int
+    decoding: int
+    transfers: int
+    steps: int
+    preemptions: int
+
+
+class ClusterView(Struct, frozen=True, kw_only=True):
+    model: str
+    ready: bool
+    in_flight: int
+    max_context: int  # prompt and output together
+    workers: list[WorkerView]
+
+
+class Candidate(Struct, frozen=True, kw_only=True):
+    """One worker as the router sees it for one prompt."""
+
+    worker: str
+    role: Role
+    cached_tokens: int
+    overlap_blocks: int
+    active_blocks: int  # with this request added
+    capacity_blocks: int
+    cost: float  # in blocks; `kv` routing takes the lowest
+
+
+class Route(Struct, frozen=True, kw_only=True):
+    """A routing decision, with what it was made from."""
+
+    path: Path
+    reason: str
+    prompt_tokens: int
+    prefill_worker: str | None
+    decode_worker: str
+    candidates: list[Candidate]

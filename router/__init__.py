@@ -1,0 +1,1 @@
+"""The front doors, and the choice of where each request runs."""
