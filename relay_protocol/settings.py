@@ -31,6 +31,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     engine: Annotated[
         Literal["torch", "simulated"], _doc("simulated runs no model, and says so in each reply")
     ] = "torch"
+    simulated_time_scale: Annotated[
+        Threshold, _doc("multiplies the simulated engine's step times; 0 is no delay")
+    ] = 1.0
 
     # Workers
     prefill: Annotated[
