@@ -1,0 +1,116 @@
+"""Finds a model's files and fingerprints them, without loading torch."""
+
+import os
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from relay_protocol.errors import SettingsError
+
+_INDEX = "model.safetensors.index.json"
+_WEIGHT_FILES = ["model*.safetensors", _INDEX]
+_TEXT_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+]
+_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+_SAMPLES, _SAMPLE_BYTES = 4, 1024
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class _Extent(msgspec.Struct):
+    data_offsets: tuple[int, int] = (0, 0)  # the header's metadata entry has none
+
+
+def locate(model: str, weights: bool = True) -> Path:
+    """The folder that holds `model`, a folder or a Hugging Face name, downloaded if need be."""
+    folder = Path(model).expanduser()
+    if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on an over-long name)
+        return _complete(folder.resolve(), weights)
+    if model.startswith(("/", ".", "~")):
+        raise SettingsError(f"the model folder {model} does not exist")
+
+    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
+
+    def fetch(offline: bool) -> Path:
+        snapshot = snapshot_download(
+            model,
+            allow_patterns=_TEXT_FILES + (_WEIGHT_FILES if weights else []),
+            ignore_patterns="*/*",
+            local_files_only=offline,
+        )
+        return _complete(Path(snapshot), weights)
+
+    try:
+        return fetch(offline=True)
+    except (OSError, ValueError, SettingsError):
+        pass
+    try:
+        return fetch(offline=False)
+    except SettingsError:
+        raise
+    except Exception as error:  # the hub's errors and its HTTP client's share no base
+        cause = " ".join(str(error).split())
+        raise SettingsError(
+            f"the model {model!r} is not a folder, and Hugging Face did not provide it: {cause}"
+        ) from error
+
+
+def weight_files(path: Path) -> list[Path]:
+    """The checkpoint's safetensors files, all present."""
+    names = ["model.safetensors"]
+    if not (path / names[0]).is_file() and (path / _INDEX).is_file():
+        try:
+            index = msgspec.json.decode((path / _INDEX).read_bytes(), type=_Index)
+        except msgspec.DecodeError as error:
+            raise SettingsError(f"{path / _INDEX} is damaged: {error}") from error
+        names = sorted(set(index.weight_map.values()))
+    for name in names:
+        if not (path / name).is_file():
+            raise SettingsError(f"{path} has no {name}: weights must be in safetensors files")
+    return [path / name for name in names]
+
+
+def revision(path: Path) -> str:
+    """A fingerprint of the config and weights. It samples each tensor, so it takes milliseconds."""
+    digest = xxhash.xxh3_64((path / "config.json").read_bytes())
+    if (path / "model.safetensors").is_file() or (path / _INDEX).is_file():
+        for file in weight_files(path):
+            digest.update(_sample(file))
+    return digest.hexdigest()
+
+
+def _complete(path: Path, weights: bool) -> Path:
+    if not (path / "config.json").is_file():
+        raise SettingsError(f"{path} has no config.json, so it is not a model")
+    if weights:
+        weight_files(path)
+    return path
+
+
+def _sample(file: Path) -> bytes:
+    """A safetensors file's header, and evenly spaced pieces of every tensor."""
+    with file.open("rb", buffering=0) as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        header = stream.read(length) if length <= _MAX_HEADER_BYTES else b""
+        try:
+            extents = msgspec.json.decode(header, type=dict[str, _Extent | None])
+        except msgspec.DecodeError as error:
+            raise SettingsError(f"{file} is not a safetensors file: {error}") from error
+        pieces = [header]
+        for start, stop in (extent.data_offsets for extent in extents.values() if extent):
+            if not 0 <= start <= stop <= file.stat().st_size - 8 - length:
+                raise SettingsError(f"{file} is cut short or damaged")
+            size = min(_SAMPLE_BYTES, stop - start)
+            for i in range(_SAMPLES):
+                offset = start + (stop - start - size) * i // (_SAMPLES - 1)
+                pieces.append(os.pread(stream.fileno(), size, 8 + length + offset))
+    return b"".join(pieces)

@@ -1,0 +1,86 @@
+"""What an engine will be, decided from the settings before anything large is loaded."""
+
+import math
+from pathlib import Path
+
+import torch
+import xxhash
+from msgspec import Struct
+from torch import Tensor
+
+from model_engine.checkpoint import revision
+from model_engine.config import ModelConfig
+from model_engine.step import Seat
+from model_engine.weights import Weights, checkpoint_source, random_source
+from relay_protocol.errors import SettingsError
+from relay_protocol.settings import Settings, StepLimits
+
+LAYOUT = "block,head,layer,kv,token,dim"
+DEFAULT_POOL_BYTES = 512 * 2**20
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    config: ModelConfig
+    weights: Weights
+    revision: str
+    seat: Seat
+    device: torch.device
+    dtype: torch.dtype
+    limits: StepLimits
+    max_context: int
+    block_size: int
+    kv_blocks: int | None  # None leaves it to the backend
+
+    @classmethod
+    def of(cls, path: Path, settings: Settings, seat: Seat) -> "Plan":
+        config = ModelConfig.load(path)
+        device = torch.device("cpu") if seat.gpu is None else torch.device("cuda", seat.gpu)
+        dtype = _auto_dtype(config, device) if settings.dtype == "auto" else _DTYPES[settings.dtype]
+        if settings.load_format == "dummy":
+            source = random_source(device)
+            identity = f"dummy-{device.type}-{xxhash.xxh3_64_hexdigest(repr(config).encode())}"
+        else:
+            source, identity = checkpoint_source(path), revision(path)
+        return cls(
+            config=config,
+            weights=Weights(config, source, dtype, device),
+            revision=identity,
+            seat=seat,
+            device=device,
+            dtype=dtype,
+            limits=StepLimits.of(settings, gpu=seat.gpu is not None),
+            max_context=config.context(settings),
+            block_size=settings.block_size,
+            kv_blocks=settings.kv_blocks,
+        )
+
+    @property
+    def block_shape(self) -> tuple[int, ...]:
+        c = self.config
+        return c.kv_heads, c.layers, 2, self.block_size, c.head_dim
+
+    @property
+    def block_bytes(self) -> int:
+        return math.prod(self.block_shape) * self.dtype.itemsize
+
+    def allocate_pool(self, budget: int = DEFAULT_POOL_BYTES) -> Tensor:
+        """`kv_blocks` blocks, or else as many as fit `budget` bytes. They are not cleared."""
+        blocks = self.kv_blocks or max(1, budget // self.block_bytes)
+        try:
+            return torch.empty(blocks, *self.block_shape, dtype=self.dtype, device=self.device)
+        except RuntimeError as error:
+            size = blocks * self.block_bytes / 2**30
+            raise SettingsError(
+                f"{blocks} KV blocks need {size:.1f} GiB, more than {self.device} has: "
+                "lower kv_blocks"
+            ) from error
+
+
+def _auto_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    dtype = _DTYPES.get(config.dtype, torch.float32)
+    if device.type == "cpu":
+        return torch.float32 if dtype == torch.float16 else dtype
+    before_ampere = torch.cuda.get_device_capability(device) < (8, 0)
+    return torch.float16 if dtype == torch.bfloat16 and before_ampere else dtype

@@ -1,0 +1,106 @@
+"""Runs steps on a model and a pool. Device-neutral, and it never waits for the device."""
+
+from collections.abc import Callable
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from model_engine.batch import Batch, states_wanted, upload_ints
+from model_engine.gumbel import gumbel_max
+from model_engine.model import Model
+from model_engine.plan import LAYOUT, Plan
+from model_engine.sampler import Pick, Ranking, sample
+from model_engine.step import Launched, Row, Step, StepResult
+from relay_protocol.messages import KvFormat
+from relay_protocol.requests import Logprobs
+
+_SCORED_LOGITS = 2**23  # held at once while a prompt is scored
+
+
+class Outputs(Struct):
+    """A step's results, as tensors."""
+
+    tokens: Tensor
+    asked: dict[int, int]  # by draw: how many alternatives it wants
+    ranking: Ranking | None  # of those draws
+    scores: dict[int, list[Ranking]]  # by row, in slices
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> "Outputs":
+        def moved(ranking: Ranking) -> Ranking:
+            return Ranking(*map(move, ranking))
+
+        scores = {row: [moved(part) for part in parts] for row, parts in self.scores.items()}
+        return Outputs(move(self.tokens), self.asked, self.ranking and moved(self.ranking), scores)
+
+    def result(self) -> StepResult:
+        ranked = self.ranking.read() if self.ranking else ()
+        logprobs = {
+            draw: Logprobs(entry.logprob, entry.top[:count])
+            for (draw, count), entry in zip(self.asked.items(), ranked, strict=True)
+        }
+        scores = {
+            row: [entry for part in parts for entry in part.read()]
+            for row, parts in self.scores.items()
+        }
+        return StepResult(self.tokens.tolist(), logprobs, scores)
+
+
+class Runner:
+    """An `Engine`. A backend may override `forward` and `finish`."""
+
+    def __init__(self, plan: Plan, model: Model, pool: Tensor, pick: Pick = gumbel_max) -> None:
+        self.plan, self.model, self.pool, self.pick = plan, model, pool, pick
+        self.limits, self.max_context = plan.limits, plan.max_context
+        dtype = str(plan.dtype).removeprefix("torch.")
+        self.format = KvFormat(plan.revision, dtype, plan.block_size, LAYOUT, plan.block_bytes)
+        self._drawn = torch.empty(0, dtype=torch.int64, device=plan.device)
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> Launched:
+        for source, destination in step.copies:
+            self.pool[destination] = self.pool[source]
+        outputs = Outputs(self._drawn[:0], {}, None, {})
+        if step.rows:
+            hidden = self.forward(Batch.of(step, self.plan.block_size, self._drawn))
+            outputs = self._read_out(step.rows, hidden)
+        self._drawn = outputs.tokens
+        return self.finish(outputs)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.model.forward(batch, self.pool)
+
+    def finish(self, outputs: Outputs) -> Launched:
+        """On the CPU a step is done once it is launched."""
+        return outputs
+
+    def _read_out(self, rows: list[Row], hidden: Tensor) -> Outputs:
+        scores = {}
+        states: list[int] = []  # by draw
+        end = 0
+        for index, row in enumerate(rows):
+            start, end = end, end + states_wanted(row)
+            states += [end - 1] * len(row.choices)
+            if row.scored:
+                scores[index] = self._score(row, hidden[start:end])
+        if not states:
+            return Outputs(self._drawn[:0], {}, None, scores)
+        if states != list(range(len(hidden))):
+            hidden = hidden[upload_ints(hidden.device, states)[0]]
+        draws = [(row, choice) for row in rows for choice in row.choices]
+        tokens, asked, ranking = sample(self.model.logits(hidden), draws, self._drawn, self.pick)
+        return Outputs(tokens, asked, ranking, scores)
+
+    def _score(self, row: Row, hidden: Tensor) -> list[Ranking]:
+        following = row.tokens[row.start + 1 : min(row.stop + 1, row.prompt_length)]
+        if not following:
+            return []
+        (targets,) = upload_ints(hidden.device, following)
+        size = max(1, _SCORED_LOGITS // self.plan.config.vocab_size)
+        alternatives = row.sampling.prompt_logprobs or 0
+        return [
+            Ranking.of(self.model.logits(states).log_softmax(dim=1), tokens, alternatives)
+            for states, tokens in zip(
+                hidden[: len(following)].split(size), targets.split(size), strict=True
+            )
+        ]

@@ -1,0 +1,70 @@
+"""An engine that runs no model. It takes about a GPU's time, and makes its tokens up."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from model_engine.config import ModelConfig
+from model_engine.step import Step, StepResult
+from relay_protocol.messages import KvFormat
+from relay_protocol.requests import Logprobs
+from relay_protocol.settings import Settings, StepLimits
+from relay_protocol.step_time import StepTime, Work
+
+# An 8B model in bfloat16, worked out from an H100's bandwidth and peak. Not measured.
+_STEP_TIME = StepTime(base=5.3e-3, per_token=2.7e-5, per_context=4.4e-8, per_pair=1e-9)
+_POOL_TOKENS = 2**20
+
+
+@dataclass(slots=True)
+class _Sleep:
+    until: float
+    outcome: StepResult
+
+    def result(self) -> StepResult:
+        if (left := self.until - time.monotonic()) > 0:
+            time.sleep(left)
+        return self.outcome
+
+
+class SimulatedEngine:
+    """Its pool has a byte a token, which real transfers move and nothing reads."""
+
+    def __init__(self, path: Path, settings: Settings) -> None:
+        config, size = ModelConfig.load(path), settings.block_size
+        self.pool = torch.zeros(settings.kv_blocks or _POOL_TOKENS // size, size, dtype=torch.uint8)
+        self.format = KvFormat("simulated", "uint8", size, "simulated", size)
+        self.limits = StepLimits.of(settings, gpu=True)
+        self.max_context = config.context(settings)
+        self._time_scale = settings.simulated_time_scale
+        # Special tokens and raw bytes sit at the ends of a vocabulary.
+        self._words = range(config.vocab_size // 4, config.vocab_size // 2)
+        self._free_at = 0.0
+
+    def launch(self, step: Step) -> _Sleep:
+        result, words = StepResult([]), self._words
+        for index, row in enumerate(step.rows):
+            sampling = row.sampling
+            for choice in row.choices:
+                token = words[hash((sampling.seed, choice, row.stop)) % len(words)]
+                if sampling.logprobs is not None:
+                    result.logprobs[len(result.tokens)] = _certain(token, sampling.logprobs)
+                result.tokens.append(token)
+            if row.scored:
+                scored = row.tokens[row.start + 1 : min(row.stop + 1, row.prompt_length)]
+                result.scores[index] = [_certain(t, sampling.prompt_logprobs) for t in scored]
+        self._free_at = max(self._free_at, time.monotonic()) + self._seconds(step)
+        return _Sleep(self._free_at, result)
+
+    def _seconds(self, step: Step) -> float:
+        decodes = step.rows[step.num_extends :]
+        work = Work(len(decodes), sum(row.start for row in decodes))
+        for row in step.rows[: step.num_extends]:
+            work = work.with_chunk(row.start, row.stop - row.start)
+        return self._time_scale * _STEP_TIME.predict(work)
+
+
+def _certain(token: int, alternatives: int | None) -> Logprobs:
+    return Logprobs(0.0, [(token, 0.0)] if alternatives else [])

@@ -1,0 +1,121 @@
+"""Reads a checkpoint a layer at a time, fusing the projections that share an input."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from model_engine.checkpoint import weight_files
+from model_engine.config import ModelConfig
+from relay_protocol.errors import SettingsError
+
+Source = Callable[[str, tuple[int, ...]], Tensor]  # a tensor, by its name and expected shape
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+
+
+class Layer(NamedTuple):
+    attention_norm: Tensor
+    qkv: Linear  # all query heads, then the key heads, then the value heads
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    out: Linear
+    mlp_norm: Tensor
+    gate_up: Linear  # the gate, then the up projection
+    down: Linear
+
+
+class Weights:
+    """Each call reads afresh and keeps nothing, so a backend that repacks holds one copy."""
+
+    def __init__(
+        self, config: ModelConfig, source: Source, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.config, self.dtype, self.device = config, dtype, device
+        self._source = source
+
+    def embedding(self) -> Tensor:
+        c = self.config
+        return self._read("model.embed_tokens.weight", c.vocab_size, c.hidden_size)
+
+    def head(self) -> Tensor | None:
+        """None where the embedding serves as the head too."""
+        c = self.config
+        if c.tied_embeddings:
+            return None
+        return self._read("lm_head.weight", c.vocab_size, c.hidden_size)
+
+    def final_norm(self) -> Tensor:
+        return self._read("model.norm.weight", self.config.hidden_size)
+
+    def layer(self, index: int) -> Layer:
+        c, prefix = self.config, f"model.layers.{index}"
+        hidden, q, kv = c.hidden_size, c.heads * c.head_dim, c.kv_heads * c.head_dim
+
+        def norm(name: str, size: int) -> Tensor:
+            return self._read(f"{prefix}.{name}.weight", size)
+
+        def fused(module: str, inputs: int, biased: bool, **outputs: int) -> Linear:
+            parts = {f"{prefix}.{module}.{name}_proj": size for name, size in outputs.items()}
+            weight = torch.cat([self._read(f"{p}.weight", n, inputs) for p, n in parts.items()])
+            if not biased:
+                return Linear(weight)
+            return Linear(weight, torch.cat([self._read(f"{p}.bias", n) for p, n in parts.items()]))
+
+        return Layer(
+            attention_norm=norm("input_layernorm", hidden),
+            qkv=fused("self_attn", hidden, c.qkv_bias, q=q, k=kv, v=kv),
+            q_norm=norm("self_attn.q_norm", c.head_dim) if c.qk_norm else None,
+            k_norm=norm("self_attn.k_norm", c.head_dim) if c.qk_norm else None,
+            out=fused("self_attn", q, c.out_bias, o=hidden),
+            mlp_norm=norm("post_attention_layernorm", hidden),
+            gate_up=fused("mlp", hidden, c.mlp_bias, gate=c.mlp_size, up=c.mlp_size),
+            down=fused("mlp", c.mlp_size, c.mlp_bias, down=hidden),
+        )
+
+    def _read(self, name: str, *shape: int) -> Tensor:
+        # A copy, because a view would keep the whole file mapped.
+        return self._source(name, shape).to(self.device, self.dtype, copy=True)
+
+
+def checkpoint_source(path: Path) -> Source:
+    files: dict[str, Path] = {}
+    for file in weight_files(path):
+        try:
+            with safe_open(file, "pt") as tensors:
+                files |= dict.fromkeys(tensors.keys(), file)
+        except SafetensorError as error:
+            raise SettingsError(f"{file} is damaged: {error}") from error
+
+    def read(name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in files:
+            raise SettingsError(f"the weights in {path} lack {name}")
+        with safe_open(files[name], "pt") as tensors:
+            tensor: Tensor = tensors.get_tensor(name)
+        if tensor.shape != shape:
+            raise SettingsError(f"{name} has shape {tuple(tensor.shape)}; the config says {shape}")
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise SettingsError(f"{name} is {tensor.dtype}: quantized weights are not supported")
+        return tensor
+
+    return read
+
+
+def random_source(device: torch.device) -> Source:
+    """Weights seeded by their names, so equal on every worker with the same kind of device."""
+
+    def draw(name: str, shape: tuple[int, ...]) -> Tensor:
+        if name.endswith("norm.weight"):
+            return torch.ones(shape)
+        generator = torch.Generator(device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
+        bound = (3 / shape[-1]) ** 0.5  # keeps activations at unit variance
+        return torch.empty(shape, device=device).uniform_(-bound, bound, generator=generator)
+
+    return draw

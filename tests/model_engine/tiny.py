@@ -1,0 +1,83 @@
+"""Small random models written by transformers, and ways to drive an engine by hand."""
+
+import torch
+import transformers
+
+from model_engine.batch import Batch
+from model_engine.engine import reference_engine
+from model_engine.plan import Plan
+from model_engine.step import Row, Seat, Step
+from relay_protocol.requests import Sampling
+from relay_protocol.settings import Settings
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GREEDY = Sampling(max_tokens=1000)
+VOCAB = 211
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 96,
+    "intermediate_size": 136,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+}
+
+
+def write_model(folder, family="llama", shard="1GB", **options):
+    """Save a model whose weights are large enough for every feature to move its logits."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SHAPE | options)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.uniform_(0.5, 1.5)
+        else:
+            weight.normal_(std=0.5 if weight.dim() == 1 else 1.5 / weight.shape[1] ** 0.5)
+    model.save_pretrained(folder, max_shard_size=shard)
+    return model
+
+
+def plan_of(folder, threads=2, **options):
+    settings = Settings(model=str(folder), **{"dtype": "float32", "kv_blocks": 96} | options)
+    return Plan.of(folder, settings, Seat(threads=threads))
+
+
+def load(folder, build=reference_engine, **options):
+    """An engine whose pool starts as NaN, so that any read of a stale slot shows."""
+    engine = build(plan_of(folder, **options))
+    engine.pool.fill_(torch.nan)
+    return engine
+
+
+def random_tokens(count, seed=0, vocab=VOCAB):
+    return torch.randint(vocab, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def row(tokens, start=0, stop=None, blocks=None, sampling=GREEDY, choices=(0,), **options):
+    stop = len(tokens) if stop is None else stop
+    blocks = list(range(90, 0, -1)) if blocks is None else blocks
+    prompt_length = options.pop("prompt_length", len(tokens))
+    return Row(tokens, start, stop, blocks, prompt_length, sampling, choices, **options)
+
+
+def run(engine, *rows, copies=()):
+    return engine.launch(Step(list(rows), len(rows), list(copies))).result()
+
+
+def generate(engine, prompt, count, sampling=GREEDY):
+    tokens, start = list(prompt), 0
+    for _ in range(count):
+        step = row(tokens, start, sampling=sampling, prompt_length=len(prompt))
+        start = len(tokens)
+        tokens += run(engine, step).tokens
+    return tokens[len(prompt) :]
+
+
+def logits_of(engine, *rows):
+    """The logits of every token of one step's rows."""
+    for each in rows:
+        each.scored = True
+    batch = Batch.of(Step(list(rows), len(rows)), engine.format.block_size, torch.empty(0))
+    return engine.model.logits(engine.forward(batch))
