@@ -89,6 +89,12 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     host: Annotated[str, _doc("address of both front doors")] = "127.0.0.1"
     http_port: Annotated[Port, _doc("0 takes any free port")] = 8000
     grpc_port: Annotated[Port, _doc("0 takes any free port")] = 50051
+    api_key: Annotated[
+        Annotated[str, Meta(pattern=r"\A[!-~]+\Z")] | None,
+        _doc("callers of both doors must send this as a bearer token"),
+    ] = None
+    tls_cert: Annotated[str | None, _doc("PEM certificate chain: both doors then use TLS")] = None
+    tls_key: Annotated[str | None, _doc("PEM private key of that certificate")] = None
     max_requests: Annotated[Count, _doc("requests queued or running; more are refused")] = 4096
     request_timeout: Annotated[Positive, _doc("seconds that a request may take")] = 300.0
     log_level: Annotated[
