@@ -36,6 +36,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = 1.0
 
     # Workers
+    address: Annotated[Literal["local"], _doc("which Ray: local starts a private one")] = "local"
     prefill: Annotated[
         int, Meta(ge=0, le=1024), _doc("prefill workers; 0 is ordinary aggregated serving")
     ] = 1
