@@ -51,7 +51,7 @@ class Kernels:
     def attention(self, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:
         """Causal attention of each row's queries over its blocks: [token, head, dim]."""
         outputs = []
-        queries = q.split([stop - start for start, stop in batch.spans])
+        queries = torch.split(q, [stop - start for start, stop in batch.spans])
         for query, table, (start, stop) in zip(queries, batch.tables, batch.spans, strict=True):
             pages = kv[table[: -(-stop // kv.shape[3])]]
             # Cut, not masked: what lies past `stop` may be NaN, and zero times NaN is NaN.

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -48,7 +49,7 @@ class Transformer:
     def _attend(self, x: Tensor, layer: Layer, kv: Tensor, batch: Batch) -> Tensor:
         ops, c = self.kernels, self.config
         heads = ops.linear(x, layer.qkv).view(len(x), -1, c.head_dim)
-        q, k, v = heads.split([c.heads, c.kv_heads, c.kv_heads], dim=1)
+        q, k, v = torch.split(heads, [c.heads, c.kv_heads, c.kv_heads], dim=1)
         if layer.q_norm is not None and layer.k_norm is not None:
             q, k = ops.norm(q, layer.q_norm, c.norm_eps), ops.norm(k, layer.k_norm, c.norm_eps)
         q = ops.rope_store(q, k, v, self.rope, kv, batch)

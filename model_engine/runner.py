@@ -101,6 +101,6 @@ class Runner:
         return [
             Ranking.of(self.model.logits(states).log_softmax(dim=1), tokens, alternatives)
             for states, tokens in zip(
-                hidden[: len(following)].split(size), targets.split(size), strict=True
+                torch.split(hidden[: len(following)], size), torch.split(targets, size), strict=True
             )
         ]
