@@ -1,0 +1,54 @@
+"""What a caller may ask for, and within which limits. Both doors and the client share this."""
+
+from typing import Annotated, Any, TypedDict
+
+from msgspec import Meta, Struct
+
+MAX_BODY_BYTES = 8 * 2**20
+MAX_NESTING = 32
+MAX_PROMPTS = 1024  # in one call
+MAX_MESSAGES = 4096
+
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
+_StopString = Annotated[str, Meta(min_length=1, max_length=256)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+MaxTokens = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+
+class Options(TypedDict, total=False):
+    """One that is absent or None comes from the model's generation config, or from `Sampling`."""
+
+    max_tokens: MaxTokens | None
+    min_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None
+    n: Annotated[int, Meta(ge=1, le=128)] | None
+    seed: int | None  # 64 bits, signed or not
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None
+    top_k: Annotated[int, Meta(ge=-1)] | None
+    top_p: _Share | None
+    min_p: _Share | None
+    presence_penalty: _Penalty | None
+    frequency_penalty: _Penalty | None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None
+    logit_bias: Annotated[dict[int, _Bias], Meta(max_length=1024)] | None
+    stop: _StopString | Annotated[list[_StopString], Meta(max_length=32)] | None
+    stop_token_ids: Annotated[list[int], Meta(max_length=256)] | None
+    ignore_eos: bool | None
+    logprobs: Alternatives | None
+    prompt_logprobs: Alternatives | None
+    skip_special_tokens: bool | None
+    add_special_tokens: bool | None
+    cache_salt: Annotated[str, Meta(max_length=256)] | None
+    priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] | None
+
+
+class Chat(Struct, frozen=True):
+    """Messages, each with a `role` and its `content`, for the model's chat template."""
+
+    messages: list[dict[str, str]]
+    template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+
+
+Prompt = str | list[int] | Chat

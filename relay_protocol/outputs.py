@@ -1,0 +1,64 @@
+"""What the Python client returns for a prompt."""
+
+from msgspec import Struct
+
+from relay_protocol.requests import FinishReason, Logprobs, Receipt
+
+
+class Choice(Struct, frozen=True):
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprobs]  # one for each token, if asked for
+    finish_reason: FinishReason | None  # None while it runs
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int
+    generated_tokens: int  # of all choices
+    elapsed_seconds: float
+
+
+class Output(Struct, frozen=True):
+    """All of a prompt's output or, in a stream, what is new. The last has usage and receipt."""
+
+    request_id: str
+    choices: list[Choice]
+    prompt_logprobs: list[Logprobs]  # from the prompt's second token on
+    usage: Usage | None
+    receipt: Receipt | None
+    error: str | None  # in a batch, why this prompt failed
+
+    # With one choice, which is usual, these save reaching into `choices`.
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.choices[0].token_ids
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.choices[0].finish_reason
+
+
+def joined(stream: list[Output]) -> Output:
+    """The whole that a finished stream's outputs add up to."""
+    parts: dict[int, list[Choice]] = {}
+    for output in stream:
+        for choice in output.choices:
+            parts.setdefault(choice.index, []).append(choice)
+    choices = [
+        Choice(
+            index,
+            "".join(part.text for part in parts[index]),
+            [token for part in parts[index] for token in part.token_ids],
+            [entry for part in parts[index] for entry in part.logprobs],
+            parts[index][-1].finish_reason,
+        )
+        for index in sorted(parts)
+    ]
+    first, last = stream[0], stream[-1]
+    return Output(last.request_id, choices, first.prompt_logprobs, last.usage, last.receipt, None)

@@ -1,0 +1,1 @@
+"""Stubs of the gRPC package kvrelay.v1, written by scripts/generate_stubs.py."""

@@ -1,0 +1,82 @@
+"""Checks on what a caller sent, which both doors make in the same words."""
+
+import hmac
+import re
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import msgspec
+
+from relay_protocol.errors import InvalidRequestError
+from relay_protocol.options import MAX_MESSAGES, MAX_NESTING, Chat, Options
+from relay_protocol.settings import Settings
+
+T = TypeVar("T")
+
+_ROLES = ("system", "user", "assistant")
+_GRACE = 5.0  # seconds
+_LOCATED = re.compile(r"(?P<fault>.*) - at (`key` in )?`\$\.?(?P<path>.*)`", re.DOTALL)
+
+
+def checked(value: object, kind: type[T], name: str = "") -> T:
+    """`value` as a `kind`, or an error that names the field at fault."""
+    try:
+        return msgspec.convert(value, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        fault, param = str(error), name
+        if located := _LOCATED.fullmatch(fault):
+            fault, path = located["fault"], located["path"].removesuffix("[...]")
+            param = (name + path if path.startswith("[") else f"{name}.{path}").strip(".")
+        message = f"{param or 'the request'} is invalid: {fault:.200}"
+        raise InvalidRequestError(message, param or None) from None
+
+
+def checked_options(given: dict[str, Any]) -> Options:
+    """Those of `given` that are options. None of them may be None."""
+    options = checked(given, Options)
+    if not -(2**63) <= (options.get("seed") or 0) < 2**64:
+        raise InvalidRequestError("seed must fit in 64 bits", "seed")
+    return options
+
+
+def check_token_ids(tokens: Collection[int], vocab_size: int, param: str) -> None:
+    if tokens and (min(tokens) < 0 or max(tokens) >= vocab_size):
+        message = f"{param} has a token id out of range: this model's are 0 to {vocab_size - 1}"
+        raise InvalidRequestError(message, param)
+
+
+def check_chat(chat: Chat) -> None:
+    if not 1 <= len(chat.messages) <= MAX_MESSAGES:
+        raise InvalidRequestError(f"messages must have 1 to {MAX_MESSAGES} entries", "messages")
+    for index, message in enumerate(chat.messages):
+        if message["role"] not in _ROLES:
+            param = f"messages[{index}].role"
+            raise InvalidRequestError(
+                f"{param} {message['role']!r:.40} is not supported: use {', '.join(_ROLES)}", param
+            )
+    check_nesting(chat.template_kwargs)
+
+
+def check_nesting(value: object) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [x for item in containers for x in (item.values() if type(item) is dict else item)]
+    raise too_deep()
+
+
+def too_deep() -> InvalidRequestError:
+    return InvalidRequestError(f"the request is nested more than {MAX_NESTING} deep")
+
+
+def key_matches(authorization: str, api_key: str) -> bool:
+    scheme, _, token = authorization.partition(" ")
+    given = token.strip().encode(errors="replace")
+    return scheme.lower() == "bearer" and hmac.compare_digest(given, api_key.encode())
+
+
+def patience(settings: Settings) -> float:
+    """Seconds after which a call is dropped, so that one who stops reading holds no memory."""
+    return 2 * settings.request_timeout + _GRACE

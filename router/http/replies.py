@@ -1,0 +1,178 @@
+"""One call's generations as an OpenAI reply: a JSON body, or server-sent events."""
+
+import time
+from functools import partial
+
+import msgspec
+from aiohttp import web
+
+from relay_protocol.errors import KvRelayError
+from router.generation import Generation, Piece, by_choice, together
+from router.http.bodies import Call
+from router.http.errors import error_body
+from router.http.shapes import Json, Shape, echoed
+from router.intake import Intake
+
+_encode = msgspec.json.Encoder().encode
+_MARK = "\0text\0"  # stands for a token's text in an event that is rendered ahead
+
+
+def _event(value: object) -> bytes:
+    return b"data: %b\n\n" % _encode(value)
+
+
+class Answer:
+    """Prompt number `p`'s choice `c` has the index `p * n + c`."""
+
+    def __init__(
+        self, intake: Intake, call: Call, shape: Shape, head: Json, generations: list[Generation]
+    ) -> None:
+        self._intake = intake
+        self._call = call
+        self._shape = shape
+        self._head = head | {"created": int(time.time())}
+        self._generations = generations
+        self._sampling = generations[0].order.request.sampling
+
+    def _choice(self, number: int, pieces: list[Piece], echo: list[Piece]) -> tuple[Json, str]:
+        """A choice, and apart from it its text, which each form of reply wraps in its own way."""
+        index = number * self._sampling.n + pieces[0].choice
+        choice = self._shape.choice(index, echo + pieces, self._sampling.logprobs is not None)
+        if self._call.return_token_ids:
+            choice["token_ids"] = [piece.token for piece in pieces if piece.token is not None]
+        return choice, "".join([piece.text for piece in echo + pieces])
+
+    async def _echo(self, number: int) -> list[Piece]:
+        """The prompt's own pieces. Its logprobs are whole once there is any output."""
+        generation, prompt = self._generations[number], self._call.prompts[number]
+        tokens, logprobs = generation.order.request.prompt, generation.reply.prompt_logprobs
+        text = prompt if isinstance(prompt, str) else None
+        work = partial(echoed, text, tokens, logprobs, self._intake.vocabulary)
+        return await self._intake.render(len(tokens), self._sampling, work)
+
+    def _usage(self) -> Json:
+        prompt = sum(len(each.order.request.prompt) for each in self._generations)
+        generated = sum(each.generated_tokens for each in self._generations)
+        cached = sum(each.reply.receipt.cached_tokens for each in self._generations)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    def _receipt(self) -> object:
+        receipts = [each.reply.receipt for each in self._generations]
+        if len(receipts) == 1:
+            return receipts[0]
+        return msgspec.structs.asdict(receipts[0]) | {"prompts": receipts}
+
+
+def _follow(echo: list[Piece], pieces: list[Piece]) -> None:
+    """Count the offsets of `pieces` from the start of the echoed prompt."""
+    length = echo[-1].offset + len(echo[-1].text)
+    for piece in pieces:
+        piece.offset += length
+
+
+class WholeAnswer(Answer):
+    async def send(self) -> web.Response:
+        choices = await together(map(self._choices, range(len(self._generations))))
+        body = self._head | {
+            "object": self._shape.object,
+            "choices": [choice for group in choices for choice in group],
+            "usage": self._usage(),
+            "kvrelay": self._receipt(),
+        }
+        return web.Response(body=_encode(body), content_type="application/json")
+
+    async def _choices(self, number: int) -> list[msgspec.Raw]:
+        pieces = [piece async for ready in self._generations[number] for piece in ready]
+        echo = await self._echo(number) if self._call.echo else []
+
+        def render() -> list[msgspec.Raw]:
+            if echo:
+                _follow(echo, pieces)
+            choices = (self._choice(number, own, echo) for own in by_choice(pieces).values())
+            return [msgspec.Raw(_encode(rest | self._shape.whole(text))) for rest, text in choices]
+
+        size = len(pieces) + self._sampling.n * len(echo)
+        return await self._intake.render(size, self._sampling, render)
+
+
+class StreamedAnswer(Answer):
+    """One event a token, and one write for all the events that are ready."""
+
+    async def send(self, request: web.Request) -> web.StreamResponse:
+        assert self._call.stream is not None
+        self._options = self._call.stream
+        self._head["object"] = self._shape.chunk_object
+        if self._options.include_usage:
+            self._head["usage"] = None
+        self._unfinished = len(self._generations) * self._sampling.n
+        self._last: Json = {}  # held until the receipt is final
+
+        response = web.StreamResponse()
+        response.content_type = "text/event-stream"
+        response.headers["Cache-Control"] = "no-cache"
+        response.headers["X-Accel-Buffering"] = "no"  # or nginx holds the events back
+        await response.prepare(request)
+        try:
+            await together(self._relay(n, response) for n in range(len(self._generations)))
+        except KvRelayError as error:
+            events = [error_body(error)]
+        else:
+            events = [self._last]
+            if self._options.include_usage:
+                events.append(self._head | {"choices": [], "usage": self._usage()})
+            events[-1]["kvrelay"] = self._receipt()
+        await response.write_eof(b"".join(map(_event, events)) + b"data: [DONE]\n\n")
+        return response
+
+    async def _relay(self, number: int, response: web.StreamResponse) -> None:
+        plain = not (
+            self._sampling.logprobs is not None
+            or self._call.return_token_ids
+            or self._options.continuous_usage_stats
+        )
+        frames: dict[int, tuple[bytes, bytes]] = {}  # the bytes before and after a token's text
+        begun: set[int] = set()
+        echo: list[Piece] = []
+        async for pieces in self._generations[number]:
+            if self._call.echo:
+                echo = echo or await self._echo(number)
+                _follow(echo, pieces)
+            events: list[bytes] = []
+            for piece in pieces:
+                if piece.finish is None and (frame := frames.get(piece.choice)):
+                    events += frame[0], _encode(piece.text), frame[1]
+                    continue
+                first = piece.choice not in begun
+                begun.add(piece.choice)
+                if first and echo:
+                    work = partial(self._chunk, number, piece, first, echo)
+                    chunk = await self._intake.render(len(echo), self._sampling, work)
+                else:
+                    chunk = self._chunk(number, piece, first, [])
+                if piece.finish is not None:
+                    self._unfinished -= 1
+                elif plain:
+                    frames[piece.choice] = self._frame(number, piece.choice)
+                if self._unfinished:
+                    events.append(_event(chunk))
+                else:
+                    self._last = chunk
+            if events:
+                await response.write(b"".join(events))
+
+    def _chunk(self, number: int, piece: Piece, first: bool, echo: list[Piece]) -> Json:
+        choice, text = self._choice(number, [piece], echo)
+        chunk = self._head | {"choices": [choice | self._shape.delta(text, first)]}
+        if self._options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        return chunk
+
+    def _frame(self, number: int, choice: int) -> tuple[bytes, bytes]:
+        event = _event(self._chunk(number, Piece(choice, None, _MARK), False, []))
+        before, _, after = event.rpartition(_encode(_MARK))
+        return before, after

@@ -1,0 +1,125 @@
+"""How a choice looks in JSON, in each of OpenAI's two APIs."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from relay_protocol.requests import FinishReason, Logprobs
+from router.generation import Piece
+from router.text.vocabulary import Detokenizer, Vocabulary
+
+Json = dict[str, Any]
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Shape(ABC):
+    id_prefix: str
+    object: str
+    chunk_object: str
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    def choice(self, index: int, pieces: list[Piece], logprobs: bool) -> Json:
+        """All of a choice but its text."""
+        choice: Json = {"index": index, "logprobs": None}
+        if logprobs:
+            choice["logprobs"] = self._logprobs([each for each in pieces if each.token is not None])
+        match finish := pieces[-1].finish:
+            case None:
+                choice["finish_reason"] = None
+            case FinishReason.EOS | FinishReason.STOP:
+                choice["finish_reason"] = "stop"
+            case FinishReason.MAX_TOKENS:
+                choice["finish_reason"] = "length"
+            case _:  # OpenAI's clients know no other word for an unfinished reply
+                choice.update(finish_reason="length", cut_short=finish)
+        return choice
+
+    @abstractmethod
+    def whole(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def delta(self, text: str, first: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, pieces: list[Piece]) -> Json: ...
+
+
+class TextShape(Shape):
+    id_prefix = "cmpl"
+    object = chunk_object = "text_completion"
+
+    def whole(self, text: str) -> Json:
+        return {"text": text}
+
+    def delta(self, text: str, first: bool) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, pieces: list[Piece]) -> Json:
+        label = self._vocabulary.label
+        tokens, logprobs, tops = [], [], []
+        for piece in pieces:
+            assert piece.token is not None
+            tokens.append(label(piece.token))
+            logprob = top = None  # nothing predicts a prompt's first token
+            if piece.logprobs is not None:
+                logprob = max(piece.logprobs.logprob, _LEAST_LOGPROB)
+                # Two tokens can share a label, and then the likelier one stands.
+                top = dict[str, float]()
+                for token, value in [*piece.logprobs.top, (piece.token, logprob)]:
+                    top.setdefault(label(token), max(value, _LEAST_LOGPROB))
+            logprobs.append(logprob)
+            tops.append(top)
+        return {
+            "tokens": tokens,
+            "token_logprobs": logprobs,
+            "top_logprobs": tops,
+            "text_offset": [piece.offset for piece in pieces],
+        }
+
+
+class ChatShape(Shape):
+    id_prefix = "chatcmpl"
+    object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def whole(self, text: str) -> Json:
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def delta(self, text: str, first: bool) -> Json:
+        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
+
+    def _logprobs(self, pieces: list[Piece]) -> Json:
+        content = []
+        for piece in pieces:
+            assert piece.token is not None and piece.logprobs is not None
+            top = [self._entry(*alternative) for alternative in piece.logprobs.top]
+            content.append(self._entry(piece.token, piece.logprobs.logprob) | {"top_logprobs": top})
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        return {
+            "token": self._vocabulary.label(token),
+            "logprob": max(logprob, _LEAST_LOGPROB),
+            "bytes": list(self._vocabulary.bytes[token]),
+        }
+
+
+def echoed(
+    text: str | None, tokens: list[int], logprobs: list[Logprobs], vocabulary: Vocabulary
+) -> list[Piece]:
+    """A prompt as pieces. If it came as `text`, they add up to exactly that."""
+    detokenizer = Detokenizer(vocabulary, starts_text=True, skip_special=False)
+    pieces, offset = [], 0
+    for position, token in enumerate(tokens):
+        spelled = detokenizer.add(token)
+        if text is not None:
+            # The tokenizer may have added a BOS, or a space after it, that the text never had.
+            forms = (spelled, spelled.removeprefix(" "))
+            spelled = next((form for form in forms if text.startswith(form, offset)), "")
+        scored = logprobs[position - 1] if 0 < position <= len(logprobs) else None
+        pieces.append(Piece(0, token, spelled, None, scored, offset))
+        offset += len(spelled)
+    pieces[-1].text += detokenizer.flush() if text is None else text[offset:]
+    return pieces

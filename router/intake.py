@@ -1,0 +1,135 @@
+"""What both doors do with a prompt: check it, tokenize it, fill in defaults, and submit it."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from model_engine.config import ModelConfig
+from relay_protocol.errors import InvalidRequestError, OverloadedError, UnavailableError
+from relay_protocol.options import Chat, Options, Prompt
+from relay_protocol.requests import Placement, Request, Sampling
+from router.checks import check_chat, check_token_ids
+from router.defaults import Defaults
+from router.generation import Generation, Order
+from router.relay import Relay
+from router.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+# Work is measured in characters to tokenize, of which a core does about 3,000 a millisecond.
+_MOST_ON_LOOP = 8192
+_MOST_WAITING = 2**27
+_MESSAGE_COST = 64
+_TOKEN_COST = 2
+_MAX_REPORTED = 2**22  # logprobs and echoed tokens in one call
+
+
+class Intake:
+    def __init__(self, relay: Relay, folder: Path) -> None:
+        vocab_size = ModelConfig.load(folder).vocab_size
+        self.relay = relay
+        self._tokenizer = Tokenizer(folder, vocab_size)
+        self.vocabulary = self._tokenizer.vocabulary
+        self._defaults = Defaults(folder, vocab_size, self._tokenizer.eos_token_id)
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="intake")
+        self._waiting = 0
+
+    async def order(self, request_id: str, prompt: Prompt, options: Options) -> Order:
+        """`options` have passed `checked_options`."""
+        context = self.max_context()
+        sampling = self._defaults.sampling(options, context)
+        tokens = await self.tokenize(prompt, context - 1, options.get("add_special_tokens"))
+        if tokens is None:
+            raise InvalidRequestError(
+                f"the prompt is too long: the maximum context length is {context} tokens, "
+                "for prompt and output together",
+                _param(prompt),
+            )
+        if not tokens or prompt == "":
+            raise InvalidRequestError("the prompt is empty", _param(prompt))
+        check_token_ids(tokens, self.vocabulary.size, _param(prompt))
+        if isinstance(prompt, Chat):
+            starts_text = not prompt.continue_final_message
+        else:
+            starts_text = all(self.vocabulary.plain_texts[token] == "" for token in tokens)
+        stop = options.get("stop") or []
+        salt, priority = options.get("cache_salt") or "", options.get("priority") or 0
+        return Order(
+            request=Request(request_id, tokens, sampling, salt, priority),
+            stop=[stop] if isinstance(stop, str) else stop,
+            skip_special=options.get("skip_special_tokens") is not False,
+            starts_text=starts_text,
+        )
+
+    def start(self, order: Order, placement: Placement, timeout: float | None = None) -> Generation:
+        reply = self.relay.submit(order.request, placement, timeout)
+        return Generation(order, reply, self.vocabulary)
+
+    def max_context(self) -> int:
+        if not self.relay.ready:
+            raise UnavailableError("the cluster has no workers ready to serve")
+        return self.relay.max_context
+
+    async def tokenize(
+        self, prompt: Prompt, most: int, add_special: bool | None
+    ) -> list[int] | None:
+        """None if there are more than `most` tokens."""
+        if isinstance(prompt, list):
+            return prompt if len(prompt) <= most else None
+        if isinstance(prompt, Chat):
+            check_chat(prompt)
+        encode = self._tokenizer.encode
+        tokens = await self.compute(_cost(prompt), lambda: encode(prompt, most, add_special))
+        return tokens if tokens is not None and len(tokens) <= most else None
+
+    async def compute(self, cost: int, work: Callable[[], T]) -> T:
+        """Do short work at once, and long work on a thread, where it delays no stream."""
+        if cost <= _MOST_ON_LOOP:
+            return work()
+        if self._waiting > _MOST_WAITING:
+            raise OverloadedError("too much text is waiting to be tokenized")
+        self._waiting += cost
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        finally:
+            self._waiting -= cost
+
+    async def render(self, tokens: int, sampling: Sampling, work: Callable[[], T]) -> T:
+        """`compute`, for work that writes out this many of a request's tokens."""
+        alternatives = sampling.logprobs or sampling.prompt_logprobs or 0
+        return await self.compute(_TOKEN_COST * tokens * (1 + alternatives), work)
+
+    def check_reply_size(self, orders: list[Order], echo: bool = False) -> None:
+        """Refuse a call whose reply could fill the router's memory."""
+        reported = 0
+        for order in orders:
+            prompt, sampling = len(order.request.prompt), order.request.sampling
+            if sampling.logprobs is not None:
+                output = min(sampling.max_tokens, self.relay.max_context - prompt)
+                reported += sampling.n * output * (1 + sampling.logprobs)
+            if echo or sampling.prompt_logprobs is not None:
+                copies = sampling.n if echo else 1
+                reported += copies * prompt * (1 + (sampling.prompt_logprobs or 0))
+        if reported > _MAX_REPORTED:
+            raise InvalidRequestError(
+                f"the reply could hold {reported} logprobs and echoed tokens, and the limit is "
+                f"{_MAX_REPORTED}: lower max_tokens, n or logprobs",
+                "logprobs",
+            )
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _param(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+def _cost(prompt: str | Chat) -> int:
+    if isinstance(prompt, str):
+        return len(prompt)
+    texts = (text for message in prompt.messages for text in message.values())
+    variables = len(str(prompt.template_kwargs))
+    return variables + _MESSAGE_COST * len(prompt.messages) + sum(map(len, texts))

@@ -1,0 +1,180 @@
+"""The calls of kvrelay.v1.Router. proto/kvrelay/v1/router.proto says what each means."""
+
+import asyncio
+import math
+import re
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, aclosing, asynccontextmanager
+from functools import partial
+from typing import Any
+
+import grpc
+
+from relay_protocol import wire
+from relay_protocol.errors import InvalidRequestError, KvRelayError
+from relay_protocol.options import MAX_PROMPTS
+from relay_protocol.requests import FinishReason, Placement
+from relay_protocol.settings import Settings
+from relay_protocol.v1 import router_pb2 as pb
+from router.checks import patience
+from router.generation import Generation, Order, Piece, together
+from router.intake import Intake
+from router.rpc import translate
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_BATCH_TOKENS = 512
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+
+
+@asynccontextmanager
+async def _statuses(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except KvRelayError as error:
+        codes = (code for kind, code in wire.CODES.items() if isinstance(error, kind))
+        # Details travel in a header, and a client drops a call whose headers pass 8 KiB.
+        await context.abort(next(codes, grpc.StatusCode.INTERNAL), str(error)[:500])
+
+
+class RouterService:
+    def __init__(self, intake: Intake, settings: Settings) -> None:
+        self._intake = intake
+        self._relay = intake.relay
+        self._patience = patience(settings)
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        try:
+            async with _statuses(context), asyncio.timeout(self._patience):
+                await self._stream(request, context)
+        except TimeoutError:
+            # Not `abort`: that would wait behind the unread message, keeping the reply alive.
+            context.set_code(grpc.StatusCode.DEADLINE_EXCEEDED)
+            context.set_details("the stream was not read in time")
+
+    async def GenerateBatch(
+        self, request: pb.GenerateBatchRequest, context: Context
+    ) -> pb.GenerateBatchResponse:
+        async with _statuses(context):
+            if len(request.prompts) > MAX_PROMPTS:
+                raise InvalidRequestError(f"a batch may have at most {MAX_PROMPTS} prompts")
+            timeout = _seconds(request, "timeout_seconds")
+            options = translate.options(request.options, max_tokens=_BATCH_TOKENS)
+            batch_id = _request_id(request.request_id)
+            self._intake.max_context()  # no workers is the call's failure, not each prompt's
+            ids = [f"{batch_id}/{number}" for number in range(len(request.prompts))]
+            outputs: dict[str, pb.Output] = {}
+            orders = []
+            for request_id, message in zip(ids, request.prompts, strict=True):
+                try:
+                    prompt = translate.prompt(message)
+                    orders.append(await self._intake.order(request_id, prompt, options))
+                except KvRelayError as error:
+                    outputs[request_id] = _refused(request_id, error)
+                await asyncio.sleep(0)
+            self._intake.check_reply_size(orders)
+
+            with ExitStack() as running:
+                generations = []
+                for order in orders:
+                    try:
+                        generation = self._intake.start(order, _placement(request), timeout)
+                        generations.append(running.enter_context(generation))
+                    except KvRelayError as error:
+                        outputs[order.request.id] = _refused(order.request.id, error)
+                for output in await together(map(self._whole, generations)):
+                    outputs[output.request_id] = output
+            return pb.GenerateBatchResponse(outputs=[outputs[request_id] for request_id in ids])
+
+    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+        return pb.AbortResponse(aborted=self._relay.abort(request.request_id))
+
+    async def PreviewRoute(self, request: pb.RouteRequest, context: Context) -> pb.Route:
+        async with _statuses(context):
+            order = await self._order(request, _request_id(""))
+            route = self._relay.preview(order.request, _placement(request))
+            return wire.to_message(route, pb.Route)
+
+    async def ReserveRoute(
+        self, request: pb.ReserveRouteRequest, context: Context
+    ) -> pb.Reservation:
+        async with _statuses(context):
+            ttl = _seconds(request, "ttl_seconds")
+            order = await self._order(request, _request_id(""))
+            booked = self._relay.reserve(order.request, _placement(request), ttl)
+            route = wire.to_message(booked.route, pb.Route)
+            return pb.Reservation(id=booked.id, route=route, ttl_seconds=booked.ttl)
+
+    async def ReleaseRoute(
+        self, request: pb.ReleaseRouteRequest, context: Context
+    ) -> pb.ReleaseRouteResponse:
+        return pb.ReleaseRouteResponse(released=self._relay.release(request.reservation))
+
+    async def GetCluster(self, request: pb.GetClusterRequest, context: Context) -> pb.Cluster:
+        return wire.to_message(self._relay.cluster(), pb.Cluster)
+
+    async def WatchKvEvents(self, request: pb.WatchKvEventsRequest, context: Context) -> None:
+        async with _statuses(context), aclosing(self._relay.watch_kv_events()) as batches:
+            async for batch in batches:
+                await context.write(translate.kv_batch(batch))
+
+    async def _order(
+        self, request: pb.GenerateRequest | pb.RouteRequest | pb.ReserveRouteRequest, name: str
+    ) -> Order:
+        options = translate.options(request.options)
+        return await self._intake.order(name, translate.prompt(request.prompt), options)
+
+    async def _stream(self, request: pb.GenerateRequest, context: Context) -> None:
+        timeout = _seconds(request, "timeout_seconds")
+        order = await self._order(request, _request_id(request.request_id))
+        self._intake.check_reply_size([order])
+        with self._intake.start(order, _placement(request), timeout) as generation:
+            first = True
+            async for pieces in generation:
+                last = pieces[-1].finish is not None and generation.ended
+                await context.write(await self._output(generation, pieces, first, last))
+                first = False
+
+    async def _whole(self, generation: Generation) -> pb.Output:
+        pieces: list[Piece] = []
+        try:
+            async for ready in generation:
+                pieces += ready
+        except KvRelayError as error:
+            pieces += generation.cut_short(FinishReason.ERROR)
+            output = await self._output(generation, pieces, True, True)
+            output.error = str(error)
+            return output
+        return await self._output(generation, pieces, True, True)
+
+    async def _output(
+        self, generation: Generation, pieces: list[Piece], first: bool, last: bool
+    ) -> pb.Output:
+        size = len(pieces) + (len(generation.reply.prompt_logprobs) if first else 0)
+        work = partial(translate.output, generation, pieces, first=first, last=last)
+        return await self._intake.render(size, generation.order.request.sampling, work)
+
+
+def _refused(request_id: str, error: KvRelayError) -> pb.Output:
+    choice = pb.Choice(finish_reason=pb.FINISH_REASON_ERROR)
+    return pb.Output(request_id=request_id, choices=[choice], usage=pb.Usage(), error=str(error))
+
+
+def _request_id(given: str) -> str:
+    if given and not _REQUEST_ID.fullmatch(given):
+        raise InvalidRequestError("request_id must be at most 128 visible ASCII characters")
+    return given or f"req-{secrets.token_hex(12)}"
+
+
+def _placement(request: Any) -> Placement:
+    return wire.to_struct(request.placement, Placement)
+
+
+def _seconds(request: Any, name: str) -> float | None:
+    if not request.HasField(name):
+        return None
+    seconds: float = getattr(request, name)
+    if not 0 < seconds < math.inf:
+        raise InvalidRequestError(f"{name} must be a positive number", name)
+    return seconds

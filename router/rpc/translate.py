@@ -1,0 +1,79 @@
+"""What the gRPC door reads from requests, and writes into replies."""
+
+from typing import Any
+
+from google.protobuf import json_format
+
+from relay_protocol import wire
+from relay_protocol.errors import InvalidRequestError
+from relay_protocol.messages import Cleared, KvBatch
+from relay_protocol.options import Chat, Options, Prompt
+from relay_protocol.requests import Logprobs
+from relay_protocol.v1 import router_pb2 as pb
+from router.checks import checked_options
+from router.generation import Generation, Piece, by_choice
+
+
+def prompt(message: pb.Prompt) -> Prompt:
+    match message.WhichOneof("kind"):
+        case "text":
+            return message.text
+        case "tokens":
+            return list(message.tokens.ids)
+        case "chat":
+            chat = message.chat
+            turns = [{"role": turn.role, "content": turn.content} for turn in chat.messages]
+            try:
+                variables = json_format.MessageToDict(chat.template_kwargs)
+            except (ValueError, json_format.Error) as error:
+                raise InvalidRequestError(f"template_kwargs is invalid: {error}") from None
+            return Chat(turns, variables, chat.continue_final_message)
+    raise InvalidRequestError("the prompt has no text, chat or tokens", "prompt")
+
+
+def options(message: pb.Options, **defaults: Any) -> Options:
+    given = defaults
+    for field, value in message.ListFields():
+        if field.is_repeated:
+            value = dict(value) if field.message_type else list(value)
+        given[field.name] = value
+    return checked_options(given)
+
+
+def output(generation: Generation, pieces: list[Piece], *, first: bool, last: bool) -> pb.Output:
+    message = pb.Output(request_id=generation.order.request.id)
+    for index, own in by_choice(pieces).items():
+        finish = own[-1].finish
+        message.choices.add(
+            index=index,
+            text="".join([piece.text for piece in own]),
+            token_ids=[piece.token for piece in own if piece.token is not None],
+            logprobs=[_logprobs(piece.logprobs) for piece in own if piece.logprobs is not None],
+            finish_reason=None if finish is None else wire.FINISH_REASONS[finish],
+        )
+    if first:
+        message.prompt_logprobs.extend(map(_logprobs, generation.reply.prompt_logprobs))
+    if last:
+        message.usage.prompt_tokens = len(generation.order.request.prompt)
+        message.usage.generated_tokens = generation.generated_tokens
+        message.usage.elapsed_seconds = generation.elapsed
+        message.receipt.CopyFrom(wire.to_message(generation.reply.receipt, pb.Receipt))
+    return message
+
+
+def kv_batch(batch: KvBatch) -> pb.KvBatch:
+    events = [
+        pb.KvEvent(
+            kind=wire.KV_EVENT_KINDS[type(event)],
+            hashes=() if isinstance(event, Cleared) else event.hashes,
+        )
+        for event in batch.events
+    ]
+    return pb.KvBatch(
+        worker=batch.worker, incarnation=batch.incarnation, sequence=batch.sequence, events=events
+    )
+
+
+def _logprobs(logprobs: Logprobs) -> pb.Logprobs:
+    top = [pb.TokenLogprob(token_id=token, logprob=logprob) for token, logprob in logprobs.top]
+    return pb.Logprobs(logprob=logprobs.logprob, top=top)

@@ -1,0 +1,98 @@
+"""Each token's bytes, worked out once, so that streaming a token costs one look-up."""
+
+import codecs
+import re
+from collections.abc import Callable
+
+import tokenizers
+
+from relay_protocol.errors import SettingsError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Byte-level BPE writes a printable byte as itself, and the others as U+0100 and up.
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_STAND_INS = dict(enumerate(sorted(set(range(256)) - _PRINTABLE), start=0x100))
+
+
+def _byte_level(piece: str) -> bytes:
+    try:
+        return piece.translate(_STAND_INS).encode("latin-1")
+    except UnicodeEncodeError:
+        return piece.encode()
+
+
+def _sentencepiece(piece: str) -> bytes:
+    byte = _BYTE_TOKEN.fullmatch(piece)
+    return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+
+
+def _spelling(tokenizer: tokenizers.Tokenizer) -> Callable[[str], bytes]:
+    for space, spell in (("Ġ", _byte_level), ("▁", _sentencepiece)):
+        if tokenizer.decoder and tokenizer.decoder.decode(["a", space + "b"]) == "a b":
+            return spell
+    raise SettingsError(
+        f"the tokenizer's decoder is {tokenizer.decoder}: "
+        "only byte-level and SentencePiece tokenizers are supported"
+    )
+
+
+def _whole(data: bytes) -> str | None:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return None
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: tokenizers.Tokenizer, size: int) -> None:
+        """`size` is the model's. It may have more rows than there are tokens: those are empty."""
+        spell = _spelling(tokenizer)
+        added = tokenizer.get_added_tokens_decoder()
+        self.size = size
+        self.bytes = [spell(tokenizer.id_to_token(token) or "") for token in range(size)]
+        if spell is _byte_level:
+            for token in added.keys() & range(size):
+                self.bytes[token] = added[token].content.encode()
+        self.texts = [_whole(data) for data in self.bytes]  # None where a character is split
+        self.plain_texts = [
+            "" if token in added and added[token].special else text
+            for token, text in enumerate(self.texts)
+        ]
+        # SentencePiece puts a space before a text's first word, which is no part of the text.
+        self.pads_first_word = tokenizer.decoder.decode(["▁a"]) == "a"
+
+    def label(self, token: int) -> str:
+        """A token by itself, as logprobs name it."""
+        text = self.texts[token]
+        if text is None:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes[token])
+        return text
+
+
+class Detokenizer:
+    """Turns tokens into text one at a time, and gives out only whole characters."""
+
+    __slots__ = ("_bytes", "_padded", "_partial", "_texts")
+
+    def __init__(self, vocabulary: Vocabulary, *, starts_text: bool, skip_special: bool) -> None:
+        self._texts = vocabulary.plain_texts if skip_special else vocabulary.texts
+        self._bytes = vocabulary.bytes
+        self._padded = starts_text and vocabulary.pads_first_word
+        self._partial = b""
+
+    def add(self, token: int) -> str:
+        text = self._texts[token]
+        if text is None or (text and self._partial):
+            data = self._partial + self._bytes[token]
+            text, used = codecs.utf_8_decode(data, "replace", False)
+            self._partial = data[used:]
+        if self._padded and text:
+            self._padded = False
+            return text.removeprefix(" ")
+        return text
+
+    def flush(self) -> str:
+        """U+FFFD if the tokens ended inside a character."""
+        partial, self._partial = self._partial, b""
+        return partial.decode(errors="replace")

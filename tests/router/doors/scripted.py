@@ -1,0 +1,181 @@
+"""Real doors on a real router, with one worker that says what a test tells it to."""
+
+import asyncio
+import http.client
+import json
+import time
+from contextlib import closing, contextmanager
+from functools import cache
+from pathlib import Path
+
+import openai
+import tokenizers
+from huggingface_hub import snapshot_download
+
+from relay_protocol import messages as m
+from relay_protocol.client import Client
+from relay_protocol.requests import Logprobs, Token
+from relay_protocol.settings import Settings
+from relay_protocol.views import Load
+from router.server import RouterServer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONTEXT = 2048
+EOS = 2
+
+
+@cache
+def model_folder():
+    return Path(snapshot_download(MODEL, allow_patterns=["*.json"]))
+
+
+@cache
+def tokenizer():
+    return tokenizers.Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
+
+
+def encode(text):
+    return tokenizer().encode(text).ids
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came to hold"
+        time.sleep(0.005)
+
+
+class ScriptedWorker:
+    """Plays `script` for every choice, round and round, a token a step."""
+
+    def __init__(self, relay, context):
+        self._relay = relay
+        self._context = context
+        self._tasks = set()
+        self.running = {}  # job: the choices that go on
+        self.reset()
+
+    def reset(self):
+        self.requests = []
+        self.script = encode(" one two three")
+        self.stall_after = None  # tokens
+        self.fail_after = None
+
+    def say(self, text):
+        self.script = [*encode(text), EOS]
+
+    async def join(self):
+        hello = m.Hello(
+            worker="decode-0",
+            incarnation="first",
+            role="decode",
+            pid=1,
+            device="cpu",
+            blocks=10**6,
+            max_context=self._context,
+            max_prefill_tokens=512,
+            format=m.KvFormat("revision", "float32", 16, "layout", 1),
+            endpoint=m.Endpoint("agent", b"", 0, 10**6, None),
+        )
+        self._relay.join(hello, self._obey)
+
+    def _obey(self, commands):
+        for command in commands:
+            if isinstance(command, m.Serve):
+                self.requests.append(command.request)
+                self.running[command.job] = set(range(command.request.sampling.n))
+                task = asyncio.create_task(self._serve(command.job, command.request))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+            elif isinstance(command, m.Cancel) and (choices := self.running.get(command.job)):
+                choices -= set(choices) if command.choice is None else {command.choice}
+
+    async def _serve(self, job, request):
+        sampling, choices, count = request.sampling, self.running[job], 0
+        if sampling.prompt_logprobs is not None:
+            scores = [_logprobs(token, sampling.prompt_logprobs) for token in request.prompt[1:]]
+            self._report(events=[m.Scored(job, 1, scores)])
+        while choices:
+            if count == self.fail_after:
+                self._report(events=[m.Failed(job, "the device fell over")])
+            elif count == self.stall_after:
+                await asyncio.sleep(0.005)
+            else:
+                token = self.script[count % len(self.script)]
+                count += 1
+                finish = sampling.finish_reason(token, count)
+                logprobs = _logprobs(token, sampling.logprobs)
+                self._report(tokens=[Token(job, c, token, finish, logprobs) for c in choices])
+                if finish:
+                    break
+                await asyncio.sleep(0)
+        del self.running[job]
+
+    def _report(self, events=(), tokens=()):
+        self._relay.hear(
+            m.Report(
+                incarnation="first",
+                load=Load(),
+                kv_sequence=0,
+                kv_events=[],
+                events=list(events),
+                tokens=list(tokens),
+            )
+        )
+
+
+def _logprobs(token, alternatives):
+    if alternatives is None:
+        return None
+    return Logprobs(-token / 1024, [(100 + rank, -1.0 - rank) for rank in range(alternatives)])
+
+
+class Served:
+    def __init__(self, server, ports, worker):
+        self.server, self.ports, self.worker = server, ports, worker
+        self.address = f"127.0.0.1:{ports.grpc}"
+        self.client = Client(self.address)
+        self.openai = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{ports.http}/v1", api_key="none", max_retries=0
+        )
+
+    @contextmanager
+    def send(self, path, body=None, headers=None):
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        with closing(http.client.HTTPConnection("127.0.0.1", self.ports.http)) as connection:
+            connection.request("GET" if body is None else "POST", path, data, headers or {})
+            yield connection
+
+    @contextmanager
+    def open(self, path, body=None, headers=None):
+        with self.send(path, body, headers) as connection, connection.getresponse() as response:
+            yield response
+
+    def fetch(self, path, body=None, headers=None):
+        with self.open(path, body, headers) as response:
+            return response.status, json.load(response)
+
+    def events(self, path, body):
+        with self.open(path, body | {"stream": True}) as response:
+            assert response.headers["Content-Type"] == "text/event-stream"
+            *events, done, rest = response.read().decode().split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    def wait_until_idle(self):
+        eventually(lambda: not self.worker.running and not self.server.cluster().in_flight)
+
+
+@contextmanager
+def serving(join=True, context=CONTEXT, folder=None, **settings):
+    defaults = {"model": MODEL, "prefill": 0, "http_port": 0, "grpc_port": 0}
+    server = RouterServer(Settings(**defaults | settings))
+    try:
+        ports = server.open(folder or model_folder())
+        served = Served(server, ports, ScriptedWorker(server.relay, context))
+        if join:
+            server.call(served.worker.join())
+        with served.client, served.openai:
+            yield served
+    finally:
+        server.close()
