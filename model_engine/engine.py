@@ -1,9 +1,12 @@
 """Builds the engine that suits a worker's device."""
 
+import logging
 from pathlib import Path
 
 import torch
 
+from model_engine.cpu.library import builds
+from model_engine.cpu.native import DTYPES, MAX_HEAD_DIM, native_engine
 from model_engine.kernels import Kernels
 from model_engine.model import Transformer
 from model_engine.plan import Plan
@@ -11,10 +14,26 @@ from model_engine.runner import Runner
 from model_engine.step import Engine, Seat
 from relay_protocol.settings import Settings
 
+log = logging.getLogger(__name__)
+
 
 def load_engine(path: Path, settings: Settings, seat: Seat) -> Engine:
     """Load the model in the folder `path`, and allocate its KV pool."""
     plan = Plan.of(path, settings, seat)
+    return cpu_engine(plan)
+
+
+def cpu_engine(plan: Plan) -> Runner:
+    files = list(builds().values())
+    if not files:
+        reason = "kvrelay was installed without its C code; reinstall it with a C compiler present"
+    elif plan.dtype not in DTYPES:
+        reason = f"the tuned CPU path takes bfloat16 or float32, not {plan.dtype}"
+    elif plan.config.head_dim > MAX_HEAD_DIM:
+        reason = f"the tuned CPU path takes a head_dim of at most {MAX_HEAD_DIM}"
+    else:
+        return native_engine(plan, files[0])
+    log.warning("Serving with plain torch, which is several times slower: %s", reason)
     return reference_engine(plan)
 
 

@@ -1,16 +1,27 @@
+from functools import partial
+
 import pytest
 
+from model_engine.cpu.library import Library, builds
+from model_engine.cpu.native import native_engine
 from model_engine.engine import reference_engine
 from model_engine.gumbel import gumbel_max
 from tests.model_engine.tiny import write_model
 
-BACKENDS = {"torch": reference_engine}
+BUILDS = builds()
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=["torch", *BUILDS])
 def backend(request):
     """Builds an engine from a plan."""
-    return BACKENDS[request.param]
+    if request.param == "torch":
+        return reference_engine
+    return partial(native_engine, build=BUILDS[request.param])
+
+
+@pytest.fixture(params=["torch", *BUILDS])
+def pick(request):
+    return gumbel_max if request.param == "torch" else Library(BUILDS[request.param], 2).gumbel_max
 
 
 @pytest.fixture(scope="session")
@@ -18,8 +29,3 @@ def llama(tmp_path_factory):
     """A tiny model's folder, and that model in transformers."""
     folder = tmp_path_factory.mktemp("llama")
     return folder, write_model(folder)
-
-
-@pytest.fixture
-def pick():
-    return gumbel_max

@@ -1,0 +1,76 @@
+// The type of the weights, the KV and every product's inputs: bfloat16 if HALF, else float32.
+// Products read 32-bit words, which hold PACK elements, and always sum in float32.
+#pragma once
+
+#include "simd.h"
+
+typedef uint32_t word;
+
+#if HALF
+typedef uint16_t element;
+enum { PACK = 2 };
+
+INLINE words rounded(floats x) { return (words)x + 0x7fff + ((words)x >> 16 & 1); }
+INLINE words widened(const element *from) {
+    return __builtin_convertvector(*(const halves *)from, words);
+}
+
+// The i-th element of each word.
+INLINE floats unpack(words w, int i) { return (floats)(i ? w & 0xffff0000 : w << 16); }
+INLINE words pack(const floats x[PACK]) {
+    return ((words)x[0] + 0x8000) >> 16 | (((words)x[1] + 0x8000) & 0xffff0000);
+}
+INLINE words interleave(const element *const rows[PACK], int at) {
+    return widened(rows[0] + at) | widened(rows[1] + at) << 16;
+}
+
+INLINE void store(element *to, floats x) {
+#if defined(__AVX512BF16__)
+    *(halves *)to = (halves)_mm512_cvtneps_pbh(x);
+#else
+    *(halves *)to = __builtin_convertvector(rounded(x) >> 16, halves);
+#endif
+}
+#else
+typedef float element;
+enum { PACK = 1 };
+
+INLINE floats unpack(words w, int i) { return (void)i, (floats)w; }
+INLINE words pack(const floats x[PACK]) { return (words)x[0]; }
+INLINE words interleave(const element *const rows[PACK], int at) {
+    return *(const words *)(rows[0] + at);
+}
+
+INLINE void store(element *to, floats x) { *(floats *)to = x; }
+#endif
+
+// Stores `count` floats as elements. It may read on to the end of the last vector.
+INLINE void store_all(element *to, const float *from, int count) {
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) store(to + i, *(const floats *)(from + i));
+    if (i < count) {
+        element last[LANES];
+        store(last, *(const floats *)(from + i));
+        __builtin_memcpy(to + i, last, (count - i) * sizeof(element));
+    }
+}
+
+// Adds, in each lane, the products of a's elements with b's.
+INLINE floats dot(floats sum, words a, words b) {
+#if HALF && defined(__AVX512BF16__)
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+    UNROLL for (int i = 0; i < PACK; i++) sum += unpack(a, i) * unpack(b, i);
+    return sum;
+#endif
+}
+
+// One step of a tile's product: sum[r] += a[r * stride] * b, for a PANEL of columns.
+INLINE void tile_step(floats sum[][2], int rows, const word *a, size_t stride, const words b[2]) {
+    words left = b[0], right = b[1];
+    UNROLL for (int r = 0; r < rows; r++) {
+        words each = a[r * stride] + (words){0};
+        sum[r][0] = dot(sum[r][0], each, left);
+        sum[r][1] = dot(sum[r][1], each, right);
+    }
+}

@@ -1,0 +1,104 @@
+// Vectors as wide as the instruction set that this build targets.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__AVX512BF16__)
+#include <immintrin.h>
+enum { LANES = 16, TILE_ROWS = 8 };
+#elif defined(__AVX2__)
+#include <immintrin.h>
+enum { LANES = 8, TILE_ROWS = 4 };
+#else
+enum { LANES = 4, TILE_ROWS = 4 };
+#endif
+
+// A tile of TILE_ROWS by PANEL sums stays in registers while a product runs.
+enum { PANEL = 2 * LANES, CACHE_LINE = 64 };
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define EXPORT __attribute__((visibility("default")))
+#define LOG2_E 1.44269504f
+
+// All of these may be loaded from any address.
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(1)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(1)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(1)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1)));
+
+INLINE int min(int a, int b) { return a < b ? a : b; }
+INLINE int max(int a, int b) { return a > b ? a : b; }
+INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+INLINE int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+INLINE floats splat(float x) { return x - (floats){0}; }
+
+INLINE ints lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return *(const ints *)numbers;
+}
+
+INLINE floats choose(ints mask, floats yes, floats no) {
+    return (floats)((mask & (ints)yes) | (~mask & (ints)no));
+}
+
+// Gives b where either is NaN.
+INLINE floats larger(floats a, floats b) {
+#if defined(__AVX512BF16__)
+    return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+    return _mm256_max_ps(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
+
+INLINE bool any(ints mask) {
+#if defined(__AVX512BF16__)
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps((__m256)mask);
+#else
+    return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+// The even-numbered, or the odd-numbered, lanes of a and then of b.
+INLINE floats alternate(floats a, floats b, int odd) {
+#if defined(__clang__)
+    floats picked;
+    UNROLL for (int i = 0; i < LANES; i++) picked[i] = (i < LANES / 2 ? a : b)[(2 * i + odd) % LANES];
+    return picked;
+#else
+    return __builtin_shuffle(a, b, 2 * lane_numbers() + odd);
+#endif
+}
+
+INLINE floats add_pairs(floats a, floats b) { return alternate(a, b, 0) + alternate(a, b, 1); }
+
+INLINE float sum_of(floats x) {
+    UNROLL for (int n = LANES; n > 1; n /= 2) x = add_pairs(x, x);
+    return x[0];
+}
+
+INLINE float largest_of(floats x) {
+    UNROLL for (int n = LANES; n > 1; n /= 2) x = larger(alternate(x, x, 0), alternate(x, x, 1));
+    return x[0];
+}
+
+// 2^x for x up to 100, to 2e-7 of itself, or to 6e-5 if rough. It never falls below 2^-100,
+// which is as good as zero and keeps slow denormals out of what follows.
+INLINE floats power_of_two(floats x, bool rough) {
+    static const float taylor[] = {1,           0.693147181f,  0.240226507f,   0.0555041087f,
+                                   0.009618129f, 0.001333356f, 0.0001540353f};
+    const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+    x = larger(splat(-100), x);
+    floats whole = x + rounder, fraction = x - (whole - rounder);
+    int degree = rough ? 4 : 6;
+    floats y = splat(taylor[degree]);
+    UNROLL for (int i = degree - 1; i >= 0; i--) y = y * fraction + taylor[i];
+    return (floats)((words)y + ((words)whole << 23));
+}
