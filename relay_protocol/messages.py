@@ -81,6 +81,7 @@ class Stopped(Message, frozen=True):
     """The sender has no write left for this job, and will post none."""
 
     job: int
+    sender: str
     receiver: str
 
 
@@ -118,10 +119,19 @@ class Removed(Message, frozen=True):
 
 
 class Cleared(Message, frozen=True):
-    """Forget every earlier event. A snapshot is this, followed by `Stored` pages."""
+    """Forget every earlier event. A snapshot is this, followed by one `Stored`."""
 
 
 KvEvent = Stored | Removed | Cleared
+
+
+class KvBatch(Struct, frozen=True):
+    """One worker's KV events, as a watcher gets them."""
+
+    worker: str
+    incarnation: str
+    sequence: int  # a batch that begins with `Cleared` may restart the count
+    events: list[KvEvent]
 
 
 class Report(Message, frozen=True):

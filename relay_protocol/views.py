@@ -76,3 +76,11 @@ class Route(Struct, frozen=True, kw_only=True):
     prefill_worker: str | None
     decode_worker: str
     candidates: list[Candidate]
+
+
+class Reservation(Struct, frozen=True):
+    """A booked route, for one later request with the same prompt."""
+
+    id: str
+    route: Route
+    ttl: float  # seconds until it expires

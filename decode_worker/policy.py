@@ -1,0 +1,63 @@
+"""How much prefill to put in a step that running streams are waiting for, and whose."""
+
+from bisect import bisect_right
+from typing import Protocol
+
+from decode_worker.roster import Stream
+from relay_protocol.step_time import Work
+from worker_runtime.state import WorkerState
+
+_HEADROOM = 0.8  # of the deadline: with a longer gap, slai lets decodes run alone
+_FLOOR = 1 / 16  # of a full chunk: the least that keeps prefill moving
+
+
+class Policy(Protocol):
+    def order(self, prefilling: list[Stream]) -> list[Stream]: ...
+
+    def slice(self, most: int, gap: float, decodes: Work, start: int) -> int:
+        """Prefill tokens to fuse with `decodes`, for a chunk that begins at `start`.
+
+        `gap` is the longest that a running stream has waited for its next token.
+        """
+
+
+class Fifo:
+    def __init__(self, state: WorkerState) -> None:
+        pass
+
+    def order(self, prefilling: list[Stream]) -> list[Stream]:
+        return sorted(prefilling, key=lambda stream: stream.rank)
+
+    def slice(self, most: int, gap: float, decodes: Work, start: int) -> int:
+        return most
+
+
+class Slai:
+    """Prefill only as much as still lets every running stream meet its token deadline."""
+
+    def __init__(self, state: WorkerState) -> None:
+        self._fit = state.step_time
+        self._deadline = state.settings.itl_target / 1000
+        self._always_mixed = state.settings.always_mixed
+        self._floor = max(1, int(state.limits.max_prefill_tokens * _FLOOR))
+
+    def order(self, prefilling: list[Stream]) -> list[Stream]:
+        """The oldest first, so that none starves, and then the shortest."""
+        oldest = min(prefilling, key=lambda stream: stream.rank)
+        return sorted(
+            prefilling, key=lambda stream: (stream is not oldest, stream.rank[0], stream.unplanned)
+        )
+
+    def slice(self, most: int, gap: float, decodes: Work, start: int) -> int:
+        if gap >= self._deadline * (1 if self._always_mixed else _HEADROOM):
+            return 0
+        predict = self._fit.solve().predict
+        fits = bisect_right(
+            range(1, most + 1),
+            self._deadline - gap,
+            key=lambda length: predict(decodes.with_chunk(start, length)),
+        )
+        return min(most, max(fits, self._floor))
+
+
+POLICIES: dict[str, type[Fifo] | type[Slai]] = {"fifo": Fifo, "slai": Slai}

@@ -1,0 +1,93 @@
+"""The sequences on a decode worker, and the phases that they pass through."""
+
+import heapq
+import itertools
+from enum import Enum, auto
+
+from kv_cache.table import BlockTable
+from relay_protocol.requests import Request, Token
+from worker_runtime.sequence import Sequence
+
+
+class Phase(Enum):
+    WAITING = auto()  # holds no blocks
+    INCOMING = auto()  # its blocks are being written by a prefill worker
+    PREFILLING = auto()
+    DECODING = auto()
+    ENDED = auto()
+
+
+_NEXT = {
+    Phase.WAITING: {Phase.INCOMING, Phase.PREFILLING, Phase.DECODING, Phase.ENDED},
+    Phase.INCOMING: {Phase.DECODING, Phase.ENDED},
+    Phase.PREFILLING: {Phase.DECODING, Phase.WAITING, Phase.ENDED},
+    Phase.DECODING: {Phase.WAITING, Phase.ENDED},
+    Phase.ENDED: set(),
+}
+
+
+class Stream(Sequence):
+    __slots__ = ("draw", "first", "last_position", "last_token_at", "phase", "rank", "sender")
+
+    def __init__(
+        self, job: int, request: Request, table: BlockTable, sender: str | None = None
+    ) -> None:
+        super().__init__(job, request, table)
+        self.phase = Phase.WAITING
+        self.rank = (request.priority, job)  # jobs count up, so this is first come, first served
+        self.sender = sender  # who computes its prompt, until that has arrived
+        self.first: list[Token] | None = None  # from that sender
+        self.last_position = self.prompt_length + self.sampling.max_tokens - 1
+        self.last_token_at = 0.0
+        self.draw = 0  # its place among the draws of the last step that it was in
+
+
+class Roster:
+    def __init__(self) -> None:
+        # Dicts serve as ordered sets.
+        self.waiting: dict[Stream, None] = {}
+        self.incoming: dict[Stream, None] = {}
+        self.prefilling: dict[Stream, None] = {}
+        self.decoding: dict[Stream, None] = {}
+        self._members = {
+            Phase.WAITING: self.waiting,
+            Phase.INCOMING: self.incoming,
+            Phase.PREFILLING: self.prefilling,
+            Phase.DECODING: self.decoding,
+        }
+        self._jobs: dict[int, list[Stream]] = {}
+        self._queue: list[tuple[tuple[int, int], int, Stream]] = []  # may hold stale entries
+        self._tickets = itertools.count()
+
+    @property
+    def seated(self) -> int:
+        return len(self.incoming) + len(self.prefilling) + len(self.decoding)
+
+    def of_job(self, job: int) -> list[Stream]:
+        return list(self._jobs.get(job, ()))
+
+    def add(self, stream: Stream) -> None:
+        self._jobs.setdefault(stream.job, []).append(stream)
+        self._enter(stream, Phase.WAITING)
+
+    def next_waiting(self) -> Stream | None:
+        while self._queue and self._queue[0][2].phase is not Phase.WAITING:
+            heapq.heappop(self._queue)
+        return self._queue[0][2] if self._queue else None
+
+    def move(self, stream: Stream, phase: Phase) -> None:
+        if phase not in _NEXT[stream.phase]:
+            raise RuntimeError(f"job {stream.job} cannot go from {stream.phase} to {phase}")
+        del self._members[stream.phase][stream]
+        self._enter(stream, phase)
+
+    def _enter(self, stream: Stream, phase: Phase) -> None:
+        stream.phase = phase
+        if phase is Phase.ENDED:
+            self._jobs[stream.job].remove(stream)
+            if not self._jobs[stream.job]:
+                del self._jobs[stream.job]
+            return
+        self._members[phase][stream] = None
+        if phase is Phase.WAITING:
+            heapq.heappush(self._queue, (stream.rank, next(self._tickets), stream))

@@ -1,0 +1,96 @@
+"""One sequence's blocks."""
+
+from kv_cache.hashes import blocks_for, chain_hashes
+from kv_cache.pool import BlockPool
+
+# Models with sliding windows or recurrent state will have a table in further cache groups.
+FULL_ATTENTION = "full_attention"
+
+
+class BlockTable:
+    """Owns one hold on each of `blocks`, and on `source`, until `surrender`."""
+
+    __slots__ = ("_hashes", "_pool", "_published", "_root", "_size", "blocks", "source")
+
+    def __init__(self, pool: BlockPool, root: int) -> None:
+        self._pool = pool
+        self._size = pool.block_size
+        self._root = root
+        self._hashes: list[int] = []
+        self._published = 0  # leading blocks that are in the prefix cache
+        self.blocks: list[int] = []
+        # A block to copy into the first private one, before anything is computed there.
+        self.source: int | None = None
+
+    def open_to_compute(self, tokens: list[int], room: int, spare: int, reuse: bool) -> int | None:
+        """Take blocks for `tokens` and `room` more. Returns how many need no computing.
+
+        The last token is always computed, for its logits, and never in a block that is shared.
+        """
+        cached = self._pool.match(self._hashed(tokens)) if reuse else []
+        if len(cached) * self._size < len(tokens):
+            opened = self._open(cached, len(tokens) + room, spare)
+            return len(cached) * self._size if opened else None
+        # The source stands in for the room, so that a prompt which fits the pool still opens.
+        return len(tokens) - 1 if self._open(cached[:-1], len(tokens), spare, cached[-1]) else None
+
+    def open_to_receive(self, tokens: list[int], spare: int) -> int | None:
+        """Take blocks for `tokens` and one more. Returns how many need no sending."""
+        cached = self._pool.match(self._hashed(tokens))
+        return len(cached) * self._size if self._open(cached, len(tokens) + 1, spare) else None
+
+    def open_as_fork(self, parent: "BlockTable", length: int) -> bool:
+        """Share the whole blocks of `parent`'s first `length` tokens, and copy the partial one."""
+        whole, partial = divmod(length, self._size)
+        self._hashes = parent._hashes[:whole]
+        source = parent.blocks[whole] if partial else None
+        return self._open(parent.blocks[:whole], length + 1, 0, source)
+
+    def catch_up(self, tokens: list[int], computed: int) -> int:
+        """Swap in what others have cached since this table opened. Returns the new `computed`."""
+        first = self._published
+        if computed != first * self._size:
+            return computed
+        before_last_token = (len(tokens) - 1) // self._size
+        cached = self._pool.match(self._hashes[i] for i in range(first, before_last_token))
+        self._published += len(cached)
+        self._pool.hold(cached)
+        self._pool.release(self.blocks[first : self._published])
+        self.blocks[first : self._published] = cached
+        return self._published * self._size
+
+    def grow(self) -> bool:
+        fresh = self._pool.take(1)
+        self.blocks += fresh or ()
+        return fresh is not None
+
+    def take_copy(self) -> tuple[int, int] | None:
+        """The (source, destination) copy that is due. The hold on the source goes with it."""
+        source, self.source = self.source, None
+        return None if source is None else (source, self.blocks[self._published])
+
+    def publish(self, tokens: list[int], computed: int) -> None:
+        """Cache the blocks that the first `computed` tokens fill."""
+        hashes = self._hashed(tokens)
+        for index in range(self._published, computed // self._size):
+            self._pool.publish(self.blocks[index], hashes[index])
+            self._published = index + 1
+
+    def surrender(self) -> list[int]:
+        """Empty the table, and hand its holds to the caller."""
+        held = self.blocks if self.source is None else [*self.blocks, self.source]
+        self.blocks, self.source, self._published = [], None, 0
+        return held
+
+    def _open(self, shared: list[int], length: int, spare: int, source: int | None = None) -> bool:
+        held = shared if source is None else [*shared, source]
+        fresh = self._pool.take(blocks_for(length, self._size) - len(shared), held, spare)
+        if fresh is None:
+            return False
+        self.blocks, self.source, self._published = shared + fresh, source, len(shared)
+        return True
+
+    def _hashed(self, tokens: list[int]) -> list[int]:
+        parent = self._hashes[-1] if self._hashes else self._root
+        self._hashes += chain_hashes(tokens[len(self._hashes) * self._size :], self._size, parent)
+        return self._hashes

@@ -1,0 +1,93 @@
+"""The thread that moves blocks, so that no step ever waits for a peer."""
+
+import logging
+import queue
+from collections.abc import Callable
+
+from kv_transfer.agent import Agent, WriteError
+from kv_transfer.batch_rows import Staged
+from kv_transfer.sender import Sender
+from kv_transfer.writes import Listen, PlaneNews, PlaneOrder, Send, Write
+from relay_protocol.messages import Hello, PeerLost, Stop
+
+log = logging.getLogger(__name__)
+
+# NIXL has nothing to block on, so writes and notifications are polled: often while any is due,
+# and otherwise just enough to drain the notifications of abandoned transfers.
+_BUSY_POLL_S = 0.001
+_IDLE_POLL_S = 1.0
+
+
+class DataPlane:
+    def __init__(self, agent: Agent, me: Hello, tell: Callable[[PlaneNews], None]) -> None:
+        self.agent = agent
+        self._sender = Sender(me)
+        self._tell = tell
+        self._orders: queue.SimpleQueue[PlaneOrder | None] = queue.SimpleQueue()
+        self._pending: dict[int, Write] = {}  # by handle
+        self._leaving: set[str] = set()  # agents to drop once no write to them is pending
+        self._expecting = False
+
+    def order(self, order: PlaneOrder) -> None:
+        """From any thread. Orders are carried out in the order given."""
+        self._orders.put(order)
+
+    def close(self) -> None:
+        self._orders.put(None)
+
+    def run(self) -> None:
+        self.agent.bind_thread()
+        while True:
+            busy = self._pending or self._expecting
+            try:
+                order = self._orders.get(timeout=_BUSY_POLL_S if busy else _IDLE_POLL_S)
+            except queue.Empty:
+                pass
+            else:
+                if order is None:
+                    return
+                self._carry_out(order)
+            self._poll()
+
+    def _carry_out(self, order: PlaneOrder) -> None:
+        match order:
+            case Staged():
+                for write in self._sender.feed(order.take()):
+                    self._post(write)
+            case Send():
+                self._sender.open(order)
+            case Stop():
+                self._sender.stop(order)
+            case Listen():
+                self._expecting = order.expecting
+            case Hello():
+                self._meet(order)
+            case PeerLost():
+                if peer := self._sender.forget(order.incarnation):
+                    self._leaving.add(peer.endpoint.agent)
+
+    def _meet(self, peer: Hello) -> None:
+        self._sender.meet(peer)
+        try:
+            self.agent.connect(peer.endpoint)
+        except WriteError as error:
+            log.warning("cannot reach %s, so writes to it will fail: %s", peer.worker, error)
+
+    def _post(self, write: Write) -> None:
+        try:
+            self._pending[self.agent.post(write)] = write
+        except WriteError as error:
+            self._sender.failed(write, str(error), error.posted)
+
+    def _poll(self) -> None:
+        for handle in list(self._pending):
+            try:
+                if self.agent.poll(handle):
+                    self._sender.finished(self._pending.pop(handle))
+            except WriteError as error:
+                self._sender.failed(self._pending.pop(handle), str(error), error.posted)
+        for name in self._leaving - {write.agent for write in self._pending.values()}:
+            self._leaving.remove(name)
+            self.agent.disconnect(name)
+        for news in (*self.agent.notices(), *self._sender.take_news()):
+            self._tell(news)

@@ -1,0 +1,34 @@
+"""The `kvrelay` command."""
+
+import argparse
+import sys
+from importlib.metadata import version
+
+from kvrelay.commands import chat, serve, status
+from relay_protocol.errors import KvRelayError
+
+_COMMANDS = {"serve": serve, "chat": chat, "status": status}
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "kvrelay", description="Serve language models with prefill and decode disaggregated."
+    )
+    parser.add_argument("--version", action="version", version=f"kvrelay {version('kvrelay')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        # An abbreviation that works today would break when a flag is added.
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        args.run(args)
+    except KvRelayError as error:
+        print(f"kvrelay: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        pass  # the usual way to end each of them
+    return 0

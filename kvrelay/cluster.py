@@ -1,0 +1,82 @@
+"""A whole cluster as a context manager."""
+
+import subprocess
+import sys
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from kvrelay.config import make_settings
+from relay_protocol.client import AsyncClient, Client
+from relay_protocol.errors import SettingsError, UnavailableError
+
+
+class Started(msgspec.Struct, frozen=True):
+    http_url: str = ""
+    grpc_address: str = ""
+    error: str | None = None
+
+
+class Cluster:
+    """Serves `model` from entry to exit. Keywords are the flags of `kvrelay serve`.
+
+    The cluster runs in a child process, so it leaves alone any Ray that this program uses, and
+    ends with this program however that ends. Unless ports are given, it takes free ones.
+    """
+
+    def __init__(self, model: str | Path, **settings: object) -> None:
+        self.settings = make_settings({"model": model, "http_port": 0, "grpc_port": 0, **settings})
+        self._child: subprocess.Popen[bytes] | None = None
+        self._started = Started()
+
+    @property
+    def http_url(self) -> str:
+        """OpenAI clients take this with `/v1` added."""
+        return self._running().http_url
+
+    @property
+    def grpc_address(self) -> str:
+        return self._running().grpc_address
+
+    def client(self) -> Client:
+        return Client(self.grpc_address, self.settings.api_key)
+
+    def async_client(self) -> AsyncClient:
+        return AsyncClient(self.grpc_address, self.settings.api_key)
+
+    def __enter__(self) -> Self:
+        if self._child is not None:
+            raise SettingsError("this cluster is already running")
+        # -P keeps the caller's own folder, which may well have a `router.py`, off the path.
+        command = [sys.executable, "-P", "-m", "kvrelay.cluster_child"]
+        child = self._child = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        assert child.stdin is not None and child.stdout is not None
+        try:
+            child.stdin.write(msgspec.json.encode(self.settings) + b"\n")
+            child.stdin.flush()
+            line = child.stdout.readline()
+            if not line:
+                raise UnavailableError(
+                    f"the cluster ended while starting, with code {child.wait()}"
+                )
+            self._started = msgspec.json.decode(line, type=Started)
+            if self._started.error is not None:
+                raise SettingsError(self._started.error)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        child, self._child = self._child, None
+        if child is not None:
+            child.terminate()
+            child.communicate()
+
+    def _running(self) -> Started:
+        if self._child is None:
+            raise UnavailableError("this cluster is not running: use it in a `with` block")
+        return self._started

@@ -1,0 +1,58 @@
+"""Show a running cluster's workers."""
+
+import argparse
+import itertools
+import time
+from collections.abc import Iterator
+
+import msgspec
+from rich import box
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from kvrelay.commands import connect
+from relay_protocol.client import Client
+from relay_protocol.views import ClusterView
+
+_COUNTS = ("requests", "waiting", "in use", "cached", "quarantined", "blocks")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    connect.add_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print what /cluster gives")
+    parser.add_argument("--watch", action="store_true", help="update every second until Ctrl-C")
+
+
+def run(args: argparse.Namespace) -> None:
+    with connect.client(args) as client:
+        views = itertools.islice(_each_second(client), None if args.watch else 1)
+        if args.json:
+            for view in views:
+                print(msgspec.json.encode(view).decode(), flush=True)
+        elif args.watch:
+            with Live(auto_refresh=False) as live:
+                for view in views:
+                    live.update(_render(view), refresh=True)
+        else:
+            Console().print(_render(next(views)))
+
+
+def _each_second(client: Client) -> Iterator[ClusterView]:
+    while True:
+        yield client.cluster()
+        time.sleep(1)
+
+
+def _render(view: ClusterView) -> Group:
+    table = Table("worker", "state", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False)
+    for title in _COUNTS:
+        table.add_column(title, justify="right")
+    for worker in view.workers:
+        blocks = worker.blocks
+        counts = worker.requests, worker.waiting, blocks.in_use, blocks.cached, blocks.quarantined
+        state = Text(worker.state, "green" if worker.state == "ready" else "red")
+        table.add_row(Text(worker.id), state, *map(str, (*counts, blocks.total)))
+    state_line = f"{'ready' if view.ready else 'not ready'}, {view.in_flight} in flight"
+    return Group(Text(f"{view.model}: {state_line}", "bold"), table)

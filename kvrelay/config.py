@@ -1,0 +1,148 @@
+"""Settings from flags, a config file or keywords, all checked by one set of rules."""
+
+import argparse
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from msgspec import inspect
+
+from relay_protocol.errors import SettingsError
+from relay_protocol.settings import Settings
+
+MAX_CONFIG_BYTES = 2**16
+
+_FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
+_NOT_BUILT = {
+    "disagg": "auto",
+    "routing": "auto",
+    "prefill_tp": "tensor parallelism",
+    "decode_tp": "tensor parallelism",
+    "speculative": "speculative decoding",
+    "address": "joining a running Ray cluster",
+}
+_SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def join_host(host: str, port: int) -> str:
+    """Where a client finds a door that was bound to `host`."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def add_flags(parser: argparse.ArgumentParser, keys: Iterable[str] = _FIELDS) -> None:
+    """Flags that are not given stay out of the namespace, so a config file can set them."""
+    for key in keys:
+        kind, text = _describe(key)
+        default = _FIELDS[key].default
+        if default not in (None, False, msgspec.NODEFAULT) or type(default) is int:
+            text += f" (default: {default})"
+        options: dict[str, Any] = {"help": text.replace("%", "%%"), "default": argparse.SUPPRESS}
+        if key == "model":
+            parser.add_argument(key, nargs="?", **options)
+        elif isinstance(kind, inspect.BoolType):
+            parser.add_argument(flag(key), action=argparse.BooleanOptionalAction, **options)
+        elif isinstance(kind, inspect.LiteralType):
+            parser.add_argument(flag(key), metavar="|".join(map(str, kind.values)), **options)
+        else:
+            metavar = "TEXT" if isinstance(kind, inspect.StrType) else "N"
+            parser.add_argument(flag(key), metavar=metavar, **options)
+
+
+def given_flags(args: argparse.Namespace) -> dict[str, object]:
+    return {key: value for key, value in vars(args).items() if key in _FIELDS}
+
+
+def make_settings(values: Mapping[str, object]) -> Settings:
+    checked = {key: _convert(key, value) for key, value in values.items()}
+    if not checked.get("model"):
+        raise SettingsError("name a model: a Hugging Face name, or a folder")
+    return Settings(**checked)
+
+
+def read_config(path: Path) -> dict[str, object]:
+    """Keys are the flags' names, in any letter case, with dashes or underscores."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CONFIG_BYTES + 1)
+        if len(text) > MAX_CONFIG_BYTES:
+            raise SettingsError(f"it is over the limit of {MAX_CONFIG_BYTES // 1024} KiB")
+        values: dict[str, object] = {}
+        for written, value in _parse(text, path.suffix.lower()):
+            key = written.strip().lower().lstrip("-").replace("-", "_").replace(" ", "_")
+            if key in values:
+                raise SettingsError(f"{written} is set twice")
+            values[key] = _convert(key, value)
+    except RecursionError:
+        raise SettingsError(f"{path}: settings do not nest") from None
+    except (OSError, ValueError, yaml.YAMLError, SettingsError) as error:
+        raise SettingsError(f"{path}: {error}") from None
+    return values
+
+
+def _parse(text: str, suffix: str) -> Iterable[tuple[str, object]]:
+    if suffix == ".toml":
+        return tomllib.loads(text).items()
+    if suffix not in (".yaml", ".yml"):
+        raise SettingsError("a config file's name must end in .yaml, .yml or .toml")
+    # Scalars are kept as written: YAML's own typing would read `off` as false, and `1.10` as 1.1.
+    root = yaml.compose(text, yaml.SafeLoader)
+    if root is None:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise SettingsError("expected lines of `key: value`")
+    for node in (node for pair in root.value for node in pair):
+        if not isinstance(node, yaml.ScalarNode):
+            raise SettingsError(f"line {node.start_mark.line + 1}: settings do not nest")
+    return [(k.value, None if v.tag.endswith(":null") else v.value) for k, v in root.value]
+
+
+def _convert(key: str, value: object) -> Any:
+    if key not in _FIELDS:
+        close = difflib.get_close_matches(key, _FIELDS, 1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise SettingsError(f"there is no setting named {key!r}{hint}")
+    if value is None and _FIELDS[key].default is not msgspec.NODEFAULT:
+        return _FIELDS[key].default
+    kind, _ = _describe(key)
+    if isinstance(kind, inspect.LiteralType):
+        return _choose(key, value, {str(choice): choice for choice in kind.values})
+    if isinstance(kind, inspect.StrType):
+        return _typed(key, str(value) if isinstance(value, Path) else value, strict=True)
+    if isinstance(value, str):
+        value = value.strip().lower().replace("_", "")
+        value = _SWITCH_WORDS.get(value, value) if isinstance(kind, inspect.BoolType) else value
+    return _typed(key, value, strict=False)
+
+
+def _typed(key: str, value: object, strict: bool) -> Any:
+    try:
+        return msgspec.convert(value, _FIELDS[key].type, strict=strict)
+    except msgspec.ValidationError as error:
+        raise SettingsError(f"{flag(key)} cannot be {value!r:.80}: {error}") from None
+
+
+def _choose(key: str, value: object, choices: dict[str, object]) -> object:
+    word = str(value).strip().lower().replace("_", "-")
+    if word in choices:
+        return choices[word]
+    note = f" ({_NOT_BUILT[key]} is not built yet)" if key in _NOT_BUILT else ""
+    raise SettingsError(f"{flag(key)} cannot be {value!r:.80}: use {', '.join(choices)}{note}")
+
+
+def _describe(key: str) -> tuple[inspect.Type, str]:
+    """A setting's type when it is set, and its help."""
+    described = inspect.type_info(_FIELDS[key].type)
+    assert isinstance(described, inspect.Metadata) and described.extra_json_schema
+    kind = described.type
+    if isinstance(kind, inspect.UnionType):
+        kind = next(part for part in kind.types if not isinstance(part, inspect.NoneType))
+    return kind, described.extra_json_schema["description"]

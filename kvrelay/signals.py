@@ -1,0 +1,19 @@
+"""Ending cleanly on a signal."""
+
+import signal
+from typing import NoReturn
+
+ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def interrupt_once() -> None:
+    """Make the first ending signal a KeyboardInterrupt, and let no later one cut clean-up short."""
+
+    def interrupt(*_: object) -> NoReturn:
+        for number in ENDING:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in ENDING:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
+            signal.signal(number, interrupt)

@@ -1,0 +1,115 @@
+"""The prefill worker's tick: admit, run a wave of chunks, stage what it computed."""
+
+from kv_cache.table import FULL_ATTENTION
+from kv_transfer.batch_rows import BatchRows, Staged
+from kv_transfer.writes import Released, Send
+from model_engine.step import Row, StepResult
+from relay_protocol.messages import Prefill, Prefilled, Stop
+from relay_protocol.requests import Token
+from worker_runtime.core import Census
+from worker_runtime.plan import Plan
+from worker_runtime.sequence import Sequence
+from worker_runtime.state import WorkerState
+from worker_runtime.waves import waves
+
+
+class Prompt(Sequence):
+    __slots__ = ("manifest", "slot")
+
+    def __init__(self, order: Prefill, state: WorkerState) -> None:
+        super().__init__(order.manifest.job, order.request, state.new_table(order.request))
+        self.manifest = order.manifest
+        self.slot = -1
+
+
+class PrefillPlanner:
+    """A prompt holds a slot and all its blocks from admission until the data plane releases it.
+
+    So a slow peer uses up slots or blocks and delays admission, but never a step.
+    """
+
+    def __init__(self, state: WorkerState) -> None:
+        self._state = state
+        self._free_slots = list(range(state.limits.max_batch_size))
+        self._waiting: dict[int, Prompt] = {}
+        self._admitted: dict[int, Prompt] = {}
+        self._computing: dict[int, Prompt] = {}  # the admitted that are not done or dropped
+
+    def handle(self, message: object, now: float) -> None:
+        match message:
+            case Prefill():
+                self._waiting[message.manifest.job] = Prompt(message, self._state)
+            case Stop():
+                self.drop(message.job)
+                self._state.plane_orders.append(message)
+            case Released():
+                self.drop(message.job)
+                prompt = self._admitted.pop(message.job)
+                self._free_slots.append(prompt.slot)
+                self._state.retire(prompt.table)
+            case _:
+                raise TypeError(f"a prefill worker cannot handle {type(message).__name__}")
+
+    def plan(self, now: float) -> Plan[Prompt]:
+        self._admit()
+        cap, size = self._state.limits.max_prefill_tokens, self._state.pool.block_size
+        prompts = [prompt for prompt in self._computing.values() if prompt.unplanned]
+        prompts.sort(key=_priority)
+        for prompt in prompts:
+            prompt.catch_up()
+        lengths = [prompt.chunk_length(cap, size) for prompt in prompts]
+        plan: Plan[Prompt] = Plan()
+        for index in next(waves(lengths, cap), []):
+            plan.extend(prompts[index], lengths[index])
+        return plan
+
+    def absorb(self, plan: Plan[Prompt], result: StepResult, now: float) -> None:
+        """The device has finished this step, so its blocks can leave while the next one runs."""
+        done = []
+        for prompt, row, scored, first in plan.chunks(result):
+            if prompt.job not in self._computing:
+                continue
+            prompt.table.publish(prompt.tokens, row.stop)
+            done.append((prompt, row, first))
+            if scored:
+                self._state.events.append(scored)
+            if first:
+                del self._computing[prompt.job]
+                self._state.events.append(Prefilled(prompt.job, prompt.cached, first))
+        staged = Staged()
+        staged.stage(_batch_rows(done))
+        self._state.plane_orders.append(staged)
+
+    def drop(self, job: int) -> None:
+        self._waiting.pop(job, None)
+        self._computing.pop(job, None)
+
+    def census(self) -> Census:
+        return Census(len(self._waiting), len(self._computing), sending=len(self._admitted))
+
+    def _admit(self) -> None:
+        while self._waiting and self._free_slots:
+            prompt = min(self._waiting.values(), key=_priority)
+            if not prompt.open():
+                return
+            prompt.slot = self._free_slots.pop()
+            self._admitted[prompt.job] = self._computing[prompt.job] = self._waiting.pop(prompt.job)
+            self._state.plane_orders.append(Send(prompt.manifest, prompt.prompt_length))
+
+
+def _priority(prompt: Prompt) -> int:
+    return prompt.request.priority
+
+
+def _batch_rows(chunks: list[tuple[Prompt, Row, list[Token]]]) -> BatchRows:
+    return BatchRows(
+        request_ids=[prompt.job for prompt, _, _ in chunks],
+        request_pool_indices=[prompt.slot for prompt, _, _ in chunks],
+        input_lengths=[row.stop - row.start for _, row, _ in chunks],
+        prefill_lengths=[row.prompt_length for _, row, _ in chunks],
+        extend_prefix_lens=[row.start for _, row, _ in chunks],
+        decode_input_ids=[[token.id for token in first] for _, _, first in chunks],
+        spec_candidate_ids=[[] for _ in chunks],
+        num_extends=len(chunks),
+        tables={FULL_ATTENTION: [list(row.blocks) for _, row, _ in chunks]},
+    )

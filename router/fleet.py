@@ -1,0 +1,149 @@
+"""The workers as the router knows them: what each has cached, and what is booked on it."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from kv_cache.hashes import blocks_for, chain_hashes, root_hash
+from relay_protocol.errors import NotFoundError, SettingsError
+from relay_protocol.messages import Cleared, Hello, KvBatch, Removed, Report, Stored
+from relay_protocol.requests import Request
+from relay_protocol.views import Load, Role, WorkerView
+from router.index import PrefixIndex
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    hello: Hello
+    number: int  # its bit in the indexes
+    alive: bool = True
+    load: Load | None = None  # until its first report
+    stored: set[int] = field(default_factory=set)
+    kv_sequence: int = 0  # of the event expected next
+    in_step: bool = True  # False from a gap in its events until their snapshot
+    requests: int = 0
+    booked_tokens: int = 0
+    private_blocks: int = 0  # booked, and not shareable: prompts' partial blocks
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    length: int
+    blocks: int
+    hashes: list[int]  # of its whole blocks
+
+
+class Fleet:
+    def __init__(self, expected: int) -> None:
+        self._expected = expected
+        self._numbers = itertools.count()
+        self._by_name: dict[str, Member] = {}
+        self.by_incarnation: dict[str, Member] = {}  # the live ones
+        self.live: dict[Role, list[Member]] = {"prefill": [], "decode": []}
+        self.cached = PrefixIndex()  # what workers report, and what was just routed to them
+        self.active = PrefixIndex()  # what booked requests hold
+        self.max_context = 0
+        self.block_size = 0
+        self._revision = ""
+
+    @property
+    def ready(self) -> bool:
+        return len(self._by_name) >= self._expected and bool(self.live["decode"])
+
+    def join(self, hello: Hello) -> Member:
+        for other in self.by_incarnation.values():
+            if other.hello.worker == hello.worker:
+                raise SettingsError(f"a worker named {hello.worker} is already serving")
+            if mismatch := hello.format.mismatch(other.hello.format):
+                raise SettingsError(f"it does not match {other.hello.worker}: {mismatch}")
+        member = Member(hello, next(self._numbers))
+        self._by_name[hello.worker] = self.by_incarnation[hello.incarnation] = member
+        self.live[hello.role].append(member)
+        self.block_size, self._revision = hello.format.block_size, hello.format.model_revision
+        self.max_context = min(m.hello.max_context for m in self.by_incarnation.values())
+        return member
+
+    def lose(self, member: Member) -> KvBatch:
+        member.alive = False
+        del self.by_incarnation[member.hello.incarnation]
+        self.live[member.hello.role].remove(member)
+        self._clear(member)
+        return KvBatch(
+            member.hello.worker, member.hello.incarnation, member.kv_sequence, [Cleared()]
+        )
+
+    def named(self, name: str, role: Role) -> Member:
+        member = self._by_name.get(name)
+        if member is None or member not in self.live[role]:
+            known = ", ".join(m.hello.worker for m in self.live[role]) or "none"
+            raise NotFoundError(
+                f"no live {role} worker is named {name[:80]!r} (there are: {known})"
+            )
+        return member
+
+    def hash(self, request: Request) -> Prompt:
+        tokens, size = request.prompt, self.block_size
+        hashes = chain_hashes(tokens, size, root_hash(self._revision, request.cache_salt))
+        return Prompt(len(tokens), blocks_for(len(tokens), size), hashes)
+
+    def booked_blocks(self, member: Member) -> int:
+        return self.active.size(member.number) + member.private_blocks
+
+    def follow(self, member: Member, report: Report) -> bool:
+        """Apply a report's KV events. False if some were missed, and a snapshot is needed."""
+        gap = report.kv_sequence != member.kv_sequence
+        member.kv_sequence = report.kv_sequence + len(report.kv_events)
+        if report.kv_events and isinstance(report.kv_events[0], Cleared):
+            member.in_step = True
+        elif gap:
+            member.in_step = False
+            self._clear(member)
+            return False
+        for event in report.kv_events if member.in_step else ():
+            match event:
+                case Stored(hashes):
+                    member.stored.update(hashes)
+                    self.cached.add(member.number, hashes)
+                case Removed(hashes):
+                    member.stored.difference_update(hashes)
+                    self.cached.remove(member.number, hashes)
+                case Cleared():
+                    self._clear(member)
+        return True
+
+    def snapshots(self) -> list[KvBatch]:
+
+        return [
+            KvBatch(m.hello.worker, name, 0, [Cleared(), Stored([*m.stored])])
+            for name, m in self.by_incarnation.items()
+        ]
+
+    def views(self) -> list[WorkerView]:
+        members = sorted(self._by_name.values(), key=_prefill_first)
+        return [self._view(member) for member in members]
+
+    def _view(self, member: Member) -> WorkerView:
+        hello = member.hello
+        load = member.load if member.alive and member.load else Load()
+        return WorkerView(
+            id=hello.worker,
+            role=hello.role,
+            state="ready" if member.alive else "lost",
+            pid=hello.pid,
+            incarnation=hello.incarnation,
+            device=hello.device,
+            requests=member.requests,
+            booked_tokens=member.booked_tokens,
+            booked_blocks=self.booked_blocks(member),
+            **structs.asdict(load),
+        )
+
+    def _clear(self, member: Member) -> None:
+        self.cached.remove(member.number, member.stored)
+        member.stored.clear()
+
+
+def _prefill_first(member: Member) -> tuple[bool, int, str]:
+    name = member.hello.worker
+    return member.hello.role == "decode", len(name), name

@@ -1,0 +1,72 @@
+"""The whole router, on an event loop in a thread of its own."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from pathlib import Path
+from typing import TypeVar
+
+import uvloop
+from msgspec import Struct
+
+from relay_protocol.errors import UnavailableError
+from relay_protocol.link import LinkAddress
+from relay_protocol.settings import Settings
+from relay_protocol.views import ClusterView
+from router.doors import open_doors
+from router.link import LinkServer
+from router.relay import Relay
+
+T = TypeVar("T")
+
+
+class Ports(Struct, frozen=True):
+    http: int
+    grpc: int
+
+
+class RouterServer:
+    """Workers can join as soon as it exists, while `open` is still loading the tokenizer."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.relay = Relay(settings)
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="router", daemon=True)
+        self._thread.start()
+        self._closers: list[Callable[[], Awaitable[None]]] = []
+        self._address = self.call(self._start_link())
+
+    def link_address(self) -> LinkAddress:
+        return self._address
+
+    def open(self, model: Path) -> Ports:
+        doors = self.call(open_doors(self.relay, self._settings, model))
+        self._closers.append(doors.close)
+        return Ports(doors.http_port, doors.grpc_port)
+
+    def cluster(self) -> ClusterView:
+        async def view() -> ClusterView:
+            return self.relay.cluster()
+
+        return self.call(view())
+
+    def close(self) -> None:
+        """Tell every open request why it ends, then close the doors and the links."""
+        self.call(self._close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    def call(self, work: Coroutine[object, object, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def _start_link(self) -> LinkAddress:
+        links = LinkServer(self.relay)
+        await links.start()
+        self._closers.append(links.close)
+        return links.address
+
+    async def _close(self) -> None:
+        self.relay.shut_down(UnavailableError("the server is shutting down"))
+        for close in reversed(self._closers):
+            await close()

@@ -1,0 +1,39 @@
+import pytest
+
+import kvrelay
+from tests.support.models import MODEL
+from tests.support.waiting import wait_until_clean
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """The real thing, in float32. Every prompt is local, unless it pins `prefill-0`."""
+    with kvrelay.Cluster(
+        MODEL,
+        dtype="float32",
+        device="cpu",
+        kv_blocks=256,
+        max_prefill_tokens=64,
+        bypass_ratio=2,
+        bypass_tokens=100_000,
+    ) as running:
+        yield running
+
+
+@pytest.fixture
+def client(cluster):
+    """A gRPC client. Each test must leave the cluster clean."""
+    with cluster.client() as connected:
+        yield connected
+        wait_until_clean(connected.cluster)
+
+
+@pytest.fixture(params=["local", "remote"])
+def path(request):
+    return request.param
+
+
+@pytest.fixture
+def pins(path):
+    """The options that put a request on `path`."""
+    return {"prefill_worker": "prefill-0"} if path == "remote" else {}

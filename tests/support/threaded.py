@@ -1,0 +1,77 @@
+"""A cluster in this process: the real router, doors, links, workers and NIXL, with no Ray."""
+
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from decode_worker.scheduler import DecodeScheduler
+from model_engine.simulated import SimulatedEngine
+from prefill_worker.planner import PrefillPlanner
+from relay_protocol.client import Client
+from relay_protocol.settings import Settings
+from router.server import RouterServer
+from tests.support.models import MODEL, model_path
+from tests.support.waiting import wait_for, wait_until_clean
+from worker_runtime.worker import Worker
+
+ROLES = {"prefill": PrefillPlanner, "decode": DecodeScheduler}
+
+
+class ThreadedCluster:
+    """Keywords are settings. By default the engine is simulated, with no delay.
+
+    `make_engine(path, settings)` builds another. With `join=False` no worker has joined yet.
+    """
+
+    def __init__(self, make_engine=SimulatedEngine, join=True, path=None, **settings):
+        os.environ["UCX_NET_DEVICES"] = "lo"
+        defaults = {"model": MODEL, "http_port": 0, "grpc_port": 0, "simulated_time_scale": 0}
+        if make_engine is SimulatedEngine:
+            defaults |= {"engine": "simulated", "kv_blocks": 8192}
+        self.settings = Settings(**defaults | settings)
+        self.workers = {}
+        self._path = path or model_path()
+        self._make_engine = make_engine
+        self._join = join
+        self._threads = ThreadPoolExecutor(64)
+        self._serving = []
+
+    def __enter__(self):
+        self.router = RouterServer(self.settings)
+        with contextlib.ExitStack() as undo:
+            undo.push(self)
+            ports = self.router.open(self._path)
+            self.http_port, self.grpc_port = ports.http, ports.grpc
+            self.http_url = f"http://127.0.0.1:{ports.http}"
+            self.grpc_address = f"127.0.0.1:{ports.grpc}"
+            if self._join:
+                self.join_all()
+            undo.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self.router.close()
+        self._threads.shutdown()
+        for serving in self._serving:
+            serving.result()
+
+    def join_all(self):
+        for role in ROLES:
+            for index in range(getattr(self.settings, role)):
+                worker = self.make_worker(f"{role}-{index}", role, self.settings)
+                self._serving.append(self._threads.submit(worker.serve, self.router.link_address()))
+        wait_for(lambda: (v := self.view()).ready and all(w.blocks.total for w in v.workers))
+
+    def make_worker(self, name, role, settings):
+        engine = self._make_engine(self._path, settings)
+        self.workers[name] = Worker(name, (role, ROLES[role]), engine, settings)
+        return self.workers[name]
+
+    def client(self):
+        return Client(self.grpc_address, self.settings.api_key)
+
+    def view(self):
+        return self.router.cluster()
+
+    def wait_until_clean(self):
+        wait_until_clean(self.view)

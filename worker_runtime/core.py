@@ -1,0 +1,139 @@
+"""A worker with no threads, sockets or tensors: events and the time go in, actions come out."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from kv_transfer.writes import Landed, Listen, PlaneNews, PlaneOrder
+from model_engine.step import Step, StepResult
+from relay_protocol.messages import (
+    Command,
+    Failed,
+    Hello,
+    PeerLost,
+    Report,
+    SendSnapshot,
+    Stopped,
+)
+from relay_protocol.views import Blocks, Load
+from worker_runtime.plan import Plan
+from worker_runtime.state import WorkerState
+
+
+class Census(NamedTuple):
+    waiting: int
+    prefilling: int
+    decoding: int = 0
+    sending: int = 0
+    preemptions: int = 0
+
+
+class Role(Protocol):
+    def handle(self, message: object, now: float) -> None:
+        """Take a command or a piece of the data plane's news that is this role's business."""
+
+    def plan(self, now: float) -> Plan[Any]:
+        """The next step, which has no rows if nothing can run until something happens."""
+
+    def absorb(self, plan: Plan[Any], result: StepResult, now: float) -> None: ...
+
+    def drop(self, job: int) -> None:
+        """Stop computing a job whose step failed."""
+
+    def census(self) -> Census: ...
+
+
+RoleFactory = Callable[[WorkerState], Role]
+
+
+class WorkerCore:
+    def __init__(self, state: WorkerState, role: RoleFactory) -> None:
+        self.state = state
+        self.role = role(state)
+        self._steps = 0
+        self._busy_since = 0.0
+        self._kv_sequence = 0
+        self._listening = False
+        self._reported_load: Load | None = None
+
+    def obey(self, command: Command, now: float) -> None:
+        match command:
+            case Hello() | PeerLost():
+                self.state.plane_orders.append(command)
+            case Stopped():
+                self.state.receiver.stopped(command)
+            case SendSnapshot():
+                self.state.pool.snapshot()
+            case _:
+                self.role.handle(command, now)
+
+    def hear(self, news: PlaneNews, now: float) -> None:
+        match news:
+            case Stopped() | Failed():
+                self.state.events.append(news)
+            case Landed():
+                self.state.receiver.land(news)
+            case _:
+                self.role.handle(news, now)
+
+    def plan(self, now: float) -> Step | None:
+        """The step to launch now. Each must come back through `absorb` or `fail`, in order."""
+        plan = self.role.plan(now)
+        if not plan.sequences:
+            return None
+        if not self.state.in_flight:
+            self._busy_since = now
+        self.state.in_flight.append(plan)
+        return plan.step
+
+    def absorb(self, result: StepResult, now: float) -> None:
+        plan = self._land()
+        self.state.step_time.observe(plan.work, now - self._busy_since)
+        self._busy_since = now
+        self.role.absorb(plan, result, now)
+
+    def fail(self, error: str) -> None:
+        """The oldest step failed, and so do its rows, and no others."""
+        for job in dict.fromkeys(sequence.job for sequence in self._land().sequences):
+            self.role.drop(job)
+            self.state.events.append(Failed(job, error))
+
+    def take_plane_orders(self) -> list[PlaneOrder]:
+        state = self.state
+        if self._listening != state.receiver.expecting:
+            self._listening = not self._listening
+            state.plane_orders.append(Listen(self._listening))
+        orders, state.plane_orders = state.plane_orders, []
+        return orders
+
+    def take_report(self) -> Report | None:
+        """Everything that the router has not heard yet, if there is anything."""
+        state, load, kv_events = self.state, self._load(), self.state.pool.take_events()
+        if not (state.events or state.tokens or kv_events or load != self._reported_load):
+            return None
+        report = Report(
+            state.hello.incarnation, load, state.events, state.tokens, kv_events, self._kv_sequence
+        )
+        state.events, state.tokens = [], []
+        self._kv_sequence += len(kv_events)
+        self._reported_load = load
+        return report
+
+    def _land(self) -> Plan[Any]:
+        plan = self.state.in_flight.popleft()
+        for blocks in plan.releases:
+            self.state.pool.release(blocks)
+        self._steps += 1
+        return plan
+
+    def _load(self) -> Load:
+        pool, receiver, census = self.state.pool, self.state.receiver, self.role.census()
+        quarantined = receiver.quarantined
+        return Load(
+            Blocks(pool.total, pool.total - pool.free - quarantined, pool.idle, quarantined),
+            waiting=census.waiting,
+            prefilling=census.prefilling,
+            decoding=census.decoding,
+            transfers=receiver.transfers + census.sending,
+            steps=self._steps,
+            preemptions=census.preemptions,
+        )

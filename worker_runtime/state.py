@@ -1,0 +1,41 @@
+"""What a worker keeps whatever its role, and lends to that role."""
+
+from collections import deque
+from typing import Any
+
+from kv_cache.hashes import root_hash
+from kv_cache.pool import BlockPool
+from kv_cache.table import BlockTable
+from kv_transfer.receiver import Receiver
+from kv_transfer.writes import PlaneOrder
+from relay_protocol.messages import Event, Hello
+from relay_protocol.requests import Request, Token
+from relay_protocol.settings import Settings, StepLimits
+from relay_protocol.step_time import StepTimeFit
+from worker_runtime.plan import Plan
+
+
+class WorkerState:
+    def __init__(self, hello: Hello, settings: Settings, limits: StepLimits) -> None:
+        self.hello = hello
+        self.settings = settings
+        self.limits = limits
+        self.pool = BlockPool(hello.blocks, hello.format.block_size)
+        self.receiver = Receiver(self.pool)
+        self.step_time = StepTimeFit()
+        self.in_flight: deque[Plan[Any]] = deque()  # launched, and not yet read
+        # Actions, until the shell takes them.
+        self.events: list[Event] = []
+        self.tokens: list[Token] = []
+        self.plane_orders: list[PlaneOrder] = []
+
+    def new_table(self, request: Request) -> BlockTable:
+        root = root_hash(self.hello.format.model_revision, request.cache_salt)
+        return BlockTable(self.pool, root)
+
+    def retire(self, table: BlockTable) -> None:
+        """Free a table's blocks as soon as no launched step can touch them."""
+        if self.in_flight:
+            self.in_flight[-1].releases.append(table.surrender())
+        else:
+            self.pool.release(table.surrender())

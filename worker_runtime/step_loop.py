@@ -1,0 +1,85 @@
+"""The thread that drives a worker's core with a real engine."""
+
+import logging
+import queue
+import time
+from collections import deque
+from collections.abc import Callable
+
+from kv_transfer.writes import PlaneNews, PlaneOrder
+from model_engine.step import Engine, Launched, Step
+from relay_protocol.messages import Command, Report
+from worker_runtime.core import WorkerCore
+
+log = logging.getLogger(__name__)
+
+
+class StepLoop:
+    """With `overlap`, step n + 1 is planned and launched before step n's tokens are read."""
+
+    def __init__(self, core: WorkerCore, engine: Engine, overlap: bool) -> None:
+        self.core = core
+        self.engine = engine
+        self._ahead = int(overlap)
+        self._launched: deque[Launched] = deque()
+        self._inbox: queue.SimpleQueue[list[Command] | PlaneNews | None] = queue.SimpleQueue()
+
+    def tell(self, message: list[Command] | PlaneNews) -> None:
+        """From any thread."""
+        self._inbox.put(message)
+
+    def close(self) -> None:
+        self._inbox.put(None)
+
+    def run(self, report: Callable[[Report], None], order: Callable[[PlaneOrder], None]) -> None:
+        def act() -> None:
+            for plane_order in self.core.take_plane_orders():
+                order(plane_order)
+            if news := self.core.take_report():
+                report(news)
+
+        idle = False
+        while self._read_inbox(wait=idle):
+            step = self.core.plan(time.monotonic())
+            idle = step is None and not self._launched
+            if step is not None:
+                if self.core.state.events or self.core.state.plane_orders:
+                    act()  # a manifest or a stop should not wait out a step
+                self._launch(step)
+            if len(self._launched) > (self._ahead if step else 0):
+                self._read_oldest()
+            act()
+
+    def _read_inbox(self, wait: bool) -> bool:
+        # Only what is already here, so that a flood of commands cannot hold steps up.
+        for _ in range(max(self._inbox.qsize(), wait)):
+            message = self._inbox.get()
+            now = time.monotonic()
+            if message is None:
+                return False
+            if isinstance(message, list):
+                for command in message:
+                    self.core.obey(command, now)
+            else:
+                self.core.hear(message, now)
+        return True
+
+    def _launch(self, step: Step) -> None:
+        try:
+            self._launched.append(self.engine.launch(step))
+        except Exception as error:
+            while self._launched:  # steps end in order, and none may feed on the failed one
+                self._read_oldest()
+            self._fail(error)
+
+    def _read_oldest(self) -> None:
+        try:
+            result = self._launched.popleft().result()
+        except Exception as error:
+            self._fail(error)
+        else:
+            self.core.absorb(result, time.monotonic())
+
+    def _fail(self, error: Exception) -> None:
+        log.error("a step failed", exc_info=error)
+        self.core.fail(f"a step failed on {self.core.state.hello.worker}: {error!r}")

@@ -1,0 +1,61 @@
+"""A running worker: a core and an engine, with a thread each for steps, blocks and the router."""
+
+import os
+import secrets
+from concurrent import futures
+
+from kv_transfer.agent import Agent
+from kv_transfer.data_plane import DataPlane
+from model_engine.step import Engine
+from relay_protocol import views
+from relay_protocol.link import LinkAddress
+from relay_protocol.messages import Hello
+from relay_protocol.settings import Settings
+from worker_runtime.core import RoleFactory, WorkerCore
+from worker_runtime.link import RouterLink
+from worker_runtime.state import WorkerState
+from worker_runtime.step_loop import StepLoop
+
+
+class Worker:
+    def __init__(
+        self, name: str, role: tuple[views.Role, RoleFactory], engine: Engine, settings: Settings
+    ) -> None:
+        incarnation = f"{name}-{secrets.token_hex(6)}"
+        agent = Agent(f"{incarnation}/0", engine.pool)  # a rebuilt agent would take the next epoch
+        self.hello = Hello(
+            worker=name,
+            incarnation=incarnation,
+            role=role[0],
+            pid=os.getpid(),
+            device=str(engine.pool.device),
+            blocks=len(engine.pool),
+            max_context=min(engine.max_context, len(engine.pool) * engine.format.block_size),
+            max_prefill_tokens=engine.limits.max_prefill_tokens,
+            format=engine.format,
+            endpoint=agent.endpoint,
+        )
+        core = WorkerCore(WorkerState(self.hello, settings, engine.limits), role[1])
+        overlap = engine.pool.is_cuda if settings.overlap is None else settings.overlap
+        self.loop = StepLoop(core, engine, overlap)
+        self.plane = DataPlane(agent, self.hello, self.loop.tell)
+
+    def serve(self, address: LinkAddress) -> None:
+        """Serve until the router goes. If one thread fails, all stop, and its error is raised."""
+        link = RouterLink(address, self.hello)
+        with futures.ThreadPoolExecutor(3, self.hello.worker) as threads:
+            parts = [
+                threads.submit(self._step, link),
+                threads.submit(self.plane.run),
+                threads.submit(link.run, self.loop.tell),
+            ]
+            futures.wait(parts, return_when=futures.FIRST_COMPLETED)
+            link.close()
+            self.loop.close()
+            self.plane.close()
+        for part in parts:
+            part.result()
+
+    def _step(self, link: RouterLink) -> None:
+        self.plane.agent.bind_thread()
+        self.loop.run(link.send, self.plane.order)
