@@ -47,7 +47,7 @@ class Outputs(Struct):
 
 
 class Runner:
-    """An `Engine`. A backend may override `forward` and `finish`."""
+    """An `Engine`. A backend may override `compute`, `forward` and `finish`."""
 
     def __init__(self, plan: Plan, model: Model, pool: Tensor, pick: Pick = gumbel_max) -> None:
         self.plan, self.model, self.pool, self.pick = plan, model, pool, pick
@@ -62,10 +62,13 @@ class Runner:
             self.pool[destination] = self.pool[source]
         outputs = Outputs(self._drawn[:0], {}, None, {})
         if step.rows:
-            hidden = self.forward(Batch.of(step, self.plan.block_size, self._drawn))
-            outputs = self._read_out(step.rows, hidden)
+            outputs = self._read_out(step.rows, self.compute(step))
         self._drawn = outputs.tokens
         return self.finish(outputs)
+
+    def compute(self, step: Step) -> Tensor:
+        """The final hidden states that the step's rows want."""
+        return self.forward(Batch.of(step, self.plan.block_size, self._drawn))
 
     def forward(self, batch: Batch) -> Tensor:
         return self.model.forward(batch, self.pool)
