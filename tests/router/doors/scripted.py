@@ -3,14 +3,11 @@
 import asyncio
 import http.client
 import json
-import time
 from contextlib import closing, contextmanager
 from functools import cache
-from pathlib import Path
 
 import openai
 import tokenizers
-from huggingface_hub import snapshot_download
 
 from relay_protocol import messages as m
 from relay_protocol.client import Client
@@ -18,31 +15,20 @@ from relay_protocol.requests import Logprobs, Token
 from relay_protocol.settings import Settings
 from relay_protocol.views import Load
 from router.server import RouterServer
+from tests.support.models import MODEL, model_path
+from tests.support.waiting import wait_for
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 2048
 EOS = 2
 
 
 @cache
-def model_folder():
-    return Path(snapshot_download(MODEL, allow_patterns=["*.json"]))
-
-
-@cache
 def tokenizer():
-    return tokenizers.Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
+    return tokenizers.Tokenizer.from_file(str(model_path() / "tokenizer.json"))
 
 
 def encode(text):
     return tokenizer().encode(text).ids
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came to hold"
-        time.sleep(0.005)
 
 
 class ScriptedWorker:
@@ -163,7 +149,7 @@ class Served:
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
     def wait_until_idle(self):
-        eventually(lambda: not self.worker.running and not self.server.cluster().in_flight)
+        wait_for(lambda: not self.worker.running and not self.server.cluster().in_flight)
 
 
 @contextmanager
@@ -171,7 +157,7 @@ def serving(join=True, context=CONTEXT, folder=None, **settings):
     defaults = {"model": MODEL, "prefill": 0, "http_port": 0, "grpc_port": 0}
     server = RouterServer(Settings(**defaults | settings))
     try:
-        ports = server.open(folder or model_folder())
+        ports = server.open(folder or model_path())
         served = Served(server, ports, ScriptedWorker(server.relay, context))
         if join:
             server.call(served.worker.join())

@@ -15,7 +15,8 @@ from relay_protocol.options import Chat
 from relay_protocol.requests import Logprobs
 from relay_protocol.v1 import router_pb2 as pb
 from relay_protocol.v1.router_pb2_grpc import RouterStub
-from tests.router.doors.scripted import CONTEXT, EOS, encode, eventually, tokenizer
+from tests.router.doors.scripted import CONTEXT, EOS, encode, tokenizer
+from tests.support.waiting import wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -112,7 +113,7 @@ def test_a_deadline_stops_the_work(doors, channel):
     stub, prompt = RouterStub(channel), pb.Prompt(text="a")
     stream = stub.Generate(pb.GenerateRequest(prompt=prompt), timeout=1)
     batch = stub.GenerateBatch.future(pb.GenerateBatchRequest(prompts=[prompt] * 2), timeout=1)
-    eventually(lambda: len(doors.worker.requests) == 3)
+    wait_for(lambda: len(doors.worker.requests) == 3)
     assert stream.code() == batch.code() == grpc.StatusCode.DEADLINE_EXCEEDED
     doors.wait_until_idle()
 
@@ -166,7 +167,7 @@ def test_a_reservation_is_used_released_or_expires(doors):
     assert doors.client.release_route(released.id) and not doors.client.release_route(released.id)
     expired = doors.client.reserve_route("a", ttl=0.05)
     assert expired.ttl == 0.05
-    eventually(lambda: booked() == 0)
+    wait_for(lambda: booked() == 0)
     with pytest.raises(NotFoundError, match="expired"):
         doors.client.generate("a", reservation=expired.id)
 
@@ -181,7 +182,7 @@ def test_a_watch_begins_with_a_snapshot(doors):
     batch = next(watch)
     assert (batch.worker, batch.events[0]) == ("decode-0", Cleared())
     watch.close()
-    eventually(lambda: not doors.server.relay._watchers)
+    wait_for(lambda: not doors.server.relay._watchers)
 
 
 def test_a_client_with_no_stubs_finds_the_api_by_reflection(doors, channel):

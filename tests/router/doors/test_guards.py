@@ -20,7 +20,9 @@ from relay_protocol.v1.router_pb2_grpc import RouterStub
 from router import checks
 from router.generation import Generation
 from router.text.tokenizer import Tokenizer
-from tests.router.doors.scripted import eventually, model_folder, serving
+from tests.router.doors.scripted import serving
+from tests.support.models import model_path
+from tests.support.waiting import wait_for
 
 TEXT = "/v1/completions"
 SHORT = {"prompt": "a", "max_tokens": 1}
@@ -36,7 +38,7 @@ def test_the_doors_do_not_load_torch():
         "assert Intake(None, Path(sys.argv[1]))._tokenizer.encode(chat, 99, None);"
         "assert 'torch' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", program, model_folder()], check=True)
+    subprocess.run([sys.executable, "-c", program, model_path()], check=True)
 
 
 def test_nothing_is_served_until_the_workers_have_joined():
@@ -184,9 +186,9 @@ def test_readers_that_never_come_back_are_dropped(monkeypatch):
         ):
             request = pb.GenerateRequest(prompt=pb.Prompt(text="a"), options=pb.Options(**FLOOD))
             call = RouterStub(channel).Generate(request)
-            eventually(lambda: len(doors.worker.requests) == 2)
+            wait_for(lambda: len(doors.worker.requests) == 2)
             doors.wait_until_idle()
-            eventually(lambda: not generations())
+            wait_for(lambda: not generations())
             with pytest.raises(grpc.RpcError):
                 list(call)
 

@@ -8,13 +8,12 @@ from relay_protocol.requests import Sampling
 from tests.router.doors.scripted import (
     CONTEXT,
     EOS,
-    MODEL,
     encode,
-    eventually,
-    model_folder,
     serving,
     tokenizer,
 )
+from tests.support.models import MODEL, model_path
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for completions
 
@@ -217,7 +216,7 @@ def test_defaults(doors):
 
 def test_defaults_come_from_the_generation_config(tmp_path):
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(model_folder() / name, tmp_path)
+        shutil.copy(model_path() / name, tmp_path)
     config = {"temperature": 0.6, "top_k": 20, "top_p": 0.8, "eos_token_id": [0, 7]}
     (tmp_path / "generation_config.json").write_text(json.dumps(config | {"max_new_tokens": 5}))
     with serving(folder=tmp_path) as doors:
@@ -362,5 +361,5 @@ def test_an_aborted_stream_keeps_its_text_and_says_why_it_ended(doors):
 def test_a_client_that_leaves_cancels_its_requests(doors, stream):
     doors.worker.stall_after = 1
     with doors.send(TEXT, {"prompt": ["a", "b"], "stream": stream}):
-        eventually(lambda: len(doors.worker.running) == 2)
+        wait_for(lambda: len(doors.worker.running) == 2)
     doors.wait_until_idle()

@@ -12,6 +12,7 @@ from router.text.stops import StopStrings
 from router.text.tokenizer import Tokenizer
 from router.text.vocabulary import Detokenizer
 from tests.router.doors import scripted
+from tests.support.models import model_path
 
 VOCAB_SIZE = 49152
 HELLO = [{"role": "user", "content": "hi"}]
@@ -23,7 +24,7 @@ TEMPLATE = (
 
 @pytest.fixture(scope="module")
 def smol():
-    return Tokenizer(scripted.model_folder(), VOCAB_SIZE)
+    return Tokenizer(model_path(), VOCAB_SIZE)
 
 
 def save_sentencepiece(folder, decoder=None, **config):
@@ -58,7 +59,7 @@ def spell(tokenizer, tokens, starts_text=True, skip_special=True):
 def test_ids_are_those_of_transformers(smol):
     from transformers import AutoTokenizer
 
-    auto = AutoTokenizer.from_pretrained(scripted.model_folder())
+    auto = AutoTokenizer.from_pretrained(model_path())
     for text in ["Hello, world!", " a  b\n\nc 1234", "é😀 漢字<|im_end|>", "def f():\n\treturn"]:
         assert smol.encode(text, 100, None) == auto.encode(text)
     chat = auto.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
