@@ -58,9 +58,11 @@ class ThreadedCluster:
     def join_all(self):
         for role in ROLES:
             for index in range(getattr(self.settings, role)):
-                worker = self.make_worker(f"{role}-{index}", role, self.settings)
-                self._serving.append(self._threads.submit(worker.serve, self.router.link_address()))
+                self.start(self.make_worker(f"{role}-{index}", role, self.settings))
         wait_for(lambda: (v := self.view()).ready and all(w.blocks.total for w in v.workers))
+
+    def start(self, worker):
+        self._serving.append(self._threads.submit(worker.serve, self.router.link_address()))
 
     def make_worker(self, name, role, settings):
         engine = self._make_engine(self._path, settings)

@@ -96,22 +96,25 @@ class VirtualWorker:
         self.sender = Sender(self.hello)
         self.ahead = int(bool(settings.overlap))
         self.commands, self.reports, self.orders, self.news = deque(), deque(), deque(), deque()
-        self.awake = True
+        self.awake, self.reading = True, False
         self.steps = []
 
     def tick(self, now):
-        """One turn of the step loop."""
-        while self.commands:
-            self.core.obey(self.commands.popleft(), now)
-        while self.news:
-            self.core.hear(self.news.popleft(), now)
-        step = self.core.plan(now)
-        self.awake = bool(step or self.device.queued)
-        if step:
-            self.steps.append(step)
-            self.device.launch(step)
-        if len(self.device.queued) > (self.ahead if step else 0):
-            self.core.absorb(self.device.run_oldest(), now + 0.001)
+        """Half a turn of the step loop: up to its wait for the device, or on from there."""
+        if self.reading:
+            self.reading = False
+            self.core.absorb(self.device.run_oldest(), now)
+        else:
+            while self.commands:
+                self.core.obey(self.commands.popleft(), now)
+            while self.news:
+                self.core.hear(self.news.popleft(), now)
+            step = self.core.plan(now)
+            self.awake = bool(step or self.device.queued)
+            if step:
+                self.steps.append(step)
+                self.device.launch(step)
+            self.reading = len(self.device.queued) > (self.ahead if step else 0)
         self.orders += self.core.take_plane_orders()
         if report := self.core.take_report():
             self.reports.append(report)
@@ -123,6 +126,7 @@ class VirtualCluster:
         self.random = random.Random(seed)
         self.router = RouterCore(self.settings)
         self.now = 0.0
+        self.step_rate = self.random.choice([0.2, 1, 5])  # against messages and writes
         self.writes = []  # (sending worker, write): posted, and not yet landed
         self.hold_writes = False
         self.write_failure_rate = 0.0
@@ -152,7 +156,8 @@ class VirtualCluster:
             if until and until():
                 break
             self.now += 0.002
-            move, subject = self.random.choice(possible)
+            weights = [self.step_rate if move == self._tick else 1 for move, _ in possible]
+            [(move, subject)] = self.random.choices(possible, weights)
             move(subject)
         return False
 
@@ -164,12 +169,15 @@ class VirtualCluster:
         moves = [] if self.hold_writes else [(self._land, write) for write in self.writes[:3]]
         for worker in self.workers.values():
             if worker.awake or worker.commands or worker.news:
-                moves.append((lambda w: w.tick(self.now), worker))
+                moves.append((self._tick, worker))
             if worker.reports:
                 moves.append((lambda w: self.router.hear(w.reports.popleft()), worker))
             if worker.orders:
                 moves.append((self._run_plane, worker))
         return moves
+
+    def _tick(self, worker):
+        worker.tick(self.now)
 
     def _run_plane(self, worker):
         match order := worker.orders.popleft():

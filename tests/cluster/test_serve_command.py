@@ -1,0 +1,181 @@
+"""`kvrelay serve` as a user runs it: what it touches, what it costs, and how it ends."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.support.models import model_path
+from tests.support.waiting import wait_for
+
+KVRELAY = [sys.executable, "-m", "kvrelay"]
+FREE_PORTS = ["--http-port", "0", "--grpc-port", "0"]
+ADDRESS = re.compile(r'inet_addr\("([^"]+)"\)|inet_pton\(AF_INET6, "([^"]+)"')
+# A network of the test's own, with a default route that leads nowhere. Ray and UCX would take
+# its address if they could, and whatever they sent would go no further.
+ISOLATED = (
+    "ip link set lo up && ip link add out type veth peer name nowhere"
+    " && ip addr add 192.0.2.2/24 dev out && ip link set out up && ip link set nowhere up"
+    ' && ip route add default via 192.0.2.1 && exec "$@"'
+)
+
+
+class Served:
+    def __init__(self, process, log):
+        self.process, self._log = process, log
+
+    @property
+    def printed(self):
+        return self._log.read_text()
+
+    def wait_to_print(self, text):
+        wait_for(lambda: text in self.printed or self.process.poll() is not None, text, 200)
+        assert text in self.printed
+
+    def family(self):
+        me = psutil.Process(self.process.pid)
+        return [me, *me.children(recursive=True)]
+
+    def run(self, *arguments, **options):
+        port = re.search(r"gRPC +\S+:(\d+)", self.printed)[1]
+        command = [*KVRELAY, *arguments, "--grpc-port", port]
+        return subprocess.run(command, capture_output=True, text=True, check=True, **options)
+
+
+@contextlib.contextmanager
+def serving(folder, *flags, under=()):
+    """With an empty home, and none of this environment's Ray or UCX settings."""
+    (home := folder / "home").mkdir()
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "UCX_"))}
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(
+            [*under, *KVRELAY, "serve", str(model_path()), "--device", "cpu", *flags],
+            env=environment | {"HOME": str(home)},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        yield Served(process, folder / "log")
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGTERM)
+        process.wait(60)
+
+
+def survivors(processes):
+    def alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return list(filter(alive, processes))
+
+
+def test_from_start_to_ctrl_c(tmp_path):
+    (tmp_path / "kvrelay.yaml").write_text("served-model-name: smol\ndecode: 5\n")
+    flags = "--config", str(tmp_path / "kvrelay.yaml"), "--decode", "1", *FREE_PORTS
+    with serving(tmp_path, *flags) as served:
+        served.wait_to_print("Ctrl-C stops it")
+        pasted = re.search(r"curl .*\n.*", served.printed)[0]
+        reply = json.loads(subprocess.run(pasted, shell=True, capture_output=True).stdout)
+        assert reply["choices"][0]["message"]["content"]
+        assert (reply["model"], reply["kvrelay"]["path"]) == ("smol", "remote")
+
+        turns = "What is the capital of France?\nAnd of Italy?\n"
+        chat = served.run("chat", "--temperature", "0", "--max-tokens", "16", input=turns)
+        assert "Paris" in chat.stdout and "Rome" in chat.stdout
+        assert "bypass_allowed" in chat.stderr.splitlines()[-1]
+        status = json.loads(served.run("status", "--json").stdout)
+        assert [worker["id"] for worker in status["workers"]] == ["prefill-0", "decode-0"]
+        assert "decode-0" in served.run("status").stdout
+
+        family = served.family()
+        pools = 2 * 2**29  # not yet touched, so not yet resident
+        assert sum(process.memory_full_info().pss for process in family) + pools < 4e9
+        used = [sum(process.cpu_times()[:2]) for process in family]
+        time.sleep(5)
+        assert (sum(sum(process.cpu_times()[:2]) for process in family) - sum(used)) / 5 < 0.15
+
+        os.killpg(served.process.pid, signal.SIGINT)
+        assert served.process.wait(60) == 0
+        assert survivors(family) == []
+    assert "Traceback" not in served.printed
+    assert list((tmp_path / "home").iterdir()) == []
+
+
+@pytest.mark.parametrize("moment", ["Starting the router", "Ctrl-C stops it"])
+def test_sigterm_leaves_no_process(tmp_path, moment):
+    with serving(tmp_path, "--engine", "simulated", *FREE_PORTS) as served:
+        served.wait_to_print(moment)
+        family = served.family()
+        served.process.terminate()
+        assert served.process.wait(60) == 0
+        assert len(family) > 3
+        assert survivors(family) == []
+
+
+def test_it_serves_on_without_prefill_and_exits_without_decode(tmp_path):
+    with serving(tmp_path, "--engine", "simulated", *FREE_PORTS) as served:
+        served.wait_to_print("Ctrl-C stops it")
+        prefill, decode = json.loads(served.run("status", "--json").stdout)["workers"]
+        family = served.family()
+        os.kill(prefill["pid"], signal.SIGKILL)
+        served.wait_to_print("prefill-0 stopped")
+        assert "no_prefill_worker" in served.run("chat", "Hello", "--max-tokens", "2").stderr
+        os.kill(decode["pid"], signal.SIGKILL)
+        assert served.process.wait(60) == 1
+        assert served.printed.endswith("kvrelay: no decode worker is left\n")
+        assert survivors(family) == []
+
+
+def test_a_port_in_use_is_one_clear_error(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        with serving(tmp_path, "--http-port", "0", "--grpc-port", port) as served:
+            assert served.process.wait(120) == 1
+    assert served.printed.endswith(f"--grpc-port {port}: Address already in use\n")
+    assert "Traceback" not in served.printed
+
+
+def test_it_listens_on_and_connects_to_loopback_only(tmp_path):
+    isolate = ["unshare", "--net", "sh", "-c", ISOLATED, "sh"]
+    if not all(map(shutil.which, ("strace", "unshare", "nsenter", "ip"))):
+        pytest.skip("needs strace, util-linux and iproute2")
+    if subprocess.run([*isolate, "true"], capture_output=True).returncode:
+        pytest.skip("needs root, to make a network namespace")
+    trace = tmp_path / "trace"
+    calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", calls, "-o", str(trace)]
+    with serving(tmp_path, under=[*isolate, *strace]) as served:
+        served.wait_to_print("Ctrl-C stops it")
+        enter = ["nsenter", "--net", "--target", str(served.process.pid)]
+        chat = [*enter, *KVRELAY, "chat", "Hello", "--max-tokens", "4"]
+        assert "prefill-0 ->" in subprocess.run(chat, capture_output=True, text=True).stderr
+        sockets = [each for process in served.family() for each in process.net_connections()]
+        listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+        served.family()[1].terminate()
+        served.process.wait(60)
+    lines = trace.read_text().splitlines()
+    reached = {
+        "".join(m.groups(""))
+        for line in lines
+        if "bind(" not in line
+        for m in ADDRESS.finditer(line)
+    }
+    for addresses in (listening, reached):
+        assert addresses
+        assert all(map(is_loopback, addresses)), addresses
+
+
+def is_loopback(address):
+    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback

@@ -1,0 +1,129 @@
+"""Real WRITEs between worker processes with small pools, over both transports."""
+
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+
+from kvrelay import Client
+from kvrelay.config import make_settings
+from kvrelay.deployment import deploy
+from tests.cluster import tampering
+from tests.support.models import MODEL
+from tests.support.reference import greedy, prompt
+from tests.support.waiting import wait_for, wait_until_clean
+
+REMOTE = {"prefill_worker": "prefill-0"}
+
+
+class Rig:
+    def __init__(self, deployment, client, transport):
+        self.deployment, self.client, self.transport = deployment, client, transport
+
+    def inside(self, worker, function):
+        return ray.get(self.deployment.workers[worker].__ray_call__.remote(function))
+
+    def decode(self):
+        return self.client.cluster().workers[-1]
+
+    def stream(self, tokens, count, **options):
+        salt = uuid.uuid4().hex
+        return self.client.stream(
+            tokens, max_tokens=count, temperature=0, cache_salt=salt, **options
+        )
+
+    def generate(self, tokens, count, **options):
+        salt = uuid.uuid4().hex
+        return self.client.generate(
+            tokens, max_tokens=count, temperature=0, cache_salt=salt, **options
+        )
+
+
+@pytest.fixture(scope="module", params=["cma", "tcp"])
+def running(request):
+    """The tcp cluster also overlaps its steps, as one on GPUs does."""
+    settings = {"model": MODEL, "dtype": "float32", "device": "cpu", "kv_blocks": 12}
+    settings |= {"http_port": 0, "grpc_port": 0, "bypass_ratio": 2, "max_prefill_tokens": 32}
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("PYTHONPATH", str(Path(__file__).parents[2]))  # for `tampering`
+        environment.setenv("UCX_TLS", {"cma": "sm,tcp", "tcp": "tcp"}[request.param])
+        with (
+            deploy(make_settings(settings | {"overlap": request.param == "tcp"})) as deployment,
+            Client(deployment.grpc_address) as client,
+        ):
+            yield Rig(deployment, client, request.param)
+
+
+@pytest.fixture
+def rig(running):
+    yield running
+    wait_until_clean(running.client.cluster)
+
+
+def test_each_chunk_of_a_prompt_arrives(rig):
+    output = rig.generate(prompt(150), 8, **REMOTE)
+    assert (output.token_ids, output.receipt.blocks_transferred) == (greedy(prompt(150), 8), 10)
+    prefill = psutil.Process(rig.client.cluster().workers[0].pid)
+    assert ("sm" in prefill.environ()["UCX_TLS"]) == (rig.transport == "cma")
+
+
+def test_decode_uses_what_was_sent(rig):
+    wanted = greedy(prompt(32), 8)
+    rig.inside("prefill-0", tampering.corrupt_next_write)
+    spoiled = rig.generate(prompt(32), 8, **REMOTE).token_ids
+    assert spoiled[0] == wanted[0]  # prefill drew this one itself
+    assert spoiled != wanted
+
+
+def test_a_failed_write_is_recomputed(rig):
+    rig.inside("prefill-0", tampering.fail_next_write)
+    output = rig.generate(prompt(150), 8, **REMOTE)
+    assert output.token_ids == greedy(prompt(150), 8)
+    assert (output.receipt.reason, output.receipt.migrations) == ("remote_prefill_failed", 1)
+
+
+def test_preempted_streams_give_the_same_tokens(rig):
+    before, prompts = rig.decode().preemptions, [prompt(30, topic) for topic in range(4)]
+
+    def generate(topic):
+        return rig.generate(prompts[topic], 48, **(REMOTE if topic % 2 else {})).token_ids
+
+    with ThreadPoolExecutor(4) as threads:
+        outputs = list(threads.map(generate, range(4)))
+    assert outputs == [greedy(tokens, 48) for tokens in prompts]
+    assert rig.decode().preemptions > before
+
+
+def race(rig, quarantined):
+    """Hold A's write, cancel A, admit B, and let the write land in the middle of B."""
+    rig.inside("prefill-0", tampering.hold_next_write)
+    a = rig.stream(prompt(32, 5), 40, **REMOTE)
+    next(a)
+    rig.inside("prefill-0", tampering.wait_until_holding)
+    a.close()
+    wait_for(lambda: rig.decode().blocks.in_use == 0)
+    assert rig.decode().blocks.quarantined == quarantined
+
+    b = rig.stream(prompt(30, 1), 48)
+    outputs = [next(b)]
+    rig.inside("decode-0", tampering.pause_steps)
+    rig.inside("prefill-0", tampering.release_write)
+    wait_for(lambda: rig.client.cluster().workers[0].transfers == 0)
+    rig.inside("decode-0", tampering.resume_steps)
+    outputs += b
+    return [token for output in outputs for choice in output.choices for token in choice.token_ids]
+
+
+def test_a_held_write_cannot_land_in_the_next_request(rig):
+    assert race(rig, quarantined=2) == greedy(prompt(30, 1), 48)
+
+
+def test_without_the_quarantine_it_does(rig):
+    rig.inside("decode-0", tampering.drop_the_quarantine)
+    try:
+        assert race(rig, quarantined=0) != greedy(prompt(30, 1), 48)
+    finally:
+        rig.inside("decode-0", tampering.restore_the_quarantine)

@@ -1,0 +1,173 @@
+import pytest
+
+from decode_worker import scheduler
+from relay_protocol.messages import Cancel, Failed, Manifest, Receive, Serve
+from relay_protocol.requests import Request, Sampling
+from relay_protocol.settings import Settings
+from relay_protocol.step_time import StepTime
+from tests.support.virtual import VirtualWorker, expected_output
+
+
+class Bench:
+    """One decode worker, stepped by hand. A step takes 10 ms, and 1 ms more for each token."""
+
+    def __init__(self, **settings):
+        defaults = {"model": "toy", "block_size": 4, "kv_blocks": 1024, "max_prefill_tokens": 128}
+        worker = VirtualWorker("decode-0", Settings(**defaults | settings))
+        self.core, self.device, self.state = worker.core, worker.device, worker.core.state
+        self.state.step_time.solve = lambda: StepTime(base=0.010, per_token=0.001)
+        self.now = 0.0
+
+    def serve(self, job, prompt, priority=0, **sampling):
+        prompt = [job] * prompt if isinstance(prompt, int) else prompt
+        request = Request("", prompt, Sampling(**{"max_tokens": 99} | sampling), priority=priority)
+        self.core.obey(Serve(job, request), self.now)
+        return request
+
+    def launch(self):
+        step = self.core.plan(self.now)
+        self.device.launch(step)
+        return step
+
+    def read(self):
+        self.core.absorb(self.device.run_oldest(), self.now)
+
+    def step(self, gap=0.0):
+        """The next step's chunks, as (job, length), and its number of decode rows."""
+        self.now += gap
+        step = self.launch()
+        self.read()
+        chunks = [(row.tokens[0], row.stop - row.start) for row in step.rows[: step.num_extends]]
+        return chunks, len(step.rows) - step.num_extends
+
+
+def decoding_with_a_long_prompt(**settings):
+    bench = Bench(**settings)
+    bench.serve(1, 3)
+    bench.step()
+    bench.serve(2, 1000)
+    return bench
+
+
+def test_with_nothing_decoding_prompts_run_in_waves():
+    bench = Bench(scheduler="fifo")
+    for job, length in enumerate([100, 60, 28], 1):
+        bench.serve(job, length)
+    assert bench.step() == ([(1, 100), (3, 28)], 0)
+    assert bench.step() == ([(2, 60)], 2)
+
+
+def test_all_chunks_but_the_last_end_on_a_block_boundary():
+    bench = Bench(max_prefill_tokens=10)
+    bench.serve(1, 26)
+    assert [bench.step()[0] for _ in range(3)] == [[(1, 8)], [(1, 8)], [(1, 10)]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "gap", "length"),
+    [
+        ({"scheduler": "fifo"}, 5.0, 128),
+        ({"scheduler": "fifo", "mixed_slice_tokens": 20}, 0.0, 20),
+        ({"scheduler": "fifo", "max_batch_tokens": 64}, 0.0, 60),
+        ({}, 0.0, 88),  # 10 + 1 + 88 ms is the most that meets 100 ms
+        ({}, 0.05, 36),
+        ({}, 0.081, None),
+        ({"always_mixed": True}, 0.081, 8),
+        ({"always_mixed": True}, 0.101, None),
+        ({"itl_target": 5.0}, 0.0, 8),  # it cannot be met, so the floor keeps prefill moving
+    ],
+)
+def test_the_slice_that_is_fused_with_decodes(settings, gap, length):
+    chunks = [(2, length)] if length else []
+    assert decoding_with_a_long_prompt(**settings).step(gap) == (chunks, 1)
+
+
+@pytest.mark.parametrize(("policy", "order"), [("fifo", [1, 2, 3]), ("slai", [1, 3, 2])])
+def test_slai_takes_the_oldest_prompt_and_then_the_shortest(policy, order):
+    bench = Bench(scheduler=policy)
+    for job, length in enumerate([50, 40, 30], 1):
+        bench.serve(job, length)
+    assert [job for job, _ in bench.step()[0]] == order
+
+
+def test_the_queue_is_first_in_first_out_within_a_priority():
+    bench = Bench(max_batch_size=1)
+    for job, priority in enumerate([1, 0, 1, 0], 1):
+        bench.serve(job, 3, priority, max_tokens=1)
+    assert [bench.step()[0][0][0] for _ in range(4)] == [2, 4, 1, 3]
+
+
+def test_a_burst_on_one_prefix_computes_it_once():
+    bench = Bench()
+    for job in (1, 2, 3):
+        bench.serve(job, [7] * 256 + [job], max_tokens=1)
+    computed = 0
+    while bench.core.role.census().prefilling or not computed:
+        computed += sum(length for _, length in bench.step()[0])
+    assert computed == 256 + 3
+
+
+def test_choices_share_whole_blocks_and_copy_the_partial_one():
+    bench = Bench()
+    bench.serve(1, 10, n=3)
+    assert bench.step() == ([(1, 10)], 0)
+    step = bench.launch()
+    assert len({tuple(row.blocks[:2]) for row in step.rows}) == 1
+    assert len({row.blocks[2] for row in step.rows}) == 3
+    assert len(step.copies) == 2
+
+
+def test_out_of_blocks_the_newest_stream_is_preempted_and_none_is_ended():
+    bench = Bench(kv_blocks=6)
+    requests = {job: bench.serve(job, 7, max_tokens=16) for job in (1, 2)}
+    outputs = {1: [], 2: []}
+    while len(outputs[2]) < 16:
+        bench.step()
+        report = bench.core.take_report()
+        for token in [t for event in report.events for t in event.first] + report.tokens:
+            outputs[token.job].append(token.id)
+    assert report.load.preemptions == 1
+    assert outputs == {job: expected_output(request) for job, request in requests.items()}
+
+
+def test_blocks_under_a_launched_step_go_to_no_transfer():
+    bench = Bench(kv_blocks=2)
+    bench.serve(1, 7)
+    bench.launch()
+    bench.core.obey(Cancel(1), 0)
+    bench.core.obey(Receive(2, Request("", [2] * 7, Sampling(max_tokens=1)), "prefill"), 0)
+    assert bench.core.plan(0) is None
+    assert bench.state.events == []
+    bench.read()
+    bench.core.plan(0)
+    assert [type(event) for event in bench.state.events] == [Manifest]
+
+
+def test_a_failed_step_fails_only_its_own_rows():
+    bench = Bench()
+    bench.serve(1, 128)
+    bench.serve(2, 128)
+    bench.core.plan(0)
+    bench.core.fail("boom")
+    assert bench.state.events == [Failed(1, "boom")]
+    assert bench.step() == ([(2, 128)], 0)
+
+
+@pytest.mark.parametrize("pipeline_fault", [False, True])
+def test_an_overlapped_row_past_the_end_is_discarded(monkeypatch, pipeline_fault):
+    """With the fault, that row is kept, and the comparison must notice."""
+    if pipeline_fault:
+        monkeypatch.setattr(scheduler, "_has_ended", lambda stream: False)
+    bench = Bench(block_size=64)
+    request = bench.serve(1, 3, eos_token_ids=frozenset(range(5)))
+    wanted = expected_output(request)
+    assert 2 < len(wanted) < 60
+    bench.step()
+    bench.launch()
+    while bench.device.queued:
+        if step := bench.core.plan(0):
+            assert step.rows[0].feed == 0
+            bench.device.launch(step)
+        bench.read()
+    output = [token.id for token in bench.state.events[0].first + bench.state.tokens]
+    assert (output == wanted) != pipeline_fault

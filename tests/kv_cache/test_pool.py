@@ -1,0 +1,88 @@
+import random
+import struct
+
+import pytest
+import xxhash
+
+from kv_cache.hashes import chain_hashes, root_hash
+from kv_cache.pool import BlockPool
+from kv_cache.table import BlockTable
+from relay_protocol.messages import Cleared, Removed, Stored
+
+
+def computed(pool, tokens, root=0):
+    table = BlockTable(pool, root)
+    cached = table.open_to_compute(tokens, room=0, spare=0, reuse=True)
+    if cached is not None:
+        table.publish(tokens, len(tokens))
+    return table, cached
+
+
+def test_hashes_chain_whole_blocks_of_little_endian_u32():
+    first = xxhash.xxh3_64_intdigest(struct.pack("<2I", 1, 70000), 9)
+    second = xxhash.xxh3_64_intdigest(struct.pack("<2I", 3, 4), first)
+    assert chain_hashes([1, 70000, 3, 4, 5], 2, 9) == [first, second]
+
+
+def test_model_and_salt_both_seed_the_chain():
+    pairs = [("a", ""), ("b", ""), ("a", "x"), ("ax", ""), ("", "a")]
+    assert len({root_hash(*pair) for pair in pairs}) == len(pairs)
+
+
+def test_allocation_is_all_or_nothing():
+    pool = BlockPool(4, 2)
+    pool.release(computed(pool, [1, 2, 3, 4])[0].surrender())
+    assert computed(pool, [1, 2] + [9] * 7)[1] is None
+    assert (pool.free, pool.idle) == (4, 2)
+    assert pool.take(3, spare=2) is None
+
+
+def test_a_chain_is_evicted_from_its_tail():
+    pool, tokens = BlockPool(3, 2), [1, 2, 3, 4, 5, 6]
+    hashes = chain_hashes(tokens, 2, 0)
+    pool.release(computed(pool, tokens)[0].surrender())
+    pool.take(2)
+    assert pool.take_events() == [Stored(hashes), Removed([hashes[2], hashes[1]])]
+    pool.snapshot()
+    assert pool.take_events() == [Cleared(), Stored(hashes[:1])]
+
+
+def test_a_fully_cached_prompt_recomputes_its_last_token_in_a_private_block():
+    pool, tokens = BlockPool(3, 2), [1, 2, 3, 4]
+    first, _ = computed(pool, tokens)
+    second = BlockTable(pool, 0)
+    assert second.open_to_compute(tokens, room=1, spare=0, reuse=True) == 3
+    assert second.blocks[0] == first.blocks[0]
+    assert second.blocks[1] != first.blocks[1]
+    assert second.take_copy() == (first.blocks[1], second.blocks[1])
+
+
+def test_a_double_release_is_an_error():
+    pool = BlockPool(2, 2)
+    blocks = pool.take(1)
+    pool.release(blocks)
+    with pytest.raises(RuntimeError, match="released more often"):
+        pool.release(blocks)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_cached_hashes_are_always_unbroken_prefixes(seed):
+    rng, pool = random.Random(seed), BlockPool(14, 1)
+    parents, cached, tables = {}, set(), []
+    for _ in range(3000):
+        if rng.random() < 0.5:
+            tokens = [rng.randrange(2) for _ in range(rng.randint(1, 5))]
+            hashes = chain_hashes(tokens, 1, 0)
+            parents |= zip(hashes[1:], hashes, strict=False)
+            table = BlockTable(pool, 0)
+            if table.open_to_compute(tokens, 0, 0, reuse=rng.random() < 0.5) is not None:
+                table.publish(tokens, rng.randint(0, len(tokens)))
+                tables.append(table)
+        elif tables:
+            pool.release(tables.pop(rng.randrange(len(tables))).surrender())
+        for event in pool.take_events():
+            cached = cached | {*event.hashes} if type(event) is Stored else cached - {*event.hashes}
+        assert all(parents[block] in cached for block in cached & parents.keys())
+    for table in tables:
+        pool.release(table.surrender())
+    assert (pool.free, pool.idle) == (14, len(cached))

@@ -1,0 +1,139 @@
+import pytest
+
+from kv_cache.pool import BlockPool
+from kv_cache.table import FULL_ATTENTION
+from kv_transfer.batch_rows import BatchRows, Staged
+from kv_transfer.receiver import Receiver
+from kv_transfer.sender import Sender
+from kv_transfer.writes import Landed, Released, Send
+from relay_protocol.messages import Failed, Manifest, Stop, Stopped
+from tests.support.virtual import hello
+
+PREFILL, DECODE = "prefill-0-i", "decode-0-i"
+STOP, STOPPED = Stop(1, DECODE), Stopped(1, PREFILL, DECODE)
+
+
+def manifest(prefix=4, blocks=(20, 21, 22), agent=f"{DECODE}/0"):
+    return Manifest(1, DECODE, agent, prefix, list(blocks))
+
+
+def chunk(start, stop, prompt=14):
+    return BatchRows(
+        request_ids=[1],
+        request_pool_indices=[0],
+        input_lengths=[stop - start],
+        prefill_lengths=[prompt],
+        extend_prefix_lens=[start],
+        decode_input_ids=[[]],
+        spec_candidate_ids=[[]],
+        num_extends=1,
+        tables={FULL_ATTENTION: [[10, 11, 12, 13]]},
+    )
+
+
+def sending(offer=None, prompt=14, peer=None):
+    sender = Sender(hello("prefill-0"))
+    sender.meet(peer or hello("decode-0"))
+    sender.open(Send(offer or manifest(), prompt))
+    return sender
+
+
+def test_staged_holds_one_batch_at_a_time():
+    staged = Staged()
+    with pytest.raises(RuntimeError, match="no rows"):
+        staged.take()
+    staged.stage(chunk(0, 4))
+    assert staged.is_pending()
+    with pytest.raises(RuntimeError, match="already"):
+        staged.stage(chunk(4, 8))
+    assert staged.take() == chunk(0, 4)
+    assert not staged.is_pending()
+
+
+def test_each_chunk_sends_its_whole_blocks_and_the_last_adds_the_partial_one():
+    sender = sending()
+    assert sender.feed(chunk(0, 4)) == []  # decode has that one
+    [middle], [last] = sender.feed(chunk(4, 10)), sender.feed(chunk(10, 14))
+    assert (middle.sources, middle.destinations, middle.notice) == ([11], [20], Landed(1, 0, 1))
+    assert (last.sources, last.destinations, last.notice) == ([12, 13], [21, 22], Landed(1, 1, 2))
+    sender.finished(last)
+    assert sender.take_news() == []
+    sender.finished(middle)
+    assert sender.take_news() == [Released(1)]
+
+
+def test_blocks_that_only_prefill_had_cached_leave_with_the_first_chunk():
+    [write] = sending().feed(chunk(12, 14))
+    assert write.sources == [11, 12, 13]
+
+
+def test_a_prompt_that_decode_holds_whole_needs_no_write():
+    sender = sending(manifest(16, []), prompt=16)
+    assert sender.feed(chunk(0, 16, prompt=16)) == []
+    assert sender.take_news() == [Released(1)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"offer": manifest(prefix=3)}, "block boundary"),
+        ({"offer": manifest(prefix=16, blocks=[])}, "block boundary"),
+        ({"offer": manifest(blocks=[20, 21])}, "3 distinct"),
+        ({"offer": manifest(blocks=[20, 21, 21])}, "3 distinct"),
+        ({"offer": manifest(blocks=[20, 21, 64])}, "outside the pool"),
+        ({"offer": manifest(blocks=[20, 21, -1])}, "outside the pool"),
+        ({"offer": manifest(agent=f"{DECODE}/1")}, "not a known peer"),
+        ({"peer": hello("decode-0", dtype="other")}, "dtype differs"),
+    ],
+)
+def test_a_bad_manifest_is_refused_before_any_write(arguments, cause):
+    sender = sending(**arguments)
+    assert sender.feed(chunk(0, 14)) == []
+    failed, released = sender.take_news()
+    assert cause in failed.error
+    assert released == Released(1)
+
+
+def test_a_stop_is_answered_only_when_no_write_is_left():
+    sender = sending()
+    [write] = sender.feed(chunk(0, 8))
+    sender.stop(STOP)
+    assert sender.feed(chunk(8, 14)) == []
+    assert sender.take_news() == []
+    sender.finished(write)
+    assert sender.take_news() == [Released(1), STOPPED]
+    sender.stop(STOP)
+    assert sender.take_news() == [STOPPED]
+
+
+@pytest.mark.parametrize(("posted", "answer"), [(False, [STOPPED]), (True, [])])
+def test_a_write_that_broke_in_flight_is_never_vouched_for(posted, answer):
+    sender = sending()
+    [write] = sender.feed(chunk(0, 8))
+    sender.failed(write, "reset", posted)
+    assert sender.take_news() == [Failed(1, "a KV write failed: reset"), Released(1)]
+    sender.stop(STOP)
+    assert sender.take_news() == answer
+
+
+def test_blocks_are_counted_whatever_the_order_of_notifications():
+    receiver = Receiver(BlockPool(32, 4))
+    receiver.expect(manifest(), PREFILL)
+    for notice in (Landed(1, 1, 2), Landed(1, 1, 2), Landed(2, 0, 1)):
+        receiver.land(notice)
+        assert not receiver.is_complete(1)
+    receiver.land(Landed(1, 0, 1))
+    assert receiver.is_complete(1)
+
+
+def test_only_the_senders_own_word_ends_a_quarantine():
+    pool = BlockPool(3, 4)
+    receiver, blocks = Receiver(pool), pool.take(3)
+    receiver.expect(manifest(blocks=blocks), PREFILL)
+    receiver.close(1)
+    pool.release(blocks)
+    receiver.stopped(Stopped(1, "prefill-0-restarted", DECODE))
+    assert (pool.free, receiver.quarantined) == (0, 3)
+    receiver.stopped(STOPPED)
+    receiver.stopped(STOPPED)
+    assert (pool.free, receiver.quarantined) == (3, 0)

@@ -1,0 +1,97 @@
+import subprocess
+import sys
+
+import pytest
+
+from kvrelay.cli import main
+from kvrelay.config import make_settings, read_config
+from kvrelay.seats import seat_for
+from model_engine.step import Seat
+from relay_protocol.errors import SettingsError
+from relay_protocol.settings import Settings
+
+WANTED = Settings(model="Org/Name", kv_blocks=2048, disagg="isl-or-load", always_mixed=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "model: Org/Name\nkv_blocks: 2048\ndisagg: isl-or-load\nalways_mixed: true\n"),
+        (
+            "a.YML",
+            "\ufeff# mine\r\n\r\nModel: Org/Name\r\nKV-Blocks: '2048'\r\ndisagg: ISL_OR_LOAD \r\n"
+            "always-mixed: Yes\r\nspeculative: off\r\nmax-model-len:\r\n",
+        ),
+        ("a.toml", 'model="Org/Name"\nkv-blocks=2_048\ndisagg="isl-or-load"\nalways_mixed=true'),
+    ],
+)
+def test_a_config_reads_as_people_write_it(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert make_settings(read_config(tmp_path / name)) == WANTED
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.yaml", "kv_block: 3", "did you mean kv_blocks"),
+        ("a.yaml", "decode: 2\nDecode: 3", "set twice"),
+        ("a.yaml", "decode: 1,5", "--decode cannot be"),
+        ("a.yaml", "itl_target: nan", "--itl-target cannot be"),
+        ("a.yaml", "\nserve:\n  decode: 2", "line 3: settings do not nest"),
+        ("a.yaml", "a: " + "[" * 5000, "do not nest"),
+        ("a.yaml", "- 1", "key: value"),
+        ("a.yaml", "#" * 70_000, "64 KiB"),
+        ("a.toml", "decode = ", "Invalid value"),
+        ("a.ini", "", ".yaml, .yml or .toml"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_config_names_its_fault(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(SettingsError, match=cause):
+        read_config(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "name a model"),
+        (["m", "--disagg", "auto"], "not built yet"),
+        (["m", "--routing", "auto"], "not built yet"),
+        (["m", "--decode-tp", "2"], "not built yet"),
+        (["m", "--speculative", "ngram"], "not built yet"),
+        (["m", "--address", "auto"], "not built yet"),
+        (["m", "--decode", "0"], "--decode cannot be"),
+        (["m", "--http-port", "70000"], "--http-port cannot be"),
+        (["m", "--config", "nowhere.yaml"], "No such file"),
+        (["./no/such/folder"], "no/such/folder"),
+    ],
+)
+def test_serve_refuses_in_one_line(arguments, cause, capsys, monkeypatch):
+    monkeypatch.setattr("kvrelay.commands.serve.interrupt_once", lambda: None)
+    assert main(["serve", *arguments]) == 1
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_help_imports_neither_torch_nor_ray():
+    command = [sys.executable, "-X", "importtime", "-m", "kvrelay", "serve", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "--kv-blocks" in done.stdout
+    assert "kvrelay.cli" in imported
+    assert not imported & {"torch", "ray"}
+
+
+@pytest.mark.parametrize(
+    ("workers", "cores", "gpus", "seat"),
+    [
+        (1, 2, 0, Seat(threads=2)),
+        (2, 2, 0, Seat(threads=1)),
+        (4, 2, 0, Seat(threads=1)),
+        (2, 16, 8, Seat(0, 1.0, 8)),
+        (3, 16, 2, Seat(0, 0.5, 5)),
+        (3, 16, 1, Seat(0, 0.3333, 5)),
+    ],
+)
+def test_workers_split_the_machine(workers, cores, gpus, seat):
+    assert seat_for(Settings(model="m", prefill=workers - 1), cores, gpus) == seat

@@ -1,0 +1,50 @@
+from kv_cache.table import FULL_ATTENTION
+from kv_transfer.batch_rows import Staged
+from kv_transfer.writes import Released
+from relay_protocol.messages import Manifest, Prefill, Prefilled
+from relay_protocol.requests import Request, Sampling
+from relay_protocol.settings import Settings
+from tests.support.virtual import VirtualWorker, expected_output
+
+
+def planner(prompts, **settings):
+    defaults = {"model": "toy", "block_size": 4, "kv_blocks": 16, "max_prefill_tokens": 16}
+    worker = VirtualWorker("prefill-0", Settings(**defaults | settings))
+    requests = [Request("", prompt, Sampling(max_tokens=9, n=2)) for prompt in prompts]
+    for job, request in enumerate(requests):
+        worker.commands.append(Prefill(request, Manifest(job, "", "", 0, [])))
+    return worker, requests
+
+
+def staged_rows(worker):
+    worker.tick(0)
+    while worker.awake:
+        worker.tick(0)
+    orders, worker.orders = worker.orders, type(worker.orders)()
+    return [order.take() for order in orders if isinstance(order, Staged)]
+
+
+def test_each_step_stages_its_own_rows():
+    worker, requests = planner([[1] * 22, [2] * 5])
+    first, second = staged_rows(worker)
+    assert (first.request_ids, first.input_lengths, first.decode_input_ids) == ([0], [16], [[]])
+    assert (second.request_ids, second.num_extends) == ([0, 1], 2)
+    assert (second.extend_prefix_lens, second.input_lengths) == ([16, 0], [6, 5])
+    assert second.prefill_lengths == [22, 5]
+    assert len(set(second.request_pool_indices)) == 2
+    assert [len(table) for table in second.tables[FULL_ATTENTION]] == [6, 2]
+    assert second.decode_input_ids == [[expected_output(r, c)[0] for c in (0, 1)] for r in requests]
+
+
+def test_unsent_blocks_are_not_evicted_so_a_slow_peer_delays_admission():
+    worker, _ = planner([[1] * 40, [2] * 40])
+    assert {job for rows in staged_rows(worker) for job in rows.request_ids} == {0}
+    worker.news.append(Released(0))
+    assert {job for rows in staged_rows(worker) for job in rows.request_ids} == {1}
+
+
+def test_prefill_reuses_its_own_cache():
+    worker, _ = planner([[1] * 18, [1] * 19])
+    assert sum(sum(rows.input_lengths) for rows in staged_rows(worker)) == 18 + 3
+    events = [event for report in worker.reports for event in report.events]
+    assert [event.cached_tokens for event in events if isinstance(event, Prefilled)] == [0, 16]

@@ -1,0 +1,108 @@
+"""The remote path's races, on the production cores."""
+
+import pytest
+
+from relay_protocol.errors import InvalidRequestError, OverloadedError, UnavailableError
+from relay_protocol.messages import Prefilled
+from relay_protocol.requests import FinishReason, Placement, Request, Sampling
+from tests.support.virtual import VirtualCluster, expected_output, output_of
+from tests.support.waiting import is_clean
+
+
+def request(prompt, name="r", max_tokens=6, **sampling):
+    return Request(name, prompt, Sampling(max_tokens=max_tokens, **sampling))
+
+
+def decode_view(cluster):
+    return cluster.router.view().workers[-1]
+
+
+@pytest.mark.parametrize(("length", "moved"), [(8, 0), (9, 1), (16, 2), (17, 3)])
+def test_only_the_blocks_that_decode_lacks_move(length, moved):
+    cluster = VirtualCluster(disagg="always")
+    cluster.submit(request([1] * 8, "warm", max_tokens=1))
+    cluster.run()
+    asked, before = request([1] * length, n=4), cluster.blocks_written
+    flight = cluster.submit(asked)
+    cluster.run()
+    assert cluster.blocks_written - before == flight.receipt.blocks_transferred == moved
+    assert [output_of(flight, c) for c in range(4)] == [expected_output(asked, c) for c in range(4)]
+    assert is_clean(cluster.router.view())
+
+
+def test_a_request_that_ends_on_its_first_token_waits_for_no_write_and_no_decode_step():
+    cluster = VirtualCluster()
+    cluster.hold_writes = True
+    flight = cluster.submit(request([1] * 9, max_tokens=1))
+    cluster.run()
+    assert [token.finish for token in flight.unread] == [FinishReason.MAX_TOKENS]
+    assert decode_view(cluster).blocks.cached == 0  # nothing is cached before it has landed
+    cluster.hold_writes = False
+    cluster.run()
+    assert (decode_view(cluster).steps, decode_view(cluster).blocks.cached) == (0, 2)
+    assert is_clean(cluster.router.view())
+
+
+def test_a_repeated_completion_is_ignored():
+    cluster = VirtualCluster()
+    reports, asked = cluster.workers["prefill-0"].reports, request([1] * 9, max_tokens=30)
+    flight = cluster.submit(asked)
+    cluster.run(until=lambda: reports and any(type(e) is Prefilled for e in reports[0].events))
+    completion = reports[0]
+    while not cluster.run(5):
+        if flight.unread and not flight.ended:
+            cluster.router.hear(completion)
+    cluster.router.hear(completion)
+    assert output_of(flight) == expected_output(asked)
+
+
+def test_when_prefill_is_lost_the_request_moves_on_and_its_blocks_stay_in_quarantine():
+    cluster, asked = VirtualCluster(), request([1] * 9)
+    cluster.hold_writes = True
+    flight = cluster.submit(asked)
+    cluster.run()
+    cluster.kill("prefill-0")
+    cluster.hold_writes = False
+    cluster.run()
+    assert output_of(flight) == expected_output(asked)
+    receipt = flight.receipt
+    assert (receipt.path, receipt.reason, receipt.migrations) == (
+        "local",
+        "remote_prefill_failed",
+        1,
+    )
+    assert (decode_view(cluster).blocks.quarantined, decode_view(cluster).blocks.in_use) == (3, 0)
+
+
+def test_when_the_last_decode_worker_is_lost_requests_get_an_error_and_prefill_is_clean():
+    cluster = VirtualCluster()
+    cluster.hold_writes = True
+    flight = cluster.submit(request([1] * 9))
+    cluster.run()
+    cluster.kill("decode-0")
+    cluster.hold_writes = False
+    cluster.run()
+    assert isinstance(flight.error, UnavailableError)
+    assert is_clean(cluster.router.view())
+
+
+def test_output_stops_at_the_context_limit_and_a_prompt_over_it_is_refused():
+    cluster = VirtualCluster(kv_blocks=4)
+    with pytest.raises(InvalidRequestError, match=r"has 16 tokens.* is 16 tokens"):
+        cluster.submit(request([1] * 16))
+    flight = cluster.submit(request([1] * 14, max_tokens=99))
+    cluster.run()
+    assert [token.finish for token in flight.unread] == [None, FinishReason.MAX_TOKENS]
+
+
+def test_reservations_count_against_the_queue_and_are_used_once():
+    cluster, asked = VirtualCluster(max_requests=1, decode=3), request([1] * 9)
+    route = cluster.router.reserve("held", asked, Placement())
+    with pytest.raises(OverloadedError):
+        cluster.submit(asked)
+    with pytest.raises(InvalidRequestError, match="another prompt"):
+        cluster.submit(request([2] * 9), reservation="held")
+    assert cluster.submit(asked, reservation="held").receipt.decode_worker == route.decode_worker
+    assert not cluster.router.release("held")
+    cluster.run()
+    assert is_clean(cluster.router.view())

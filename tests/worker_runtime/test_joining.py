@@ -1,0 +1,68 @@
+"""Real workers at a real router's link."""
+
+import pytest
+from msgspec import structs
+from safetensors.torch import load_file, save_file
+
+from model_engine.engine import load_engine
+from model_engine.step import Seat
+from relay_protocol.errors import KvRelayError, SettingsError
+from tests.model_engine.tiny import write_model
+from tests.support.threaded import ThreadedCluster
+from tests.support.waiting import wait_for
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [({"dtype": "bfloat16"}, "dtype"), ({"block_size": 8}, "block_size"), ({}, "model_revision")],
+)
+def test_a_worker_that_differs_is_refused_before_ready(tmp_path, change, field):
+    write_model(tmp_path)
+
+    def engine(_, settings):
+        return load_engine(tmp_path, settings, Seat())
+
+    with ThreadedCluster(engine, join=False, dtype="float32", kv_blocks=8) as cluster:
+        cluster.start(cluster.make_worker("decode-0", "decode", cluster.settings))
+        wait_for(lambda: cluster.view().workers)
+        if not change:
+            weights = load_file(tmp_path / "model.safetensors")
+            weights = {
+                name: tensor + name.endswith("model.norm.weight")
+                for name, tensor in weights.items()
+            }
+            save_file(weights, tmp_path / "other")
+            (tmp_path / "other").replace(tmp_path / "model.safetensors")
+        odd = cluster.make_worker(
+            "prefill-0", "prefill", structs.replace(cluster.settings, **change)
+        )
+        with pytest.raises(SettingsError, match=f"prefill-0 could not join.*{field} differs"):
+            odd.serve(cluster.router.link_address())
+        assert not cluster.view().ready
+
+
+def test_a_worker_without_the_cluster_secret_is_refused():
+    with ThreadedCluster(join=False) as cluster:
+        worker = cluster.make_worker("decode-0", "decode", cluster.settings)
+        with pytest.raises(SettingsError, match="wrong cluster secret"):
+            worker.serve(structs.replace(cluster.router.link_address(), secret="guess"))
+        assert cluster.view().workers == []
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_worker_outlives_a_step_that_raises(overlap):
+    with ThreadedCluster(prefill=0, overlap=overlap) as cluster, cluster.client() as client:
+        engine = cluster.workers["decode-0"].loop.engine
+        launch = engine.launch
+
+        def fail_third_token(step):
+            if step.rows[0].start == 4:
+                del engine.launch
+                raise MemoryError("injected")
+            return launch(step)
+
+        engine.launch = fail_third_token
+        with pytest.raises(KvRelayError, match=r"a step failed on decode-0.*injected"):
+            client.generate([1, 2, 3], max_tokens=9)
+        assert len(client.generate([1, 2, 3], max_tokens=9).token_ids) == 9
+        cluster.wait_until_clean()
