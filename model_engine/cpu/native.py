@@ -7,7 +7,7 @@ from torch import Tensor
 
 from model_engine.batch import Batch
 from model_engine.cpu.library import CLayer, CModel, CStep, Library
-from model_engine.cpu.packing import Packer
+from model_engine.cpu.packing import Packer, huge_pages
 from model_engine.plan import Plan
 from model_engine.rope import rope_table
 from model_engine.runner import Runner
@@ -24,7 +24,9 @@ def native_engine(plan: Plan, build: str) -> Runner:
     torch.set_num_threads(1)  # little is left for torch, and its threads spin when they finish
     library = Library(build, plan.seat.threads)
     model = NativeModel(plan.weights, plan.max_context, library)
-    return Runner(plan, model, plan.allocate_pool(), library.gumbel_max)
+    pool = plan.allocate_pool()  # never touched: it only settles the size, and that it fits
+    pool = huge_pages(pool.nbytes).view(pool.dtype).view(pool.shape)
+    return Runner(plan, model, pool, library.gumbel_max)
 
 
 class NativeModel:

@@ -20,6 +20,15 @@ INLINE floats unpack(words w, int i) { return (floats)(i ? w & 0xffff0000 : w <<
 INLINE words pack(const floats x[PACK]) {
     return ((words)x[0] + 0x8000) >> 16 | (((words)x[1] + 0x8000) & 0xffff0000);
 }
+// Words made of the i-th elements of the rows' words.
+INLINE words across(const words rows[PACK], int i) {
+#if defined(__AVX512BF16__)
+    __m512i a = (__m512i)(i ? rows[0] >> 16 : rows[0]), b = (__m512i)(i ? rows[1] : rows[1] << 16);
+    return (words)_mm512_mask_blend_epi16(0xaaaaaaaa, a, b);
+#else
+    return i ? rows[0] >> 16 | (rows[1] & 0xffff0000) : (rows[0] & 0xffff) | rows[1] << 16;
+#endif
+}
 INLINE words interleave(const element *const rows[PACK], int at) {
     return widened(rows[0] + at) | widened(rows[1] + at) << 16;
 }
@@ -37,6 +46,7 @@ enum { PACK = 1 };
 
 INLINE floats unpack(words w, int i) { return (void)i, (floats)w; }
 INLINE words pack(const floats x[PACK]) { return (words)x[0]; }
+INLINE words across(const words rows[PACK], int i) { return rows[i]; }
 INLINE words interleave(const element *const rows[PACK], int at) {
     return *(const words *)(rows[0] + at);
 }
