@@ -11,6 +11,13 @@ from tests.model_engine.tiny import write_model
 BUILDS = builds()
 
 
+@pytest.fixture(params=["avx512", "avx2", "portable"])
+def build(request):
+    """The file of one build of the C code."""
+    assert BUILDS, "the C code is not built"
+    return BUILDS.get(request.param) or pytest.skip(f"this CPU cannot run {request.param}")
+
+
 @pytest.fixture(params=["torch", *BUILDS])
 def backend(request):
     """Builds an engine from a plan."""

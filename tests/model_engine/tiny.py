@@ -1,7 +1,6 @@
 """Small random models written by transformers, and ways to drive an engine by hand."""
 
 import torch
-import transformers
 
 from model_engine.batch import Batch
 from model_engine.engine import reference_engine
@@ -27,6 +26,8 @@ SHAPE = {
 
 def write_model(folder, family="llama", shard="1GB", **options):
     """Save a model whose weights are large enough for every feature to move its logits."""
+    import transformers  # slow to import, and the sanitized process does without
+
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **SHAPE | options)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)

@@ -19,7 +19,9 @@ enum { LANES = 4, TILE_ROWS = 4 };
 enum { PANEL = 2 * LANES, CACHE_LINE = 64 };
 
 #define INLINE static inline __attribute__((always_inline))
+#ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define EXPORT __attribute__((visibility("default")))
 #define LOG2_E 1.44269504f
 
