@@ -1,6 +1,6 @@
 """Engine step times on the CPU, as a share of the least time that this machine allows.
 
-    python benchmarks/cpu_floor.py [MODEL ...]
+    python -m benchmarks.cpu_floor [MODEL ...]
 
 A step's floor is its bytes over the memory bandwidth or its operations over the peak rate,
 whichever is longer. Both rates are measured again beside every timing.
