@@ -7,11 +7,11 @@ import transformers
 
 from tests.support.models import model_path
 
-TOPICS = (
+_TOPICS = (
     "the water cycle, volcanoes, how bees make honey, the Roman roads, prime numbers, tides,"
     " sourdough bread, chess openings, the printing press, black holes, rust on iron, sleep,"
     " glaciers, vaccines, the compass, jazz, deserts, rainbows, wool, lighthouses"
-).split(", ")
+)
 
 
 @cache
@@ -26,7 +26,7 @@ def _model():
 
 def prompt(length, topic=0):
     """`length` tokens of prose. Prompts on different topics differ within their first block."""
-    name = TOPICS[topic]
+    name = _TOPICS.split(", ")[topic]
     text = (
         f"On {name}. Few subjects reward a patient reader as well as {name}, which people have"
         " studied for centuries. A good place to begin is with what can be seen every day, and"

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+
+.PHONY: install run test lint stubs
+
+install: .venv/installed
+
+# The C sources are here because installing is what compiles them.
+.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard model_engine/cpu/src/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+run: install
+	$(BIN)/kvrelay serve $(MODEL) $(FLAGS)
+
+test: install
+	$(BIN)/pytest $(FLAGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: install
+	$(BIN)/python scripts/generate_stubs.py
