@@ -23,18 +23,18 @@ class Outputs(Struct):
 
     tokens: Tensor
     asked: dict[int, int]  # by draw: how many alternatives it wants
-    ranking: Ranking | None  # of those draws
+    rankings: list[Ranking]  # of those draws, in slices
     scores: dict[int, list[Ranking]]  # by row, in slices
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Outputs":
-        def moved(ranking: Ranking) -> Ranking:
-            return Ranking(*map(move, ranking))
+        def moved(parts: list[Ranking]) -> list[Ranking]:
+            return [Ranking(*map(move, part)) for part in parts]
 
-        scores = {row: [moved(part) for part in parts] for row, parts in self.scores.items()}
-        return Outputs(move(self.tokens), self.asked, self.ranking and moved(self.ranking), scores)
+        scores = {row: moved(parts) for row, parts in self.scores.items()}
+        return Outputs(move(self.tokens), self.asked, moved(self.rankings), scores)
 
     def result(self) -> StepResult:
-        ranked = self.ranking.read() if self.ranking else ()
+        ranked = (entry for part in self.rankings for entry in part.read())
         logprobs = {
             draw: Logprobs(entry.logprob, entry.top[:count])
             for (draw, count), entry in zip(self.asked.items(), ranked, strict=True)
@@ -60,7 +60,7 @@ class Runner:
     def launch(self, step: Step) -> Launched:
         for source, destination in step.copies:
             self.pool[destination] = self.pool[source]
-        outputs = Outputs(self._drawn[:0], {}, None, {})
+        outputs = Outputs(self._drawn[:0], {}, [], {})
         if step.rows:
             outputs = self._read_out(step.rows, self.compute(step))
         self._drawn = outputs.tokens
@@ -86,13 +86,17 @@ class Runner:
             states += [end - 1] * len(row.choices)
             if row.scored:
                 scores[index] = self._score(row, hidden[start:end])
-        if not states:
-            return Outputs(self._drawn[:0], {}, None, scores)
-        if states != list(range(len(hidden))):
-            hidden = hidden[upload_ints(hidden.device, states)[0]]
         draws = [(row, choice) for row in rows for choice in row.choices]
-        tokens, asked, ranking = sample(self.model.logits(hidden), draws, self._drawn, self.pick)
-        return Outputs(tokens, asked, ranking, scores)
+        outputs = Outputs(self._drawn[:0], {}, [], scores)
+        # Choices can far outnumber rows, and a GPU keeps room for only a batch's logits.
+        for first in range(0, len(draws), self.limits.max_batch_size):
+            part = slice(first, first + self.limits.max_batch_size)
+            logits = self.model.logits(_select(hidden, states[part]))
+            tokens, asked, ranking = sample(logits, draws[part], self._drawn, self.pick)
+            outputs.tokens = torch.cat([outputs.tokens, tokens]) if first else tokens
+            outputs.asked |= {first + draw: count for draw, count in asked.items()}
+            outputs.rankings += [ranking] if ranking else []
+        return outputs
 
     def _score(self, row: Row, hidden: Tensor) -> list[Ranking]:
         following = row.tokens[row.start + 1 : min(row.stop + 1, row.prompt_length)]
@@ -107,3 +111,9 @@ class Runner:
                 torch.split(hidden[: len(following)], size), torch.split(targets, size), strict=True
             )
         ]
+
+
+def _select(hidden: Tensor, states: list[int]) -> Tensor:
+    if states == list(range(len(hidden))):
+        return hidden
+    return hidden[upload_ints(hidden.device, states)[0]]
