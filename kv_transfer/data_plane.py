@@ -2,12 +2,14 @@
 
 import logging
 import queue
+import time
 from collections.abc import Callable
 
 from kv_transfer.agent import Agent, WriteError
 from kv_transfer.batch_rows import Staged
 from kv_transfer.sender import Sender
-from kv_transfer.writes import Listen, PlaneNews, PlaneOrder, Send, Write
+from kv_transfer.writes import Listen, PlaneNews, PlaneOrder, Send, Write, Wrote
+from relay_protocol.logs import fields
 from relay_protocol.messages import Hello, PeerLost, Stop
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ class DataPlane:
         self._pending: dict[int, Write] = {}  # by handle
         self._leaving: set[str] = set()  # agents to drop once no write to them is pending
         self._expecting = False
+        self._timed_from = 0.0
 
     def order(self, order: PlaneOrder) -> None:
         """From any thread. Orders are carried out in the order given."""
@@ -71,19 +74,26 @@ class DataPlane:
         try:
             self.agent.connect(peer.endpoint)
         except WriteError as error:
-            log.warning("cannot reach %s, so writes to it will fail: %s", peer.worker, error)
+            log.warning("cannot reach a peer", extra=fields(peer=peer.worker, cause=str(error)))
 
     def _post(self, write: Write) -> None:
+        if not self._pending:
+            self._timed_from = time.monotonic()
         try:
             self._pending[self.agent.post(write)] = write
         except WriteError as error:
             self._sender.failed(write, str(error), error.posted)
 
+    def _finish(self, write: Write) -> None:
+        began, self._timed_from = self._timed_from, time.monotonic()
+        self._tell(Wrote(len(write.sources), self._timed_from - began))
+        self._sender.finished(write)
+
     def _poll(self) -> None:
         for handle in list(self._pending):
             try:
                 if self.agent.poll(handle):
-                    self._sender.finished(self._pending.pop(handle))
+                    self._finish(self._pending.pop(handle))
             except WriteError as error:
                 self._sender.failed(self._pending.pop(handle), str(error), error.posted)
         for name in self._leaving - {write.agent for write in self._pending.values()}:

@@ -40,5 +40,12 @@ class Released(Struct, frozen=True):
     job: int
 
 
+class Wrote(Struct, frozen=True):
+    """A write has finished. Time that it shared with an earlier one is not counted again."""
+
+    blocks: int
+    seconds: float
+
+
 PlaneOrder = Hello | PeerLost | Send | Staged | Stop | Listen
-PlaneNews = Landed | Released | Stopped | Failed
+PlaneNews = Landed | Wrote | Released | Stopped | Failed

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from model_engine.step import Engine, Seat
+from relay_protocol import logs
 from relay_protocol.errors import SettingsError
 from relay_protocol.link import LinkAddress
 from relay_protocol.settings import Settings
@@ -23,7 +24,7 @@ class RouterActor:
     def __init__(self, settings: Settings) -> None:
         from router.server import RouterServer
 
-        _configure_logging(settings)
+        logs.configure(settings, "router")
         self.server = RouterServer(settings)
 
     def link_address(self) -> LinkAddress:
@@ -56,7 +57,7 @@ class WorkerActor:
         from prefill_worker.planner import PrefillPlanner
         from worker_runtime.worker import Worker
 
-        _configure_logging(settings)
+        logs.configure(settings, name)
         factory = PrefillPlanner if role == "prefill" else DecodeScheduler
         self.worker = Worker(name, (role, factory), _load_engine(model, settings, seat), settings)
         gc.freeze()
@@ -78,9 +79,3 @@ def _load_engine(model: Path, settings: Settings, seat: Seat) -> Engine:
         log.warning("%s, so the model runs on the CPU", problem)
         seat = structs.replace(seat, gpu=None)
     return load_engine(model, settings, seat)
-
-
-def _configure_logging(settings: Settings) -> None:
-    logging.basicConfig(
-        level=settings.log_level.upper(), format="%(levelname)s %(name)s: %(message)s"
-    )

@@ -11,6 +11,7 @@ import msgspec
 from kvrelay.cluster import Started
 from kvrelay.deployment import deploy
 from kvrelay.signals import interrupt_once
+from relay_protocol import logs
 from relay_protocol.errors import KvRelayError
 from relay_protocol.settings import Settings
 
@@ -23,6 +24,7 @@ def _end_with_parent() -> None:
 def main() -> None:
     interrupt_once()
     settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
+    logs.configure(settings, "serve")
     threading.Thread(target=_end_with_parent, daemon=True).start()
     parent = os.dup(1)
     os.dup2(2, 1)  # all else that is printed goes to stderr

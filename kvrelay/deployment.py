@@ -18,6 +18,7 @@ from kvrelay.seats import seat_for
 from model_engine.checkpoint import locate
 from model_engine.config import ModelConfig
 from relay_protocol.errors import KvRelayError, UnavailableError
+from relay_protocol.logs import fields
 from relay_protocol.settings import Settings
 from relay_protocol.views import ClusterView, Role
 
@@ -103,9 +104,10 @@ class Deployment:
             name = self._serving.pop(ended)
             try:
                 _get(ended)
-                log.error("%s lost the router", name)
+                cause = "it lost the router"
             except KvRelayError as error:
-                log.error("%s stopped: %s", name, error)
+                cause = str(error)
+            log.error("%s stopped", name, extra=fields(cause=cause))
             ray.kill(self.workers.pop(name))
         raise UnavailableError("no decode worker is left")
 

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants, utils
+from ray._private import ray_constants, ray_logging, utils
 from ray._private.node import Node
 
 _ENVIRONMENT = {
@@ -43,6 +43,9 @@ def private_ray() -> Iterator[None]:
         # What a signal means is the caller's choice, and SIGTERM is no crash.
         patch.object(utils, "set_sigterm_handler"),
         patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        # Actors' log lines arrive as written: not prefixed, nor dropped for being alike.
+        patch.object(ray_constants, "RAY_DISABLE_WORKER_LOG_PREFIX", True),
+        patch.object(ray_logging, "RAY_DEDUP_LOGS", False),
     ):
         try:
             try:

@@ -26,7 +26,7 @@ class Row(Struct, gc=False):
     prompt_length: int
     sampling: Sampling
     choices: tuple[int, ...]  # draw the token at position `stop` once for each
-    # The row's one token is still in flight, so not in `tokens`: it is this draw of the step before.
+    # The row's one token is still in flight, so not in `tokens`: it is this draw of the last step.
     feed: int | None = None
     scored: bool = False  # report logprobs of tokens[start + 1 : min(stop + 1, prompt_length)]
 

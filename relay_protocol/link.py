@@ -1,7 +1,7 @@
 """The gRPC stream between a worker and the router, which carries msgspec, not protobuf.
 
-A worker sends its `Hello`, then `Report`s. The router sends lists of commands, and its first
-list, which may be empty, says that the worker was accepted.
+A worker sends its `Hello`, then lists of `Report`s. The router sends lists of commands, and its
+first list, which may be empty, says that the worker was accepted.
 """
 
 from msgspec import Struct

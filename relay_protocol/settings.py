@@ -99,8 +99,13 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_requests: Annotated[Count, _doc("requests queued or running; more are refused")] = 4096
     request_timeout: Annotated[Positive, _doc("seconds that a request may take")] = 300.0
     log_level: Annotated[
-        Literal["warning", "info", "debug"], _doc("info logs each routing decision")
+        Literal["warning", "info", "debug"], _doc("info logs each request's route and end")
     ] = "warning"
+    log_format: Annotated[Literal["text", "json"], _doc("of the lines on stderr")] = "text"
+    otlp_endpoint: Annotated[
+        Annotated[str, Meta(pattern=r"\Ahttps?://\S+\Z")] | None,
+        _doc("send OpenTelemetry spans to this OTLP/HTTP collector"),
+    ] = None
 
     @property
     def model_name(self) -> str:

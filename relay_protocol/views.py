@@ -26,6 +26,8 @@ class Load(Struct, frozen=True):
     transfers: int = 0
     steps: int = 0  # since it started, as are the rest
     preemptions: int = 0
+    sent_bytes: int = 0
+    send_seconds: float = 0.0  # with a write under way
 
 
 class WorkerView(Struct, frozen=True, kw_only=True):
@@ -45,6 +47,8 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     transfers: int
     steps: int
     preemptions: int
+    sent_bytes: int
+    send_seconds: float
 
 
 class ClusterView(Struct, frozen=True, kw_only=True):

@@ -15,12 +15,13 @@ from relay_protocol.errors import (
     OverloadedError,
     UnavailableError,
 )
+from relay_protocol.logs import fields
 from relay_protocol.requests import FinishReason, Placement, Receipt, Request, Token
 from relay_protocol.settings import Settings
 from relay_protocol.views import ClusterView, Route
 from router.disagg import Reason
 from router.fleet import Fleet, Member, Prompt
-from router.flight import Flight, Job
+from router.flight import Attempt, Flight, Job
 from router.routing import Admitted, Routing
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ class RouterCore:
             reserved[1].release()
         return reserved is not None
 
-    def submit(self, request: Request, placement: Placement) -> Flight:
+    def submit(self, request: Request, placement: Placement, now: float) -> Flight:
         if request.id in self.flights:
             raise InvalidRequestError(f"request id {request.id!r} is in use", "request_id")
         prompt = self._checked(request)
@@ -88,11 +89,12 @@ class RouterCore:
             sampling = structs.replace(request.sampling, max_tokens=room)
             request = structs.replace(request, sampling=sampling)
         flight = self.flights[request.id] = Flight(request, prompt, self._receipt(booked.route))
-        self._start(flight, booked)
+        self._start(flight, booked, now)
         return flight
 
     def end_choice(self, flight: Flight, choice: int) -> None:
         if flight.outputs.pop(choice, None) is not None:
+            flight.last_finish = FinishReason.STOP
             job = self._jobs[flight.job]
             self._send(job.booked.decode.member, m.Cancel(job.number, choice))
             self._changed(job)
@@ -118,18 +120,18 @@ class RouterCore:
             for decode in self.fleet.live["decode"]:
                 self._send(member, decode.hello)
 
-    def lose(self, incarnation: str) -> None:
+    def lose(self, incarnation: str, now: float) -> None:
         member = self.fleet.by_incarnation[incarnation]
         self._actions.kv_batches.append(self.fleet.lose(member))
         for job in list(self._jobs.values()):
             if job.booked.decode.member is member:
-                self._retry(job, Reason.DECODE_LOST, f"{member.hello.worker} was lost")
+                self._retry(job, Reason.DECODE_LOST, f"{member.hello.worker} was lost", now)
             elif job.transferring and job.booked.prefill and job.booked.prefill.member is member:
-                self._retry(job, Reason.PREFILL_FAILED, f"{member.hello.worker} was lost")
+                self._retry(job, Reason.PREFILL_FAILED, f"{member.hello.worker} was lost", now)
         for prefill in self.fleet.live["prefill"]:
             self._send(prefill, m.PeerLost(incarnation))
 
-    def hear(self, report: m.Report) -> None:
+    def hear(self, report: m.Report, now: float) -> None:
         member = self.fleet.by_incarnation.get(report.incarnation)
         if member is None:
             return
@@ -143,20 +145,22 @@ class RouterCore:
             if isinstance(event, m.Stopped):
                 self._actions.commands[event.receiver].append(event)
             elif job := self._jobs.get(event.job):
-                self._on_event(job, member, event)
+                self._on_event(job, member, event, now)
         for token in report.tokens:
             if job := self._jobs.get(token.job):
                 self._on_token(job, token)
 
-    def _on_event(self, job: Job, member: Member, event: m.Event) -> None:
+    def _on_event(self, job: Job, member: Member, event: m.Event, now: float) -> None:
         flight, decode, prefill = job.flight, job.booked.decode, job.booked.prefill
         match event:
             case m.Manifest() if prefill:
+                job.attempt.reserved = now
                 flight.receipt.blocks_transferred = len(event.blocks)
                 self._send(prefill.member, m.Prefill(flight.request, event))
             case m.Scored(_, start, logprobs):
                 flight.prompt_logprobs[start - 1 :] = logprobs
             case m.Prefilled(_, cached_tokens, first) if (prefill or decode).awaits_prompt:
+                job.attempt.prefilled = now
                 flight.receipt.cached_tokens = cached_tokens
                 if prefill:
                     prefill.release()
@@ -164,14 +168,14 @@ class RouterCore:
                 for token in first:
                     self._on_token(job, token)
             case m.Promoted():
-                job.transferring = False
+                job.transferring, job.attempt.promoted = False, now
                 decode.prompt_done()
                 if flight.ended:
                     self._close(job)
             case m.Failed(_, error) if member is decode.member:
                 self.cut_short(flight, FinishReason.ERROR, KvRelayError(error))
             case m.Failed(_, error) if job.transferring:
-                self._retry(job, Reason.PREFILL_FAILED, error)
+                self._retry(job, Reason.PREFILL_FAILED, error, now)
 
     def _on_token(self, job: Job, token: Token) -> None:
         if job.booked.decode.awaits_prompt and not job.transferring:
@@ -182,10 +186,10 @@ class RouterCore:
 
     # Jobs
 
-    def _start(self, flight: Flight, booked: Admitted) -> None:
-        log.info("routed %r: %s", flight.request.id, booked.route)
+    def _start(self, flight: Flight, booked: Admitted, now: float) -> None:
+        flight.attempts.append(attempt := Attempt(booked.route, now))
         number = flight.job = next(self._job_numbers)
-        self._jobs[number] = Job(number, flight, booked, transferring=booked.prefill is not None)
+        self._jobs[number] = Job(number, flight, booked, attempt, transferring=bool(booked.prefill))
         command: m.Command
         if booked.prefill:
             command = m.Receive(number, flight.request, booked.prefill.member.hello.incarnation)
@@ -194,10 +198,10 @@ class RouterCore:
             command = m.Serve(number, flight.request, resume)
         self._send(booked.decode.member, command)
 
-    def _retry(self, job: Job, reason: Reason, cause: str) -> None:
+    def _retry(self, job: Job, reason: Reason, cause: str, now: float) -> None:
         """Go on from the tokens delivered, prefilling on a decode worker."""
         flight, migrations = job.flight, job.flight.receipt.migrations + 1
-        log.warning("request %r lost its attempt: %s", flight.request.id, cause)
+        log.warning("an attempt failed", extra=fields(request=flight.request.id, cause=cause))
         if flight.ended:
             self._abandon(job)
         elif migrations > _MAX_MIGRATIONS or not self.fleet.live["decode"]:
@@ -210,7 +214,7 @@ class RouterCore:
                 migrations=migrations,
                 cached_tokens=flight.receipt.cached_tokens,
             )
-            self._start(flight, booked)
+            self._start(flight, booked, now)
 
     def _abandon(self, job: Job) -> None:
         """Decode hears first, so its blocks are in quarantine before `Stopped` can reach it."""

@@ -113,7 +113,6 @@ class Fleet:
         return True
 
     def snapshots(self) -> list[KvBatch]:
-
         return [
             KvBatch(m.hello.worker, name, 0, [Cleared(), Stored([*m.stored])])
             for name, m in self.by_incarnation.items()

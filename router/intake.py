@@ -1,6 +1,7 @@
 """What both doors do with a prompt: check it, tokenize it, fill in defaults, and submit it."""
 
 import asyncio
+import copy
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +15,7 @@ from router.checks import check_chat, check_token_ids
 from router.defaults import Defaults
 from router.generation import Generation, Order
 from router.relay import Relay
+from router.telemetry.records import Stopwatch
 from router.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -63,8 +65,11 @@ class Intake:
             starts_text=starts_text,
         )
 
-    def start(self, order: Order, placement: Placement, timeout: float | None = None) -> Generation:
-        reply = self.relay.submit(order.request, placement, timeout)
+    def start(
+        self, order: Order, placement: Placement, call: Stopwatch, timeout: float | None = None
+    ) -> Generation:
+        """`call` was started when the call arrived, and stands for each of its prompts."""
+        reply = self.relay.submit(order.request, placement, copy.copy(call), timeout)
         return Generation(order, reply, self.vocabulary)
 
     def max_context(self) -> int:

@@ -14,7 +14,11 @@ from relay_protocol.messages import Command, Hello, Report
 from router.relay import Relay
 
 _decode_hello = msgspec.msgpack.Decoder(Hello).decode
-_decode_report = msgspec.msgpack.Decoder(Report).decode
+_decode_reports = msgspec.msgpack.Decoder(list[Report]).decode
+
+# A router that falls behind leaves reports with the worker, which then sends them in one message.
+# So a backlog makes each token cheaper, where a large buffer would only make it later.
+_SMALL_WINDOW = (("grpc.http2.lookahead_bytes", 4096), ("grpc.http2.bdp_probe", 0))
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
@@ -25,7 +29,7 @@ class LinkServer:
         attach: grpc.RpcMethodHandler[bytes, bytes]
         attach = grpc.stream_stream_rpc_method_handler(self._attach)
         handler = grpc.method_handlers_generic_handler(link.SERVICE, {link.METHOD: attach})
-        self._server = grpc.aio.server(handlers=[handler], options=link.OPTIONS)
+        self._server = grpc.aio.server(handlers=[handler], options=link.OPTIONS + _SMALL_WINDOW)
         port = self._server.add_insecure_port("127.0.0.1:0")
         self.address = link.LinkAddress(f"127.0.0.1:{port}", secrets.token_hex(32))
 
@@ -49,7 +53,7 @@ class LinkServer:
         writer = asyncio.create_task(outbox.write_to(context))
         try:
             async for message in messages:
-                self._relay.hear(_decode_report(message))
+                self._relay.hear(_decode_reports(message))
         finally:
             writer.cancel()
             self._relay.lose(hello.incarnation)

@@ -12,6 +12,8 @@ from relay_protocol.settings import Settings
 from relay_protocol.views import ClusterView, Reservation, Route
 from router.core import RouterCore
 from router.flight import Flight
+from router.telemetry.observer import Observer
+from router.telemetry.records import Stopwatch
 
 ANYWHERE = Placement()
 _RESERVATION_TTL_S = 30.0
@@ -73,8 +75,9 @@ class Reply:
 class Relay:
     def __init__(self, settings: Settings) -> None:
         self.core = RouterCore(settings, first_job=time.time_ns())  # above any earlier router's
+        self.observer = Observer(settings, self.core.view)
         self._request_timeout = settings.request_timeout
-        self._replies: dict[str, tuple[Reply, asyncio.TimerHandle]] = {}
+        self._replies: dict[str, tuple[Reply, Stopwatch, asyncio.TimerHandle]] = {}
         self._links: dict[str, Callable[[list[Command]], None]] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._watchers: set[asyncio.Queue[KvBatch]] = set()
@@ -130,20 +133,23 @@ class Relay:
         raise OverloadedError(f"this watcher fell {_WATCH_BACKLOG} batches behind; watch again")
 
     def submit(
-        self, request: Request, placement: Placement = ANYWHERE, timeout: float | None = None
+        self, request: Request, placement: Placement, watch: Stopwatch, timeout: float | None
     ) -> Reply:
         """Route and start a request, or raise a `KvRelayError` having started nothing.
 
         A prompt that leaves no room for output is refused, and `max_tokens` is cut to the room.
         """
-        reply = Reply(self, self.core.submit(request, placement))
+        now = time.monotonic()
+        flight = self.core.submit(request, placement, now)
+        reply = Reply(self, flight)
+        self.observer.update(flight, watch, now)
         if placement.reservation is not None:
             self.release(placement.reservation)
         seconds = self._request_timeout if timeout is None else min(timeout, self._request_timeout)
         timer = asyncio.get_running_loop().call_later(
             seconds, self.abort, request.id, FinishReason.TIMEOUT
         )
-        self._replies[request.id] = reply, timer
+        self._replies[request.id] = reply, watch, timer
         self.flush()
         return reply
 
@@ -168,13 +174,15 @@ class Relay:
         self._links[hello.incarnation] = send
         self.flush()
 
-    def hear(self, report: Report) -> None:
-        self.core.hear(report)
+    def hear(self, reports: list[Report]) -> None:
+        now = time.monotonic()
+        for report in reports:
+            self.core.hear(report, now)
         self.flush()
 
     def lose(self, incarnation: str) -> None:
         del self._links[incarnation]
-        self.core.lose(incarnation)
+        self.core.lose(incarnation, time.monotonic())
         self.flush()
 
     def flush(self) -> None:
@@ -187,8 +195,10 @@ class Relay:
             self._watchers -= {backlog for backlog in self._watchers if backlog.full()}
             for backlog in self._watchers:
                 backlog.put_nowait(batch)
+        now = time.monotonic()
         for flight in changed:
-            reply, timer = self._replies[flight.request.id]
+            reply, watch, timer = self._replies[flight.request.id]
+            self.observer.update(flight, watch, now)
             reply.wake()
             if flight.ended:
                 timer.cancel()

@@ -70,3 +70,4 @@ class RouterServer:
         self.relay.shut_down(UnavailableError("the server is shutting down"))
         for close in reversed(self._closers):
             await close()
+        self.relay.observer.close()

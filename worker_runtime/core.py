@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from kv_transfer.writes import Landed, Listen, PlaneNews, PlaneOrder
+from kv_transfer.writes import Landed, Listen, PlaneNews, PlaneOrder, Wrote
 from model_engine.step import Step, StepResult
 from relay_protocol.messages import (
     Command,
@@ -50,6 +50,8 @@ class WorkerCore:
         self.state = state
         self.role = role(state)
         self._steps = 0
+        self._sent_blocks = 0
+        self._send_seconds = 0.0
         self._busy_since = 0.0
         self._kv_sequence = 0
         self._listening = False
@@ -72,6 +74,9 @@ class WorkerCore:
                 self.state.events.append(news)
             case Landed():
                 self.state.receiver.land(news)
+            case Wrote(blocks, seconds):
+                self._sent_blocks += blocks
+                self._send_seconds += seconds
             case _:
                 self.role.handle(news, now)
 
@@ -136,4 +141,6 @@ class WorkerCore:
             transfers=receiver.transfers + census.sending,
             steps=self._steps,
             preemptions=census.preemptions,
+            sent_bytes=self._sent_blocks * self.state.hello.format.block_bytes,
+            send_seconds=self._send_seconds,
         )

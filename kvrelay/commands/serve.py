@@ -11,6 +11,7 @@ from pathlib import Path
 from kvrelay import config
 from kvrelay.commands.connect import API_KEY_VARIABLE
 from kvrelay.signals import interrupt_once
+from relay_protocol import logs
 from relay_protocol.settings import Settings
 
 
@@ -27,6 +28,7 @@ def run(args: argparse.Namespace) -> None:
     from_environment = {"api_key": os.environ.get(API_KEY_VARIABLE) or None}
     from_file = config.read_config(args.config) if args.config else {}
     settings = config.make_settings(from_environment | from_file | config.given_flags(args))
+    logs.configure(settings, "serve")
 
     from kvrelay.deployment import deploy  # only this command needs Ray, which is slow to import
 
@@ -50,6 +52,7 @@ def _welcome(settings: Settings, http_url: str, grpc_address: str) -> str:
 Serving {settings.model_name}
   OpenAI API  {http_url}/v1
   gRPC        {grpc_address}
+  Dashboard   {http_url}/dashboard
 
 Try it:
   curl {http_url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\

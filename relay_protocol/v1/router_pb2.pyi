@@ -1047,6 +1047,8 @@ class Worker(_message.Message):
     TRANSFERS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    SENT_BYTES_FIELD_NUMBER: _builtins.int
+    SEND_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode" """
@@ -1069,6 +1071,10 @@ class Worker(_message.Message):
     """since it started"""
     preemptions: _builtins.int
     """since it started"""
+    sent_bytes: _builtins.int
+    """of KV, since it started"""
+    send_seconds: _builtins.float
+    """with a KV write under way, since it started"""
     @_builtins.property
     def blocks(self) -> Global___Blocks: ...
     def __init__(
@@ -1090,10 +1096,12 @@ class Worker(_message.Message):
         transfers: _builtins.int = ...,
         steps: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        sent_bytes: _builtins.int = ...,
+        send_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "id", b"id", "incarnation", b"incarnation", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "requests", b"requests", "role", b"role", "state", b"state", "steps", b"steps", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "id", b"id", "incarnation", b"incarnation", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "requests", b"requests", "role", b"role", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

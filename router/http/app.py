@@ -5,42 +5,30 @@ import asyncio
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from relay_protocol.errors import KvRelayError, UnavailableError
+from relay_protocol.errors import KvRelayError
 from relay_protocol.options import MAX_BODY_BYTES
 from relay_protocol.settings import Settings
 from router.checks import key_matches, patience
-from router.http.errors import failure, json_response, refusal
+from router.http.errors import failure, refusal
+from router.http.inspection import NEED_NO_KEY, inspection_routes
 from router.http.openai import OpenAiApi
 from router.intake import Intake
-from router.relay import Relay
-
-_NEED_NO_KEY = {"/health"}
+from router.telemetry.metrics import Metrics
 
 
 def build_app(intake: Intake, settings: Settings) -> web.Application:
-    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_guard(settings)])
+    guard = _guard(settings, intake.relay.observer.metrics)
+    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[guard])
     app.add_routes(OpenAiApi(intake, settings.model_name).routes())
-    app.add_routes(_cluster_routes(intake.relay))
+    app.add_routes(inspection_routes(intake.relay))
     return app
 
 
-def _cluster_routes(relay: Relay) -> list[web.RouteDef]:
-    async def health(request: web.Request) -> web.Response:
-        if not relay.ready:
-            raise UnavailableError("the cluster has no workers ready to serve")
-        return json_response({"status": "ok"})
-
-    async def cluster(request: web.Request) -> web.Response:
-        return json_response(relay.cluster())
-
-    return [web.get("/health", health), web.get("/cluster", cluster)]
-
-
-def _guard(settings: Settings) -> Middleware:
+def _guard(settings: Settings, metrics: Metrics) -> Middleware:
     async def respond(request: web.Request, handler: Handler) -> web.StreamResponse:
         if (
             settings.api_key is not None
-            and request.path not in _NEED_NO_KEY
+            and request.path not in NEED_NO_KEY
             and not key_matches(request.headers.get("Authorization", ""), settings.api_key)
         ):
             response = refusal(401, "the API key is missing or wrong")
@@ -66,6 +54,8 @@ def _guard(settings: Settings) -> Middleware:
         hang_up = loop.call_later(patience(settings), request.transport.abort)
         try:
             response = await respond(request, handler)
+            if response.status >= 400 and request.method == "POST":
+                metrics.refusals.labels("http", response.status).inc()
             await response.prepare(request)
             await response.write_eof()
         except ConnectionError:  # the client left just before aiohttp noticed

@@ -16,6 +16,7 @@ from router.http.errors import json_response
 from router.http.replies import StreamedAnswer, WholeAnswer
 from router.http.shapes import ChatShape, Json, Shape, TextShape
 from router.intake import Intake
+from router.telemetry.records import Stopwatch
 
 T = TypeVar("T")
 
@@ -39,12 +40,12 @@ class OpenAiApi:
         ]
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
-        call = await self._read(request, bodies.completion)
-        return await self._answer(request, call, TextShape(self._intake.vocabulary))
+        return await self._answer(request, bodies.completion, TextShape(self._intake.vocabulary))
 
     async def chat_completions(self, request: web.Request) -> web.StreamResponse:
-        call = await self._read(request, bodies.chat_completion)
-        return await self._answer(request, call, ChatShape(self._intake.vocabulary))
+        return await self._answer(
+            request, bodies.chat_completion, ChatShape(self._intake.vocabulary)
+        )
 
     async def models(self, request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._model_card()]})
@@ -67,8 +68,10 @@ class OpenAiApi:
         return json_response(reply)
 
     async def _answer(
-        self, request: web.Request, call: bodies.Call, shape: Shape
+        self, request: web.Request, parse: Callable[[Json], bodies.Call], shape: Shape
     ) -> web.StreamResponse:
+        watch = Stopwatch(time.monotonic(), request.headers.get("traceparent"))
+        call = await self._read(request, parse)
         self._check_model(call.model)
         call_id = f"{shape.id_prefix}-{secrets.token_hex(12)}"
         orders = []
@@ -83,7 +86,8 @@ class OpenAiApi:
         # A client that disconnects cancels this handler, and so its requests.
         with ExitStack() as running:
             generations = [
-                running.enter_context(self._intake.start(order, call.placement)) for order in orders
+                running.enter_context(self._intake.start(order, call.placement, watch))
+                for order in orders
             ]
             head = {"id": call_id, "model": self._model_name}
             if call.stream is None:

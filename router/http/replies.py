@@ -31,6 +31,7 @@ class Answer:
         self._call = call
         self._shape = shape
         self._head = head | {"created": int(time.time())}
+        self._headers = {"X-Request-Id": head["id"]}
         self._generations = generations
         self._sampling = generations[0].order.request.sampling
 
@@ -84,7 +85,9 @@ class WholeAnswer(Answer):
             "usage": self._usage(),
             "kvrelay": self._receipt(),
         }
-        return web.Response(body=_encode(body), content_type="application/json")
+        return web.Response(
+            body=_encode(body), content_type="application/json", headers=self._headers
+        )
 
     async def _choices(self, number: int) -> list[msgspec.Raw]:
         pieces = [piece async for ready in self._generations[number] for piece in ready]
@@ -112,7 +115,7 @@ class StreamedAnswer(Answer):
         self._unfinished = len(self._generations) * self._sampling.n
         self._last: Json = {}  # held until the receipt is final
 
-        response = web.StreamResponse()
+        response = web.StreamResponse(headers=self._headers)
         response.content_type = "text/event-stream"
         response.headers["Cache-Control"] = "no-cache"
         response.headers["X-Accel-Buffering"] = "no"  # or nginx holds the events back

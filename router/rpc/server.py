@@ -15,6 +15,7 @@ from router.checks import key_matches
 from router.intake import Intake
 from router.relay import Relay
 from router.rpc.service import Context, RouterService
+from router.telemetry.metrics import Metrics
 
 _ROUTER = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
@@ -23,8 +24,9 @@ _Health = health_pb2.HealthCheckResponse
 
 
 def build_server(intake: Intake, settings: Settings) -> grpc.aio.Server:
+    metrics = intake.relay.observer.metrics
     server = grpc.aio.server(
-        interceptors=[] if settings.api_key is None else [_RequireKey(settings.api_key)],
+        interceptors=[] if settings.api_key is None else [_RequireKey(settings.api_key, metrics)],
         options=[
             ("grpc.so_reuseport", 0),  # or a second cluster would silently share the port
             ("grpc.max_receive_message_length", MAX_BODY_BYTES),
@@ -70,8 +72,9 @@ class _HealthService(health_pb2_grpc.HealthServicer):
 
 
 class _RequireKey(grpc.aio.ServerInterceptor):
-    def __init__(self, api_key: str) -> None:
+    def __init__(self, api_key: str, metrics: Metrics) -> None:
         self._api_key = api_key
+        self._refusals = metrics.refusals.labels("grpc", "UNAUTHENTICATED")
 
     async def intercept_service(
         self,
@@ -82,6 +85,7 @@ class _RequireKey(grpc.aio.ServerInterceptor):
         authorization = str(dict(call.invocation_metadata).get("authorization", ""))
         if call.method.startswith(f"/{_HEALTH}/") or key_matches(authorization, self._api_key):
             return await continuation(call)
+        self._refusals.inc()
         return grpc.stream_stream_rpc_method_handler(_deny)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import math
 import re
 import secrets
+import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, aclosing, asynccontextmanager
 from functools import partial
@@ -21,21 +22,12 @@ from router.checks import patience
 from router.generation import Generation, Order, Piece, together
 from router.intake import Intake
 from router.rpc import translate
+from router.telemetry.records import Stopwatch
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _BATCH_TOKENS = 512
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
-
-
-@asynccontextmanager
-async def _statuses(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except KvRelayError as error:
-        codes = (code for kind, code in wire.CODES.items() if isinstance(error, kind))
-        # Details travel in a header, and a client drops a call whose headers pass 8 KiB.
-        await context.abort(next(codes, grpc.StatusCode.INTERNAL), str(error)[:500])
 
 
 class RouterService:
@@ -46,7 +38,7 @@ class RouterService:
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         try:
-            async with _statuses(context), asyncio.timeout(self._patience):
+            async with self._statuses(context), asyncio.timeout(self._patience):
                 await self._stream(request, context)
         except TimeoutError:
             # Not `abort`: that would wait behind the unread message, keeping the reply alive.
@@ -56,7 +48,8 @@ class RouterService:
     async def GenerateBatch(
         self, request: pb.GenerateBatchRequest, context: Context
     ) -> pb.GenerateBatchResponse:
-        async with _statuses(context):
+        watch = _stopwatch(context)
+        async with self._statuses(context):
             if len(request.prompts) > MAX_PROMPTS:
                 raise InvalidRequestError(f"a batch may have at most {MAX_PROMPTS} prompts")
             timeout = _seconds(request, "timeout_seconds")
@@ -79,7 +72,7 @@ class RouterService:
                 generations = []
                 for order in orders:
                     try:
-                        generation = self._intake.start(order, _placement(request), timeout)
+                        generation = self._intake.start(order, _placement(request), watch, timeout)
                         generations.append(running.enter_context(generation))
                     except KvRelayError as error:
                         outputs[order.request.id] = _refused(order.request.id, error)
@@ -91,7 +84,7 @@ class RouterService:
         return pb.AbortResponse(aborted=self._relay.abort(request.request_id))
 
     async def PreviewRoute(self, request: pb.RouteRequest, context: Context) -> pb.Route:
-        async with _statuses(context):
+        async with self._statuses(context):
             order = await self._order(request, _request_id(""))
             route = self._relay.preview(order.request, _placement(request))
             return wire.to_message(route, pb.Route)
@@ -99,7 +92,7 @@ class RouterService:
     async def ReserveRoute(
         self, request: pb.ReserveRouteRequest, context: Context
     ) -> pb.Reservation:
-        async with _statuses(context):
+        async with self._statuses(context):
             ttl = _seconds(request, "ttl_seconds")
             order = await self._order(request, _request_id(""))
             booked = self._relay.reserve(order.request, _placement(request), ttl)
@@ -115,9 +108,20 @@ class RouterService:
         return wire.to_message(self._relay.cluster(), pb.Cluster)
 
     async def WatchKvEvents(self, request: pb.WatchKvEventsRequest, context: Context) -> None:
-        async with _statuses(context), aclosing(self._relay.watch_kv_events()) as batches:
+        async with self._statuses(context), aclosing(self._relay.watch_kv_events()) as batches:
             async for batch in batches:
                 await context.write(translate.kv_batch(batch))
+
+    @asynccontextmanager
+    async def _statuses(self, context: Context) -> AsyncIterator[None]:
+        try:
+            yield
+        except KvRelayError as error:
+            codes = (code for kind, code in wire.CODES.items() if isinstance(error, kind))
+            code = next(codes, grpc.StatusCode.INTERNAL)
+            self._relay.observer.metrics.refusals.labels("grpc", code.name).inc()
+            # Details travel in a header, and a client drops a call whose headers pass 8 KiB.
+            await context.abort(code, str(error)[:500])
 
     async def _order(
         self, request: pb.GenerateRequest | pb.RouteRequest | pb.ReserveRouteRequest, name: str
@@ -126,10 +130,10 @@ class RouterService:
         return await self._intake.order(name, translate.prompt(request.prompt), options)
 
     async def _stream(self, request: pb.GenerateRequest, context: Context) -> None:
-        timeout = _seconds(request, "timeout_seconds")
+        watch, timeout = _stopwatch(context), _seconds(request, "timeout_seconds")
         order = await self._order(request, _request_id(request.request_id))
         self._intake.check_reply_size([order])
-        with self._intake.start(order, _placement(request), timeout) as generation:
+        with self._intake.start(order, _placement(request), watch, timeout) as generation:
             first = True
             async for pieces in generation:
                 last = pieces[-1].finish is not None and generation.ended
@@ -165,6 +169,11 @@ def _request_id(given: str) -> str:
     if given and not _REQUEST_ID.fullmatch(given):
         raise InvalidRequestError("request_id must be at most 128 visible ASCII characters")
     return given or f"req-{secrets.token_hex(12)}"
+
+
+def _stopwatch(context: Context) -> Stopwatch:
+    metadata = dict(tuple(context.invocation_metadata() or ()))
+    return Stopwatch(time.monotonic(), str(metadata.get("traceparent", "")))
 
 
 def _placement(request: Any) -> Placement:

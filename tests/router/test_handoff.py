@@ -51,8 +51,8 @@ def test_a_repeated_completion_is_ignored():
     completion = reports[0]
     while not cluster.run(5):
         if flight.unread and not flight.ended:
-            cluster.router.hear(completion)
-    cluster.router.hear(completion)
+            cluster.router.hear(completion, cluster.now)
+    cluster.router.hear(completion, cluster.now)
     assert output_of(flight) == expected_output(asked)
 
 

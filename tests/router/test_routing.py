@@ -105,7 +105,7 @@ def test_kv_cost_is_blocks_to_compute_plus_blocks_active():
     for index, (cached, in_use) in enumerate([(2, 10), (5, 5), (8, 9)]):
         router.join(hello(f"decode-{index}"))
         stored = Stored(router.fleet.hash(asked).hashes[:cached])
-        router.hear(Report(f"decode-{index}-i", Load(Blocks(64, in_use)), [], [], [stored], 0))
+        router.hear(Report(f"decode-{index}-i", Load(Blocks(64, in_use)), [], [], [stored], 0), 0)
     route = router.preview(asked, Placement())
     assert route.decode_worker == "decode-1"
     # The prompt's own ten blocks would be active on any of them.
@@ -185,10 +185,10 @@ def test_nothing_is_served_until_every_worker_has_joined():
     router = RouterCore(Settings(model="toy"))
     router.join(hello("decode-0"))
     with pytest.raises(UnavailableError):
-        router.submit(request([1]), Placement())
+        router.submit(request([1]), Placement(), 0)
     with pytest.raises(SettingsError, match="block_size differs: 8 against 4"):
         router.join(hello("prefill-0", block_size=8))
     router.join(hello("prefill-0", blocks=8))
     assert (router.view().ready, router.view().max_context) == (True, 32)
     with pytest.raises(NotFoundError, match="decode-0"):
-        router.submit(request([1]), Placement(decode_worker="prefill-0"))
+        router.submit(request([1]), Placement(decode_worker="prefill-0"), 0)

@@ -141,11 +141,11 @@ class VirtualCluster:
         self.run()
 
     def submit(self, request, **pins):
-        return self.router.submit(request, Placement(**pins))
+        return self.router.submit(request, Placement(**pins), self.now)
 
     def kill(self, name):
         """Its writes may land yet."""
-        self.router.lose(self.workers.pop(name).hello.incarnation)
+        self.router.lose(self.workers.pop(name).hello.incarnation, self.now)
 
     def run(self, moves=200_000, until=None):
         """Make random moves. True once none is left."""
@@ -171,7 +171,7 @@ class VirtualCluster:
             if worker.awake or worker.commands or worker.news:
                 moves.append((self._tick, worker))
             if worker.reports:
-                moves.append((lambda w: self.router.hear(w.reports.popleft()), worker))
+                moves.append((lambda w: self.router.hear(w.reports.popleft(), self.now), worker))
             if worker.orders:
                 moves.append((self._run_plane, worker))
         return moves

@@ -98,16 +98,7 @@ class ScriptedWorker:
         del self.running[job]
 
     def _report(self, events=(), tokens=()):
-        self._relay.hear(
-            m.Report(
-                incarnation="first",
-                load=Load(),
-                kv_sequence=0,
-                kv_events=[],
-                events=list(events),
-                tokens=list(tokens),
-            )
-        )
+        self._relay.hear([m.Report("first", Load(), list(events), list(tokens), [], 0)])
 
 
 def _logprobs(token, alternatives):

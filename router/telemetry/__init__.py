@@ -1,0 +1,1 @@
+"""What the router tells operators: metrics, logs, spans and recent receipts. No prompt text."""

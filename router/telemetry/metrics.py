@@ -1,0 +1,78 @@
+"""Prometheus metrics: those that requests add to, and those read off the cluster at a scrape."""
+
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from relay_protocol.views import ClusterView
+
+_SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 1.5, 2, 3, 5, 7.5)][:-2]
+
+# A metric's name, its help, and where a `WorkerView` has its value.
+_WORKER_GAUGES = [
+    ("blocks", "KV blocks in the pool", "blocks.total"),
+    ("blocks_in_use", "KV blocks that requests hold", "blocks.in_use"),
+    ("blocks_cached", "KV blocks kept only for their prefix", "blocks.cached"),
+    ("blocks_quarantined", "KV blocks that a write may still land in", "blocks.quarantined"),
+    ("booked_tokens", "Prompt tokens routed here and not yet computed", "booked_tokens"),
+    ("sequences_waiting", "Sequences queued for a seat or for blocks", "waiting"),
+    ("sequences_prefilling", "Sequences whose prompt is being computed", "prefilling"),
+    ("sequences_decoding", "Sequences that are generating", "decoding"),
+    ("transfers", "KV transfers under way", "transfers"),
+]
+_WORKER_COUNTERS = [
+    ("steps", "Engine steps", "steps"),
+    ("preemptions", "Sequences that gave up their blocks, to be recomputed", "preemptions"),
+    ("transfer_bytes", "KV bytes written to other workers", "sent_bytes"),
+    ("transfer_seconds", "Time with a KV write under way", "send_seconds"),
+]
+
+
+class Metrics:
+    def __init__(self, view: Callable[[], ClusterView]) -> None:
+        registry = self.registry = CollectorRegistry()
+        registry.register(_ClusterCollector(view))
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, labels, "kvrelay", registry=registry)
+
+        def seconds(name: str, text: str, *labels: str) -> Histogram:
+            return Histogram(
+                name, text, labels, "kvrelay", unit="seconds", registry=registry, buckets=_SECONDS
+            )
+
+        self.decisions = counter("decisions", "Routing decisions", "path", "reason")
+        self.requests = counter("requests", "Requests that ended", "path", "finish_reason")
+        self.refusals = counter("refusals", "Calls answered with an error", "door", "status")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts that were served")
+        self.cache_hit_tokens = counter("cache_hit_tokens", "Prompt tokens computed nowhere")
+        self.generated_tokens = counter("generated_tokens", "Output tokens")
+        self.first_token = seconds("time_to_first_token", "From arrival to the first token", "path")
+        self.token_gap = seconds("token_gap", "Between one request's deliveries of tokens")
+        self.handoff = seconds("handoff", "From a remote prompt's first token to its promotion")
+        self.duration = seconds("request_duration", "From arrival to the end")
+
+
+class _ClusterCollector(Collector):
+    def __init__(self, view: Callable[[], ClusterView]) -> None:
+        self._view = view
+
+    def collect(self) -> Iterator[Metric]:
+        view, labels = self._view(), ["worker", "role"]
+        yield GaugeMetricFamily("kvrelay_ready", "Whether requests can be served", view.ready)
+        yield GaugeMetricFamily("kvrelay_in_flight", "Requests queued or running", view.in_flight)
+        up = GaugeMetricFamily("kvrelay_worker_up", "Whether it is serving", labels=labels)
+        for worker in view.workers:
+            up.add_metric([worker.id, worker.role], worker.state == "ready")
+        yield up
+        tables = (GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS)
+        for kind, table in tables:
+            for name, text, source in table:
+                family = kind(f"kvrelay_{name}", text, labels=labels)
+                for worker in view.workers:
+                    family.add_metric([worker.id, worker.role], attrgetter(source)(worker))
+                yield family

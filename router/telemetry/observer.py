@@ -1,0 +1,99 @@
+"""Follows each request from its routing to its end, and tells everyone who is listening."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from relay_protocol.errors import SettingsError
+from relay_protocol.logs import fields
+from relay_protocol.settings import Settings
+from relay_protocol.views import ClusterView
+from router.flight import Flight
+from router.telemetry.metrics import Metrics
+from router.telemetry.records import Record, Stopwatch
+
+if TYPE_CHECKING:
+    from router.telemetry.tracing import Tracer
+
+log = logging.getLogger(__name__)
+
+_RECENT = 200
+
+
+class Observer:
+    def __init__(self, settings: Settings, view: Callable[[], ClusterView]) -> None:
+        self.metrics = Metrics(view)
+        self.recent: deque[Record] = deque(maxlen=_RECENT)
+        self.totals: Counter[str] = Counter()
+        self._tracer = None if settings.otlp_endpoint is None else _tracer(settings)
+
+    def update(self, flight: Flight, watch: Stopwatch, now: float) -> None:
+        """Call this whenever a flight has changed."""
+        while watch.attempts_counted < len(flight.attempts):
+            route = flight.attempts[watch.attempts_counted].route
+            watch.attempts_counted += 1
+            self.metrics.decisions.labels(route.path, route.reason).inc()
+            log.info("routed", extra=fields(request=flight.request.id, **structs.asdict(route)))
+        if new := flight.generated - watch.tokens_counted:
+            if watch.first_token is None:
+                watch.first_token = now
+                self._began(flight, now - watch.arrived)
+            else:
+                self.metrics.token_gap.observe(now - watch.last_token)
+            watch.last_token, watch.tokens_counted = now, flight.generated
+            self.metrics.generated_tokens.inc(new)
+            self.totals["tokens"] += new
+        if flight.ended:
+            self._ended(flight, watch, now)
+
+    def close(self) -> None:
+        if self._tracer is not None:
+            self._tracer.close()
+
+    def _began(self, flight: Flight, seconds: float) -> None:
+        self.metrics.first_token.labels(flight.receipt.path).observe(seconds)
+        self.metrics.prompt_tokens.inc(flight.prompt.length)
+        self.metrics.cache_hit_tokens.inc(flight.receipt.cached_tokens)
+
+    def _ended(self, flight: Flight, watch: Stopwatch, now: float) -> None:
+        record, attempt = _record(flight, watch, now), flight.attempts[-1]
+        self.metrics.requests.labels(flight.receipt.path, record.finish_reason.value).inc()
+        self.metrics.duration.observe(now - watch.arrived)
+        if attempt.prefilled is not None and attempt.promoted is not None:
+            self.metrics.handoff.observe(attempt.promoted - attempt.prefilled)
+        self.recent.append(record)
+        self.totals["requests"] += 1
+        log.info("finished", extra=fields(**structs.asdict(record)))
+        if self._tracer is not None:
+            self._tracer.export(flight, watch, record, now)
+
+
+def _record(flight: Flight, watch: Stopwatch, now: float) -> Record:
+    first, gaps = watch.first_token, flight.generated / flight.request.sampling.n - 1
+    return Record(
+        request=flight.request.id,
+        finish_reason=flight.cut_short or flight.last_finish,
+        prompt_tokens=flight.prompt.length,
+        generated_tokens=flight.generated,
+        first_token_ms=None if first is None else _ms(first - watch.arrived),
+        token_gap_ms=None if first is None or gaps <= 0 else _ms((watch.last_token - first) / gaps),
+        total_ms=_ms(now - watch.arrived),
+        receipt=flight.receipt,
+    )
+
+
+def _ms(seconds: float) -> float:
+    return round(1000 * seconds, 2)
+
+
+def _tracer(settings: Settings) -> "Tracer":
+    try:
+        from router.telemetry.tracing import Tracer
+    except ImportError as error:
+        raise SettingsError(
+            f"--otlp-endpoint needs kvrelay's `tracing` extra installed: {error}"
+        ) from None
+    return Tracer(settings)
