@@ -87,7 +87,7 @@ def test_bad_requests_disturb_no_other(client, pins):
     for tokens, options, cause in [
         ([], {}, "empty"),
         ([5] * 4096, {}, "4096"),
-        ([5, 49152], {}, "49152"),
+        ([5, 49152], {}, "0 to 49151"),
         ([5], {"top_p": 1.5}, "top_p"),
     ]:
         with pytest.raises(InvalidRequestError, match=cause):

@@ -149,7 +149,7 @@ def test_a_port_in_use_is_one_clear_error(tmp_path):
 
 def test_it_listens_on_and_connects_to_loopback_only(tmp_path):
     isolate = ["unshare", "--net", "sh", "-c", ISOLATED, "sh"]
-    if not all(map(shutil.which, ("strace", "unshare", "nsenter", "ip"))):
+    if not all(map(shutil.which, ("strace", "unshare", "nsenter", "ip", "ss"))):
         pytest.skip("needs strace, util-linux and iproute2")
     if subprocess.run([*isolate, "true"], capture_output=True).returncode:
         pytest.skip("needs root, to make a network namespace")
@@ -161,8 +161,8 @@ def test_it_listens_on_and_connects_to_loopback_only(tmp_path):
         enter = ["nsenter", "--net", "--target", str(served.process.pid)]
         chat = [*enter, *KVRELAY, "chat", "Hello", "--max-tokens", "4"]
         assert "prefill-0 ->" in subprocess.run(chat, capture_output=True, text=True).stderr
-        sockets = [each for process in served.family() for each in process.net_connections()]
-        listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+        sockets = subprocess.check_output([*enter, "ss", "-Hltun"], text=True).splitlines()
+        listening = {line.split()[4].rpartition(":")[0].strip("[]") for line in sockets}
         served.family()[1].terminate()
         served.process.wait(60)
     lines = trace.read_text().splitlines()

@@ -1,0 +1,96 @@
+"""One router under many streams at once, and its memory over many requests. Simulated workers.
+
+python -m benchmarks.router_limits
+"""
+
+import argparse
+import asyncio
+import random
+import re
+from collections.abc import Iterator
+
+import aiohttp
+import uvloop
+
+import kvrelay
+from benchmarks.figures import print_header, print_row
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETTINGS = {"engine": "simulated", "decode": 2, "max_batch_size": 1024, "kv_blocks": 8192}
+SAMPLES = 10
+
+
+def prompt(length: int) -> list[int]:
+    return random.choices(range(100, 40_000), k=length)
+
+
+async def resident_mib(session: aiohttp.ClientSession) -> float:
+    async with session.get("/metrics") as response:
+        found = re.search(r"^process_resident_memory_bytes (\S+)", await response.text(), re.M)
+    assert found is not None
+    return float(found[1]) / 2**20
+
+
+async def ask(
+    session: aiohttp.ClientSession, client: kvrelay.AsyncClient, number: int, tokens: int
+) -> None:
+    """Doors take turns. Anything but a whole reply is an error."""
+    if number % 2:
+        got = len((await client.generate(prompt(40), max_tokens=tokens)).token_ids)
+    else:
+        body = {"prompt": prompt(40), "max_tokens": tokens, "stream": True}
+        async with session.post("/v1/completions", json=body) as response:
+            got = (await response.read()).count(b'"text":')
+    if got != tokens:
+        raise RuntimeError(f"request {number} got {got} tokens of {tokens}")
+
+
+async def hold_streams(
+    session: aiohttp.ClientSession, client: kvrelay.AsyncClient, streams: int
+) -> None:
+    running = asyncio.gather(*(ask(session, client, number, 64) for number in range(streams)))
+    most = 0
+    while not running.done():
+        most = max(most, sum(worker.decoding for worker in (await client.cluster()).workers))
+        await asyncio.sleep(0.2)
+    await running
+    print_header("streams, all completed", "most decoding at once", "router MiB")
+    print_row(streams, most, f"{await resident_mib(session):.1f}")
+
+
+async def follow_memory(
+    session: aiohttp.ClientSession, client: kvrelay.AsyncClient, requests: int
+) -> None:
+    async def one_after_another(numbers: Iterator[int]) -> None:
+        for number in numbers:
+            await ask(session, client, number, 4)
+
+    print_header("requests", "router MiB")
+    for sample in range(1, SAMPLES + 1):
+        numbers = iter(range(requests // SAMPLES))
+        await asyncio.gather(*(one_after_another(numbers) for _ in range(64)))
+        print_row(sample * requests // SAMPLES, f"{await resident_mib(session):.1f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=2000)
+    parser.add_argument("--requests", type=int, default=100_000)
+    args = parser.parse_args()
+
+    async def run(cluster: kvrelay.Cluster, slow: bool) -> None:
+        connector = aiohttp.TCPConnector(limit=0)
+        session = aiohttp.ClientSession(cluster.http_url, connector=connector)
+        async with session, cluster.async_client() as client:
+            if slow:
+                await hold_streams(session, client, args.streams)
+            else:
+                await follow_memory(session, client, args.requests)
+
+    for time_scale in (5, 0):  # slow enough for the first stream to outlast the last one's start
+        with kvrelay.Cluster(MODEL, simulated_time_scale=time_scale, **SETTINGS) as cluster:
+            uvloop.run(run(cluster, slow=time_scale > 0))
+
+
+if __name__ == "__main__":
+    main()
