@@ -7,6 +7,8 @@ import torch
 
 from model_engine.cpu.library import builds
 from model_engine.cpu.native import DTYPES, MAX_HEAD_DIM, native_engine
+from model_engine.gpu.card import Card
+from model_engine.gpu.engine import gpu_engine
 from model_engine.kernels import Kernels
 from model_engine.model import Transformer
 from model_engine.plan import Plan
@@ -20,7 +22,7 @@ log = logging.getLogger(__name__)
 def load_engine(path: Path, settings: Settings, seat: Seat) -> Engine:
     """Load the model in the folder `path`, and allocate its KV pool."""
     plan = Plan.of(path, settings, seat)
-    return cpu_engine(plan)
+    return cpu_engine(plan) if seat.gpu is None else gpu_engine(plan, Card(plan.device))
 
 
 def cpu_engine(plan: Plan) -> Runner:

@@ -1,0 +1,230 @@
+"""Paged attention over a flat batch.
+
+A program serves one KV head. Its queries are (token, head of that KV head's group) pairs, so K and
+V are read once a group. Each program finds its own work from the rows' lengths: a grid depends only
+on how many rows and tokens there are, and so a captured one serves every context length.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_engine.batch import Batch
+
+# Finite, so that a row with no keys subtracts it from itself safely.
+_LOWEST = tl.constexpr(-1e30)
+# Triton would compile afresh whenever one of these became 1, or a multiple of 16.
+_VARYING = ["row_stride", "entry_stride", "first_row", "first_token", "rows", "spare"]
+
+
+class Geometry(NamedTuple):
+    """What is fixed for an engine's life. Kernels take it as one compile-time constant."""
+
+    kv_heads: int
+    group: int  # query heads a KV head
+    dim: int
+    padded_dim: int
+    scale: float  # of scores, for base-2 exponentials
+    block_size: int
+    block_stride: int
+    head_stride: int
+    value_stride: int  # from a key to its value
+    max_rows: int  # a power of two
+    keys: int  # in a tile
+
+
+@triton.jit
+def _find(counts, item, MAX_ROWS: tl.constexpr):
+    """With `counts` items a row, laid end to end: the row of `item`, and its place in that row."""
+    before = tl.cumsum(counts, 0) <= item
+    return tl.sum(before.to(tl.int32), 0), item - tl.sum(tl.where(before, counts, 0), 0)
+
+
+@triton.jit
+def _absorb(
+    q, acc, peak, total, kv, table, entry_stride, start, stop, last_seen,
+    G: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Fold keys [start, stop) into a running softmax. Unless MASKED, they are whole tiles."""
+    dims = tl.arange(0, G.padded_dim)[None, :]
+    for first in range(start, stop, G.keys):
+        keys = first + tl.arange(0, G.keys)
+        entries = table + keys // G.block_size * entry_stride
+        if MASKED:
+            # What lies past `stop` may be NaN, and zero times NaN is NaN: it is never loaded.
+            blocks = tl.load(entries, keys < stop, 0)
+            present = (keys < stop)[:, None] & (dims < G.dim)
+        else:
+            blocks = tl.load(entries)
+            present = dims < G.dim
+        slots = blocks.to(tl.int64) * G.block_stride + keys % G.block_size * G.dim
+        at = kv + slots[:, None] + dims
+        scores = tl.dot(q, tl.trans(tl.load(at, present, 0.0)), input_precision="ieee")
+        if MASKED:
+            scores = tl.where(keys[None, :] <= last_seen[:, None], scores, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1) * G.scale)
+        weights = tl.exp2(scores * G.scale - higher[:, None])
+        fade = tl.exp2(peak - higher)
+        v = tl.load(at + G.value_stride, present, 0.0)
+        acc = tl.dot(weights.to(v.dtype), v, acc * fade[:, None], input_precision="ieee")
+        total = total * fade + tl.sum(weights, 1)
+        peak = higher
+    return acc, peak, total
+
+
+@triton.jit
+def _empty_softmax(QUERIES: tl.constexpr, DIM: tl.constexpr):
+    total = tl.zeros([QUERIES], tl.float32)
+    return tl.zeros([QUERIES, DIM], tl.float32), total + _LOWEST, total
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _extend(
+    out, q, kv, tables, offsets, lengths, row_stride, entry_stride, rows,
+    G: tl.constexpr, QUERIES: tl.constexpr,
+):  # fmt: skip
+    head = tl.program_id(0) % G.kv_heads
+    # Backwards, so that a row's longest tiles start first.
+    item = (tl.num_programs(0) - 1 - tl.program_id(0)) // G.kv_heads
+    each = tl.arange(0, G.max_rows)
+    sizes = tl.load(offsets + each + 1, each < rows, 0) - tl.load(offsets + each, each < rows, 0)
+    row, tile = _find(tl.cdiv(sizes * G.group, QUERIES), item, G.max_rows)
+    if row >= rows:
+        return
+
+    first_token = tl.load(offsets + row)
+    size = tl.load(offsets + row + 1) - first_token
+    cached = tl.load(lengths + row) - size
+    pairs = tile * QUERIES + tl.arange(0, QUERIES)
+    tokens = pairs // G.group
+    heads = ((first_token + tokens).to(tl.int64) * G.kv_heads + head) * G.group + pairs % G.group
+    dims = tl.arange(0, G.padded_dim)[None, :]
+    at, real = heads[:, None] * G.dim + dims, (tokens < size)[:, None] & (dims < G.dim)
+    queries = tl.load(q + at, real, 0.0)
+
+    kv += head.to(tl.int64) * G.head_stride
+    table = tables + row.to(tl.int64) * row_stride
+    seen_by_all = (cached + tile * QUERIES // G.group + 1) // G.keys * G.keys
+    stop = cached + tl.minimum(size, tl.cdiv((tile + 1) * QUERIES, G.group))
+    own = cached + tokens
+    acc, peak, total = _empty_softmax(QUERIES, G.padded_dim)
+    acc, peak, total = _absorb(
+        queries, acc, peak, total, kv, table, entry_stride, 0, seen_by_all, own, G, False
+    )
+    acc, peak, total = _absorb(
+        queries, acc, peak, total, kv, table, entry_stride, seen_by_all, stop, own, G, True
+    )
+    tl.store(out + at, acc / total[:, None], real)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _decode(
+    parts, log_totals, extents, q, kv, tables, lengths,
+    row_stride, entry_stride, first_row, first_token, rows, spare,
+    G: tl.constexpr, QUERIES: tl.constexpr,
+):  # fmt: skip
+    """Rows are cut into pieces of one size, chosen to make at most `rows + spare` of them."""
+    head, item = tl.program_id(0) % G.kv_heads, tl.program_id(0) // G.kv_heads
+    each = tl.arange(0, G.max_rows)
+    tiles = tl.cdiv(tl.load(lengths + first_row + each, each < rows, 0), G.keys)
+    piece_tiles = tl.maximum(tl.cdiv(tl.sum(tiles, 0), spare), 1)
+    row, piece = _find(tl.maximum(tl.cdiv(tiles, piece_tiles), 1), item, G.max_rows)
+    if row >= rows:
+        return
+
+    members, dims = tl.arange(0, QUERIES), tl.arange(0, G.padded_dim)[None, :]
+    real = (members < G.group)[:, None] & (dims < G.dim)
+    heads = ((first_token + row).to(tl.int64) * G.kv_heads + head) * G.group + members
+    queries = tl.load(q + heads[:, None] * G.dim + dims, real, 0.0)
+
+    length = tl.load(lengths + first_row + row)
+    start = piece * piece_tiles * G.keys
+    stop = tl.minimum(start + piece_tiles * G.keys, length)
+    kv += head.to(tl.int64) * G.head_stride
+    table = tables + (first_row + row).to(tl.int64) * row_stride
+    own = tl.zeros([QUERIES], tl.int32) + length - 1
+    acc, peak, total = _empty_softmax(QUERIES, G.padded_dim)
+    acc, peak, total = _absorb(
+        queries, acc, peak, total, kv, table, entry_stride, start, stop, own, G, True
+    )
+
+    total = tl.maximum(total, 1e-30)  # a padding row has no keys, and comes out as zeros
+    heads = tl.program_id(0).to(tl.int64) * G.group + members
+    tl.store(parts + heads[:, None] * G.dim + dims, acc / total[:, None], real)
+    tl.store(log_totals + heads, peak + tl.log2(total), members < G.group)
+    if (head == 0) & (stop == length):
+        tl.store(extents + 2 * row, item - piece)
+        tl.store(extents + 2 * row + 1, item + 1)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _merge(out, parts, log_totals, extents, first_token, G: tl.constexpr, PIECES: tl.constexpr):
+    """One head of one row: the mean of its pieces, each weighted by its softmax's total."""
+    row, head = tl.program_id(0), tl.program_id(1)
+    start, stop = tl.load(extents + 2 * row), tl.load(extents + 2 * row + 1)
+    dims = tl.arange(0, G.padded_dim)
+    acc = tl.full([G.padded_dim], 0.0, tl.float32)
+    peak, total = tl.full([], _LOWEST, tl.float32), tl.full([], 0.0, tl.float32)
+    for first in range(start, stop, PIECES):
+        items = first + tl.arange(0, PIECES)
+        heads = items.to(tl.int64) * (G.kv_heads * G.group) + head
+        logs = tl.load(log_totals + heads, items < stop, -float("inf"))
+        real = (items < stop)[:, None] & (dims < G.dim)[None, :]
+        values = tl.load(parts + heads[:, None] * G.dim + dims[None, :], real, 0.0)
+        higher = tl.maximum(peak, tl.max(logs, 0))
+        weights, fade = tl.exp2(logs - higher), tl.exp2(peak - higher)
+        acc = acc * fade + tl.sum(weights[:, None] * values, 0)
+        total = total * fade + tl.sum(weights, 0)
+        peak = higher
+    at = ((first_token + row).to(tl.int64) * (G.kv_heads * G.group) + head) * G.dim
+    tl.store(out + at + dims, acc / total, dims < G.dim)
+
+
+def attention(q: Tensor, kv: Tensor, batch: Batch, max_rows: int, processors: int) -> Tensor:
+    """As the reference, for a contiguous `q`, on a device with that many multiprocessors."""
+    g = _geometry(q, kv, max(max_rows, len(batch.spans)))
+    out = torch.empty_like(q)
+    extends, decodes = batch.num_extends, len(batch.spans) - batch.num_extends
+    first_token = q.shape[0] - decodes
+    if extends:
+        queries = 2 * g.keys
+        tiles = first_token * g.group // queries + extends
+        _extend[(tiles * g.kv_heads,)](
+            out, q, kv, batch.tables, batch.offsets, batch.lengths, *batch.tables.stride(), extends,
+            g, queries, num_warps=8 if queries * g.padded_dim >= 128 * 128 else 4, num_stages=3,
+        )  # fmt: skip
+    if decodes:
+        # Enough programs to even out unequal rows. Idle ones cost a little, so few rows get fewer.
+        spare = -(-processors * min(2 * decodes, 8) // g.kv_heads)
+        items = decodes + spare
+        parts = q.new_empty((items, *q.shape[1:]), dtype=torch.float32)
+        log_totals = parts.new_empty(parts.shape[:2])
+        extents = batch.lengths.new_empty((decodes, 2))
+        _decode[(items * g.kv_heads,)](
+            parts, log_totals, extents, q, kv, batch.tables, batch.lengths,
+            *batch.tables.stride(), extends, first_token, decodes, spare,
+            g, _tile_side(g.group), num_warps=4, num_stages=3,
+        )  # fmt: skip
+        _merge[decodes, q.shape[1]](out, parts, log_totals, extents, first_token, g, 16)
+    return out
+
+
+def _geometry(q: Tensor, kv: Tensor, max_rows: int) -> Geometry:
+    _, kv_heads, _, block_size, dim = kv.shape
+    padded_dim = _tile_side(dim)
+    # Sized for shared memory or, as float32 products use no tensor cores, for registers.
+    elements = 2048 if q.dtype == torch.float32 else 8192
+    keys = min(max(elements // padded_dim, 16), 64)
+    return Geometry(
+        kv_heads, q.shape[1] // kv_heads, dim, padded_dim, math.log2(math.e) / math.sqrt(dim),
+        block_size, kv.stride(0), kv.stride(1), kv.stride(2), _tile_side(max_rows), keys,
+    )  # fmt: skip
+
+
+def _tile_side(least: int) -> int:
+    """`tl.dot` takes powers of two, from 16."""
+    return max(1 << (least - 1).bit_length(), 16)

@@ -1,0 +1,115 @@
+"""Loads a model onto a GPU, warms it up, and gives the KV pool the memory that is left."""
+
+import logging
+
+import torch
+
+from model_engine.gpu.card import Card, Memory
+from model_engine.gpu.graphs import DecodeGraphs
+from model_engine.gpu.runner import GpuRunner
+from model_engine.gumbel import gumbel_max
+from model_engine.kernels import Kernels
+from model_engine.model import Model, Transformer
+from model_engine.plan import Plan
+from model_engine.sampler import Pick
+from model_engine.step import Row, Step
+from relay_protocol.errors import SettingsError
+from relay_protocol.requests import Sampling
+
+log = logging.getLogger(__name__)
+
+GIB = 2**30
+# What a process takes beside torch's allocator: its CUDA context, kernels' code, graphs and NIXL.
+OUTSIDE_ALLOCATOR = 5 * GIB // 4
+# Left unused within the allocator, for the graphs' activations and for fragmentation.
+SLACK = GIB // 2
+MAX_HEAD_DIM = 256  # attention's tiles for a wider head would not fit in shared memory
+
+_GREEDY = Sampling(max_tokens=1)
+_COSTLIEST = Sampling(
+    max_tokens=1, temperature=1, top_p=0.9, repetition_penalty=2, logprobs=20, prompt_logprobs=20
+)
+
+
+def gpu_engine(plan: Plan, card: Card) -> GpuRunner:
+    """An engine that is warm: serving compiles nothing, and its largest step has already run."""
+    torch.set_num_threads(plan.seat.threads)
+    if obstacle := _obstacle_to_triton(plan, card):
+        log.warning("Serving with plain torch, which is several times slower: %s", obstacle)
+    # A share of the whole card, not of what is free: it is the same whoever else is loading.
+    allowed = max(int(card.capacity * plan.seat.gpu_share) - OUTSIDE_ALLOCATOR, 0)
+    card.limit(allowed)
+    try:
+        return _start(plan, card, allowed, tuned=obstacle is None)
+    except torch.OutOfMemoryError as error:
+        raise _no_room(plan, card, 0) from error
+
+
+def _obstacle_to_triton(plan: Plan, card: Card) -> str | None:
+    if card.capability < (8, 0):
+        return "the Triton kernels need a GPU of compute capability 8.0 (Ampere) or later"
+    if plan.config.head_dim > MAX_HEAD_DIM:
+        return f"the Triton kernels take a head_dim of at most {MAX_HEAD_DIM}"
+    try:
+        card.start_triton()
+    except Exception as error:  # what Triton raises depends on which part is missing
+        return f"Triton, which needs a C compiler and Python's headers, did not start: {error!r}"
+    return None
+
+
+def _start(plan: Plan, card: Card, allowed: int, tuned: bool) -> GpuRunner:
+    model, pick = _load(plan, card, tuned)
+    card.trim()
+    one_block = torch.zeros(1, *plan.block_shape, dtype=plan.dtype, device=plan.device)
+    _rehearse(GpuRunner(plan, card, model, one_block, pick))
+    budget = max(_pool_budget(allowed, card.memory()), 0)
+    if not tuned and plan.kv_blocks is None:
+        budget //= 2  # plain attention's temporaries grow with the context, far past a rehearsal's
+    if budget < (plan.kv_blocks or 1) * plan.block_bytes:
+        raise _no_room(plan, card, budget)
+    card.trim()
+    runner = GpuRunner(plan, card, model, plan.allocate_pool(budget), pick)
+    if tuned:
+        runner.graphs = DecodeGraphs(plan, card, model, runner.pool)
+    _rehearse(runner)  # the allocator's cache was emptied: take that memory back
+    return runner
+
+
+def _load(plan: Plan, card: Card, tuned: bool) -> tuple[Model, Pick]:
+    if not tuned:
+        return Transformer(plan.weights, plan.max_context, Kernels()), gumbel_max
+    from model_engine.gpu import gumbel, model  # these import Triton
+
+    return model.TritonTransformer(plan, card.processors), gumbel.gumbel_max
+
+
+def _rehearse(runner: GpuRunner) -> None:
+    """Run the step that needs the most memory, then the commonest. All their KV goes to block 0."""
+    rows = runner.limits.max_batch_size
+    length = min(-(-runner.limits.max_batch_tokens // rows), runner.max_context)
+    tokens, blocks = [0] * length, [0] * length
+    largest = [
+        Row(tokens, 0, length, blocks, length, _COSTLIEST, (0,), scored=index == 0)
+        for index in range(rows)
+    ]
+    runner.launch(Step(largest, rows)).result()
+    runner.launch(Step([Row(tokens, 0, 1, blocks, 1, _GREEDY, (0,), feed=0)], 0)).result()
+
+
+def _pool_budget(allowed: int, memory: Memory) -> int:
+    """Bytes left after the largest step: of this worker's share, or of the card if that is less."""
+    available = memory.held + memory.free - OUTSIDE_ALLOCATOR // 2  # the context exists already
+    return min(allowed, available) - memory.peak - SLACK
+
+
+def _no_room(plan: Plan, card: Card, left: int) -> SettingsError:
+    share = (
+        f"this worker's {plan.seat.gpu_share:.0%} of a {card.capacity / GIB:.1f} GiB GPU "
+        f"({card.memory().free / GIB:.1f} GiB of which is free)"
+    )
+    if blocks := left // plan.block_bytes:
+        return SettingsError(f"kv_blocks is {plan.kv_blocks}, but {share} has room for {blocks}")
+    return SettingsError(
+        f"the model and its largest step do not fit in {share}: run fewer workers on each GPU, "
+        "or lower max_prefill_tokens and max_batch_size"
+    )

@@ -1,0 +1,43 @@
+"""Launches steps on a GPU without waiting for them."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+from torch import Tensor
+
+from model_engine.gpu.card import Card
+from model_engine.gpu.graphs import DecodeGraphs
+from model_engine.model import Model
+from model_engine.plan import Plan
+from model_engine.runner import Outputs, Runner
+from model_engine.sampler import Pick
+from model_engine.step import Launched, Step, StepResult
+
+
+class _InFlight(Struct):
+    outputs: Outputs  # on the host, and being written
+    wait: Callable[[], None]
+
+    def result(self) -> StepResult:
+        self.wait()  # also when nothing was drawn: the step's blocks may be sent next
+        return self.outputs.result()
+
+
+class GpuRunner(Runner):
+    def __init__(self, plan: Plan, card: Card, model: Model, pool: Tensor, pick: Pick) -> None:
+        super().__init__(plan, model, pool, pick)
+        self.card = card
+        self.graphs: DecodeGraphs | None = None
+
+    def launch(self, step: Step) -> Launched:
+        self.card.select()
+        return super().launch(step)
+
+    def compute(self, step: Step) -> Tensor:
+        if self.graphs and not step.num_extends and len(step.rows) <= self.graphs.max_rows:
+            return self.graphs.run(step.rows, self._drawn)
+        return super().compute(step)
+
+    def finish(self, outputs: Outputs) -> Launched:
+        fetched = outputs.map(self.card.fetch)
+        return _InFlight(fetched, self.card.mark())

@@ -1,0 +1,67 @@
+"""Serving with nothing downloaded: a tokenizer for any model, and a worker with no network."""
+
+import time
+from typing import NamedTuple
+
+import tokenizers
+
+from decode_worker.scheduler import DecodeScheduler
+from relay_protocol.messages import Endpoint, Failed, Hello, Prefilled, Serve
+from worker_runtime.core import WorkerCore
+from worker_runtime.state import WorkerState
+from worker_runtime.step_loop import StepLoop
+
+
+def write_tokenizer(folder):
+    """One token a byte. A model's further tokens have no text."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {character: token for token, character in enumerate(alphabet)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+class Served(NamedTuple):
+    tokens: list[list[int]]  # by request
+    times: list[list[float]]  # of each token, in seconds since the requests were made
+    preemptions: int
+
+
+def serve(engine, settings, requests):
+    """Run requests of one choice each through a decode worker's scheduler and overlapped loop."""
+    blocks = len(engine.pool)
+    hello = Hello(
+        worker="decode-0",
+        incarnation="decode-0",
+        role="decode",
+        pid=0,
+        device=str(engine.pool.device),
+        blocks=blocks,
+        max_context=engine.max_context,
+        max_prefill_tokens=engine.limits.max_prefill_tokens,
+        format=engine.format,
+        endpoint=Endpoint("", b"", 0, blocks, None),
+    )
+    core = WorkerCore(WorkerState(hello, settings, engine.limits), DecodeScheduler)
+    loop = StepLoop(core, engine, overlap=True)
+    tokens, times = [[] for _ in requests], [[] for _ in requests]
+    running = set(range(len(requests)))
+
+    def hear(report):
+        now = time.perf_counter() - began
+        if failures := [event for event in report.events if isinstance(event, Failed)]:
+            raise RuntimeError(failures[0].error)
+        first = [t for event in report.events if isinstance(event, Prefilled) for t in event.first]
+        for token in first + report.tokens:
+            tokens[token.job].append(token.id)
+            times[token.job].append(now)
+            if token.finish:
+                running.remove(token.job)
+        if not running:
+            loop.close()
+
+    loop.tell([Serve(job, request) for job, request in enumerate(requests)])
+    began = time.perf_counter()
+    loop.run(hear, order=lambda _: None)
+    return Served(tokens, times, core.role.census().preemptions)

@@ -1,0 +1,181 @@
+"""Each Triton kernel against the plain torch reference."""
+
+import mmap
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from model_engine import gumbel as reference_gumbel
+from model_engine.batch import Batch
+from model_engine.gpu import gumbel, pointwise
+from model_engine.gpu.attention import attention
+from model_engine.gpu.gumbel import noise
+from model_engine.gumbel import Dice
+from model_engine.kernels import Kernels
+from model_engine.step import Step
+from relay_protocol.requests import Sampling
+from tests.model_engine.tiny import row
+
+REFERENCE = Kernels()
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@pytest.fixture(params=TOLERANCE, ids=str)
+def dtype(request, device):
+    if request.param == torch.bfloat16 and device.type == "cpu":
+        pytest.skip("needs a GPU: Triton's interpreter has no bfloat16 arithmetic")
+    return request.param
+
+
+def assert_close(actual, expected):
+    tolerance = TOLERANCE[actual.dtype]
+    torch.testing.assert_close(actual.cpu().float(), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def scattered(spans, block_size, first_block=0):
+    """Rows over shuffled blocks, and how many blocks they take."""
+    counts = [-(-stop // block_size) for _, stop in spans]
+    tables = (torch.randperm(sum(counts)) + first_block).split(counts)
+    rows = [row([0] * b, a, b, table.tolist()) for (a, b), table in zip(spans, tables, strict=True)]
+    return rows, sum(counts)
+
+
+def batch_of(rows, block_size, device="cpu", decodes=0):
+    return Batch.of(Step(rows, len(rows) - decodes), block_size, torch.empty(0, device=device))
+
+
+def fill(kv, rows):
+    """Random KV for the rows' tokens. The rest of their last blocks is left as it is."""
+    whole = batch_of([row(r.tokens, blocks=r.blocks) for r in rows], kv.shape[3], kv.device)
+    at = whole.slots // kv.shape[3], slice(None), slice(None), whole.slots % kv.shape[3]
+    kv[at] = torch.randn_like(kv[at])
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "dim", "block_size"),
+    [(2, 4, 128, 16), (1, 7, 80, 5), (3, 1, 64, 1), (1, 3, 256, 128), (1, 20, 8, 32)],
+)
+def test_attention_of_a_mixed_batch(device, dtype, kv_heads, group, dim, block_size):
+    extends = [(0, 1), (0, 67), (130, 131), (63, 65), (128, 150)]
+    decodes = [(0, 1), (300, 301), (63, 64), (64, 65)]
+    rows, blocks = scattered(extends + decodes, block_size, first_block=1)
+    kv = torch.full((blocks + 1, kv_heads, 2, 2, block_size, dim), torch.nan, dtype=dtype)
+    fill(kv[:, :, 1], rows)
+    q = 2 * torch.randn(sum(r.stop - r.start for r in rows), kv_heads * group, dim).to(dtype)
+    batch = batch_of(rows, block_size, device, len(decodes))
+    actual = attention(q.to(device), kv.to(device)[:, :, 1], batch, 16, processors=1)
+    expected = REFERENCE.attention(q.float(), kv[:, :, 1].float(), batch_of(rows, block_size))
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("processors", [1, 20])
+def test_a_long_decode_in_few_pieces_or_many(device, processors):
+    rows, blocks = scattered([(2500, 2501), (2, 3)], 16)
+    kv = torch.full((blocks, 1, 2, 16, 32), torch.nan)
+    fill(kv, rows)
+    q = 4 * torch.randn(2, 2, 32)
+    actual = attention(q.to(device), kv.to(device), batch_of(rows, 16, device, 2), 2, processors)
+    assert_close(actual, REFERENCE.attention(q, kv, batch_of(rows, 16)))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(8, 2, 128, 0), (9, 3, 80, 1)])
+def test_rope_store(device, dtype, heads, kv_heads, dim, normed):
+    rows, blocks = scattered([(3, 12), (40, 41)], 5)
+    qkv = torch.randn(10, heads + 2 * kv_heads, dim).to(dtype)
+    rope, gains = torch.rand(41, dim), torch.rand(2, dim).to(dtype) + 0.5
+    expected_pool = torch.randn(blocks, kv_heads, 2, 2, 5, dim).to(dtype).float()
+    pool = expected_pool.to(device, dtype, copy=True)
+
+    q, k, v = qkv.float().split([heads, kv_heads, kv_heads], dim=1)
+    if normed:
+        q, k = REFERENCE.norm(q, gains[0], 0.1), REFERENCE.norm(k, gains[1], 0.1)
+    expected = REFERENCE.rope_store(q, k, v, rope, expected_pool[:, :, 1], batch_of(rows, 5))
+    actual = pointwise.rope_store(
+        qkv.flatten(1).to(device),
+        tuple(gains.to(device)) if normed else (None, None),
+        0.1,
+        rope.to(device),
+        pool[:, :, 1],
+        batch_of(rows, 5, device),
+    )
+    assert_close(actual, expected)
+    assert_close(pool, expected_pool)
+
+
+def test_a_pool_of_more_than_2_to_the_32_elements(device):
+    shape, dim = (2**16 + 8, 2, 32, 2, 16, 32), 32
+    if device.type == "cpu":  # only the pages that are touched take memory
+        pages = mmap.mmap(-1, 2 * torch.Size(shape).numel())
+        pool = torch.frombuffer(pages, dtype=torch.float16).view(shape)
+    else:
+        pool = torch.empty(shape, dtype=torch.float16, device=device)
+    near = [row([0] * 20, 0, 19, [0, 1]), row([0] * 20, 19, 20, [0, 1])]
+    far = [row([0] * 20, r.start, r.stop, [2**15 + 3, 2**16 + 7]) for r in near]
+    qkv, rope = torch.randn(20, 8, dim).half(), torch.rand(20, dim)
+
+    small, batch = torch.zeros(2, 2, 2, 16, dim), batch_of(near, 16)
+    q = REFERENCE.rope_store(*qkv.float().split([4, 2, 2], dim=1), rope, small, batch)
+    expected = REFERENCE.attention(q, small, batch)
+    kv, batch = pool[:, :, 31], batch_of(far, 16, device, decodes=1)
+    q = pointwise.rope_store(qkv.flatten(1).to(device), (None, None), 0, rope.to(device), kv, batch)
+    assert_close(kv[2**15 + 3], small[0])
+    assert_close(kv[2**16 + 7, :, :, :4], small[1, :, :, :4])
+    assert_close(attention(q, kv, batch, 2, processors=1), expected)
+
+
+@pytest.mark.parametrize("width", [96, 4096, 5000])
+def test_norms_and_gate(device, dtype, width):
+    host = [torch.randn(size).to(dtype) for size in [(3, width), (3, width), width]]
+    x, residual, weight = (tensor.to(device) for tensor in host)
+    wide = [tensor.float() for tensor in host]
+    fused = pointwise.add_norm(x, residual, weight, 0.1)
+    for actual, expected in zip(fused, REFERENCE.add_norm(*wide, 0.1), strict=True):
+        assert_close(actual, expected)
+    assert_close(pointwise.add_norm(x, None, weight, 0.1)[0], REFERENCE.norm(*wide[::2], 0.1))
+    assert_close(pointwise.gated(x * 8), REFERENCE.gated(wide[0] * 8))
+
+
+@triton.jit
+def _write_noise(out, keys, SIZE: tl.constexpr):
+    tokens = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+    tl.store(out + tokens, noise(keys, tokens))
+
+
+def test_gumbel_noise_is_the_references(device):
+    keys = Dice.of([(Sampling(max_tokens=1, seed=2**63 + 5), 1, 9)], 1, device).keys
+    actual = torch.empty(2**18, device=device)
+    _write_noise[(2**6,)](actual, keys, 2**12)
+    expected = reference_gumbel.noise(keys.cpu(), 2**18)[0]
+    torch.testing.assert_close(actual.cpu(), expected, atol=2e-6, rtol=2e-7)
+
+
+def test_gumbel_max_draws_what_the_reference_draws(device):
+    filters = [
+        {"temperature": 0, "top_k": 5},
+        {"temperature": 1e-40},
+        {"temperature": 1},
+        {"temperature": 2, "top_k": 3},
+        {"temperature": 2, "top_p": 0.3},
+        {"temperature": 2, "top_p": 0},
+        {"temperature": 2, "top_k": 40, "top_p": 0.2},
+        {"temperature": 2, "min_p": 0.4},
+    ]
+    draws = [(Sampling(max_tokens=1, seed=s, **f), 0, 7) for f in filters for s in range(3)]
+    logits = 2 * torch.randn(len(draws), 9000, generator=torch.Generator().manual_seed(0))
+    logits[::3] = logits[::3].round()  # ties
+    logits[:, 100:200] = -torch.inf
+    expected = reference_gumbel.gumbel_max(logits, Dice.of(draws, 9000, torch.device("cpu")))
+    actual = gumbel.gumbel_max(logits.to(device), Dice.of(draws, 9000, device))
+    assert actual.tolist() == expected.tolist()
+
+
+def test_nan_logits_still_draw_a_real_token(device):
+    dice = Dice.of([(Sampling(max_tokens=1, temperature=1, top_p=0.5), 0, 0)], 50, device)
+    assert 0 <= gumbel.gumbel_max(torch.full((1, 50), torch.nan, device=device), dice).item() < 50
