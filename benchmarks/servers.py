@@ -16,6 +16,7 @@ import psutil
 
 HOST = "127.0.0.1"
 _START_SECONDS, _STOP_SECONDS = 180, 15
+_PORTS = iter(range(21000, 32768))
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -71,8 +72,11 @@ def serving(
 
 
 def free_port() -> int:
-    with socket.create_server((HOST, 0)) as listener:
-        return int(listener.getsockname()[1])
+    """One below the range that the kernel hands out, where Ray's own listeners could take it."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server((HOST, port)):
+            return port
+    raise RuntimeError("no port is free")
 
 
 def _is_healthy(url: str) -> bool:
