@@ -44,16 +44,16 @@ def test_a_result_waits_for_its_own_step_and_no_later_one(cuda, load):
     engine, tokens = load(), random_tokens(9)
     chunk, decode = Step([row(tokens, 0, 8, [1, 2], choices=())], 1), row(tokens, 8, 9, [1, 2, 3])
 
-    def launch_both(delay):
+    def launch_both():
         held_up = torch.cuda.Event()
-        torch.cuda._sleep(delay)
+        torch.cuda._sleep(HALF_A_SECOND)
         held_up.record()
         first = engine.launch(chunk)
-        torch.cuda._sleep(delay)
+        torch.cuda._sleep(HALF_A_SECOND)
         return held_up, first, engine.launch(Step([decode], 0))
 
-    expected = launch_both(1)[2].result()  # CUDA may wait when it first loads a kernel
-    held_up, first, second = launch_both(HALF_A_SECOND)
+    expected = launch_both()[2].result()  # CUDA may wait when it first loads a kernel or pins
+    held_up, first, second = launch_both()
     assert not held_up.query()
     first.result()  # it drew nothing, so only its event can make it wait
     assert held_up.query() and not torch.cuda.current_stream().query()

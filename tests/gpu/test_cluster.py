@@ -18,7 +18,7 @@ from kvrelay.deployment import deploy  # noqa: E402
 LENGTHS = [1, 15, 16, 17, 64, 150, 300]  # around a block, then one chunk and several
 PROMPTS = [random_tokens(length, seed=length, vocab=512) for length in LENGTHS]
 PINS = {"local": {}, "remote": {"prefill_worker": "prefill-0"}}
-BFLOAT16_TOLERANCE = 0.25  # of a logprob
+BFLOAT16_TOLERANCE = 0.5  # of a logprob: rounding moves these by 0.2, and one wrong block by 2
 
 
 class Rig:

@@ -6,7 +6,7 @@ from model_engine.step import Step
 from model_engine.weights import Weights
 from tests.model_engine.tiny import GREEDY, plan_of, random_tokens, row
 
-SMALL = {"block_size": 4, "kv_blocks": 48, "max_batch_size": 6, "max_prefill_tokens": 48}
+SMALL = {"block_size": 4, "kv_blocks": 48, "max_batch_size": 6, "max_prefill_tokens": 16}
 
 HOT = replace(GREEDY, temperature=2.0, seed=1, logprobs=2)
 SAMPLINGS = [

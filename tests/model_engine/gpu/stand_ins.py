@@ -70,7 +70,7 @@ def compiling(capability):
 class HostCard:
     """A `Card` on the CPU. As on a GPU, what is fetched is garbage until its mark is waited for."""
 
-    capability, capacity, processors = (9, 0), 80 * GIB, 2
+    capability, capacity, processors = (9, 0), 80 * GIB, 1
 
     def __init__(self, free=80 * GIB, peak=0):
         self._memory = Memory(free, held=peak, peak=peak)

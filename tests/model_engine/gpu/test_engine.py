@@ -38,7 +38,10 @@ def test_overlapped_steps_match_the_reference(tmp_path, device, card, caplog):
 
 
 def test_under_the_decode_scheduler_with_too_few_blocks(llama, device, card):
-    folder, options = llama[0], SMALL | {"kv_blocks": 6, "max_batch_size": 3}
+    folder, options = (
+        llama[0],
+        SMALL | {"kv_blocks": 6, "max_batch_size": 3, "max_prefill_tokens": 8},
+    )
     requests = [
         Request(str(seed), random_tokens(5, seed), replace(sampling, max_tokens=9))
         for seed, sampling in enumerate(SAMPLINGS[1:4])
