@@ -75,25 +75,49 @@ INLINE void visit(Queries *q, int first, int count, int dim, int width, const el
     }
 }
 
+// Fills half `v` of a panel with the piece's queries from `first`. Spare lanes repeat the last.
+INLINE void load_queries(const Attention *a, const Piece *p, int dim, int first, Queries *q, int v) {
+    int group = group_size(a->model), vectors = ceil_div(dim, LANES * PACK);
+    _Alignas(CACHE_LINE) floats rows[LANES][vectors];
+    for (int lane = 0; lane < LANES; lane++) {
+        int i = min(first + lane, p->tokens * group - 1);
+        store_all((element *)rows[lane], query_of(a, p, i), dim);
+        q->position[v][lane] = q->last = a->step->positions[p->token] + i / group;
+    }
+    for (int k = 0; k < vectors; k++) {
+        floats square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = rows[i][k];
+        transpose(square);
+        UNROLL for (int i = 0; i < LANES; i++) q->query[k * LANES + i][v] = (words)square[i];
+    }
+}
+
+INLINE void store_results(const Attention *a, const Piece *p, int dim, int first, const Queries *q,
+                          int v) {
+    int vectors = ceil_div(dim, LANES);
+    _Alignas(CACHE_LINE) floats rows[LANES][vectors];
+    floats scale = 1 / q->total[v];
+    for (int k = 0; k < vectors; k++) {
+        floats square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = q->sum[k * LANES + i][v] * scale;
+        transpose(square);
+        UNROLL for (int i = 0; i < LANES; i++) rows[i][k] = square[i];
+    }
+    for (int lane = 0; lane < min(LANES, p->tokens * group_size(a->model) - first); lane++)
+        store_all(result_of(a, p, first + lane), (const float *)rows[lane], dim);
+}
+
 INLINE void attend_chunk(const Attention *a, const Piece *p, int dim) {
-    int group = group_size(a->model), width = round_up(dim, LANES);
-    int count = p->tokens * group, panels = ceil_div(count, PANEL);
-    int start = a->step->positions[p->token];
+    int width = round_up(dim, LANES), panels = ceil_div(p->tokens * group_size(a->model), PANEL);
     Queries queries[panels];
-    _Alignas(CACHE_LINE) words packed[panels][width / PACK][2];
+    _Alignas(CACHE_LINE) words packed[panels][round_up(dim / PACK, LANES)][2];
     _Alignas(CACHE_LINE) floats sums[panels][width][2];
     memset(sums, 0, sizeof sums);
     for (int n = 0; n < panels; n++) {
         Queries *q = &queries[n];
-        *q = (Queries){.peak = {splat(-INFINITY), splat(-INFINITY)}, .query = packed[n],
-                       .sum = sums[n], .first = start + n * PANEL / group};
-        for (int lane = 0; lane < PANEL; lane++) {
-            int i = min(n * PANEL + lane, count - 1);  // spare lanes repeat the last query
-            word query[width / PACK];
-            store_all((element *)query, query_of(a, p, i), dim);
-            for (int k = 0; k < dim / PACK; k++) ((word *)q->query[k])[lane] = query[k];
-            ((int32_t *)q->position)[lane] = q->last = start + i / group;
-        }
+        *q = (Queries){.peak = {splat(-INFINITY), splat(-INFINITY)}, .query = packed[n], .sum = sums[n]};
+        for (int v = 0; v < 2; v++) load_queries(a, p, dim, n * PANEL + v * LANES, q, v);
+        q->first = q->position[0][0];
     }
 
     _Alignas(CACHE_LINE) element keys[STRETCH * width];
@@ -110,15 +134,6 @@ INLINE void attend_chunk(const Attention *a, const Piece *p, int dim) {
         }
     }
 
-    for (int n = 0; n < panels; n++) {
-        for (int v = 0; v < 2; v++) {
-            floats scale = 1 / queries[n].total[v];
-            for (int d = 0; d < width; d++) sums[n][d][v] *= scale;
-        }
-        for (int lane = 0; lane < min(PANEL, count - n * PANEL); lane++) {
-            float result[width];
-            for (int d = 0; d < width; d++) result[d] = ((float *)sums[n][d])[lane];
-            store_all(result_of(a, p, n * PANEL + lane), result, dim);
-        }
-    }
+    for (int n = 0; n < panels; n++)
+        for (int v = 0; v < 2; v++) store_results(a, p, dim, n * PANEL + v * LANES, &queries[n], v);
 }

@@ -4,7 +4,7 @@
 
 #include "attention.h"
 
-enum { SPAN = 256, LOOKAHEAD = 32 };  // keys a piece, and how many of them prefetching leads by
+enum { SPAN = 256, LOOKAHEAD = 64 };  // keys a piece, and how many of them prefetching leads by
 enum { MOST_QUERIES = 4 };            // whose sums fit in registers together
 
 INLINE bool suits_decode(int dim) { return dim % (LANES * PACK) == 0; }
@@ -61,6 +61,7 @@ INLINE void add_values(int count, int vectors, floats sums[][vectors][PACK],
 INLINE void attend_heads(const Attention *a, const Piece *p, int dim, int first, int count,
                          const element *const *rows) {
     int vectors = dim / (LANES * PACK), keys = p->key_end - p->key, runs = ceil_div(keys, LANES);
+    if (runs < 1) __builtin_unreachable();  // a piece has keys
     float *partial = p->partial + first * (dim + 2);
     _Alignas(CACHE_LINE) words queries[MOST_QUERIES][vectors];
     _Alignas(CACHE_LINE) floats scores[SPAN / LANES][MOST_QUERIES];

@@ -4,6 +4,7 @@
 #include "model.h"
 
 enum { BLOCK_BYTES = 400 << 10 };  // of activations: they stay in L2 while the weights stream by
+enum { NEAR_STEPS = 8 };           // a panel outgrows L1, so it is fetched from L2 this far ahead
 
 typedef enum {
     WRITE,  // float32
@@ -36,6 +37,8 @@ INLINE void product_tile(const Product *p, int rows, int row, int panel, uintptr
 
     for (size_t k = 0; k < depth; k++, ahead += pace) {
         __builtin_prefetch((const void *)ahead, 0, 2);
+        if (rows == TILE_ROWS)
+            UNROLL for (int v = 0; v < 2; v++) __builtin_prefetch(b + 2 * (k + NEAR_STEPS) + v);
         tile_step(sum, rows, a + k, depth, b + 2 * k);
     }
 

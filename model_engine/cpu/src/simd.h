@@ -79,6 +79,16 @@ INLINE floats alternate(floats a, floats b, int odd) {
 #endif
 }
 
+// Each round rotates the bits of (vector, lane) by one place, until the two have swapped.
+INLINE void transpose(floats x[LANES]) {
+    UNROLL for (int n = LANES; n > 1; n /= 2) {
+        floats y[LANES];
+        UNROLL for (int i = 0; i < LANES; i++)
+            y[i] = alternate(x[2 * i % LANES], x[2 * i % LANES + 1], i >= LANES / 2);
+        UNROLL for (int i = 0; i < LANES; i++) x[i] = y[i];
+    }
+}
+
 INLINE floats add_pairs(floats a, floats b) { return alternate(a, b, 0) + alternate(a, b, 1); }
 
 INLINE float sum_of(floats x) {

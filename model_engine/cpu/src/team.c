@@ -4,15 +4,18 @@
 #include "team.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <time.h>
 
 #include "simd.h"
 
-enum { SPIN_NANOSECONDS = 60000 };  // covers the gaps inside a step, and not those between steps
+// Spinning covers the gaps inside a step, and yielding those between steps: a core that has gone
+// idle is slow to wake, above all in a virtual machine.
+enum { SPIN_NANOSECONDS = 60000, YIELD_NANOSECONDS = 2000000 };
 
-// A number that threads wait on: first spinning, then asleep.
+// A number that threads wait on: spinning, then yielding, then asleep.
 typedef struct {
     _Alignas(CACHE_LINE) atomic_uint value;
     atomic_int sleepers;
@@ -44,8 +47,9 @@ static int64_t nanoseconds(void) {
 }
 
 static void await_change(Signal *signal, unsigned seen) {
-    for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; nanoseconds() < end;) {
+    for (int64_t began = nanoseconds(), waited; (waited = nanoseconds() - began) < YIELD_NANOSECONDS;) {
         if (signal->value != seen) return;
+        if (waited > SPIN_NANOSECONDS) sched_yield();
 #if defined(__x86_64__)
         __builtin_ia32_pause();
 #endif
