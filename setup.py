@@ -4,6 +4,7 @@ import platform
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("model_engine/cpu/src")
 FLAGS = ["-O3", "-g0", "-std=gnu11", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing"]
@@ -13,8 +14,18 @@ if platform.machine() == "x86_64":
     TARGETS["avx2"] = ["-mavx2", "-mfma"]
     TARGETS["avx512"] = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "bf16")] + ["-mfma"]
 
+
+class OneAtATime(build_ext):
+    """The builds share their object files' names, so side by side they would mix them up."""
+
+    def build_extensions(self) -> None:
+        self.parallel = None
+        super().build_extensions()
+
+
 if __name__ == "__main__":
     setup(
+        cmdclass={"build_ext": OneAtATime},
         ext_modules=[
             Extension(
                 f"model_engine.cpu._{name}",
@@ -27,5 +38,5 @@ if __name__ == "__main__":
                 optional=True,  # without a compiler the package still installs, and torch serves
             )
             for name, flags in TARGETS.items()
-        ]
+        ],
     )
