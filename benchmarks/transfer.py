@@ -30,7 +30,7 @@ from kvrelay import Cluster
 from model_engine.checkpoint import locate
 from model_engine.config import ModelConfig
 from model_engine.cpu.packing import huge_pages
-from relay_protocol.messages import Endpoint, Hello, KvFormat, Manifest
+from relay_protocol.messages import Endpoint, Failed, Hello, KvFormat, Manifest
 from relay_protocol.views import Role
 
 TRANSPORTS = {"cma": "all", "tcp": "tcp"}  # as UCX_TLS
@@ -70,8 +70,9 @@ class End:
         self._thread.join()
 
     def hear(self, kind: type[PlaneNews]) -> None:
-        if not isinstance(news := self._news.get(timeout=PATIENCE), kind):
-            raise RuntimeError(f"expected {kind.__name__}, not {news}")
+        while not isinstance(news := self._news.get(timeout=PATIENCE), kind):
+            if isinstance(news, Failed):
+                raise RuntimeError(news.error)
 
     def checksums(self, blocks: list[int]) -> list[int]:
         return [int(self.pool[block].view(torch.int64).sum()) for block in blocks]
