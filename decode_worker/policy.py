@@ -51,7 +51,7 @@ class Slai:
     def slice(self, most: int, gap: float, decodes: Work, start: int) -> int:
         if gap >= self._deadline * (1 if self._always_mixed else _HEADROOM):
             return 0
-        predict = self._fit.solve().predict
+        predict = self._fit.model.predict
         fits = bisect_right(
             range(1, most + 1),
             self._deadline - gap,

@@ -35,8 +35,6 @@ class DecodeScheduler:
             case Prefilled(job, _, first):
                 for stream in self._roster.of_job(job):
                     stream.first = first
-            case Cancel(job, None):
-                self.drop(job)
             case Cancel(job, choice):
                 for stream in self._roster.of_job(job):
                     stream.choices = tuple(kept for kept in stream.choices if kept != choice)

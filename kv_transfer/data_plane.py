@@ -6,11 +6,10 @@ import time
 from collections.abc import Callable
 
 from kv_transfer.agent import Agent, WriteError
-from kv_transfer.batch_rows import Staged
 from kv_transfer.sender import Sender
-from kv_transfer.writes import Listen, PlaneNews, PlaneOrder, Send, Write, Wrote
+from kv_transfer.writes import Listen, PlaneNews, PlaneOrder, Write, Wrote
 from relay_protocol.logs import fields
-from relay_protocol.messages import Hello, PeerLost, Stop
+from relay_protocol.messages import Hello, PeerLost
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +26,7 @@ class DataPlane:
         self._tell = tell
         self._orders: queue.SimpleQueue[PlaneOrder | None] = queue.SimpleQueue()
         self._pending: dict[int, Write] = {}  # by handle
+        self._agents: dict[str, str] = {}  # of peers, by incarnation
         self._leaving: set[str] = set()  # agents to drop once no write to them is pending
         self._expecting = False
         self._timed_from = 0.0
@@ -54,23 +54,18 @@ class DataPlane:
 
     def _carry_out(self, order: PlaneOrder) -> None:
         match order:
-            case Staged():
-                for write in self._sender.feed(order.take()):
-                    self._post(write)
-            case Send():
-                self._sender.open(order)
-            case Stop():
-                self._sender.stop(order)
             case Listen():
                 self._expecting = order.expecting
+                return
             case Hello():
-                self._meet(order)
-            case PeerLost():
-                if peer := self._sender.forget(order.incarnation):
-                    self._leaving.add(peer.endpoint.agent)
+                self._connect(order)
+            case PeerLost(incarnation) if incarnation in self._agents:
+                self._leaving.add(self._agents.pop(incarnation))
+        for write in self._sender.obey(order):
+            self._post(write)
 
-    def _meet(self, peer: Hello) -> None:
-        self._sender.meet(peer)
+    def _connect(self, peer: Hello) -> None:
+        self._agents[peer.incarnation] = peer.endpoint.agent
         try:
             self.agent.connect(peer.endpoint)
         except WriteError as error:

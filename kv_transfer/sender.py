@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from kv_cache.hashes import blocks_for
 from kv_cache.table import FULL_ATTENTION
-from kv_transfer.batch_rows import BatchRows
+from kv_transfer.batch_rows import BatchRows, Staged
 from kv_transfer.writes import Landed, PlaneNews, Released, Send, Write
-from relay_protocol.messages import Failed, Hello, Manifest, Stop, Stopped
+from relay_protocol.messages import Failed, Hello, Manifest, PeerLost, Stop, Stopped
 
 
 @dataclass(slots=True)
@@ -33,12 +33,27 @@ class Sender:
         self._unprovable: dict[int, str] = {}  # job -> receiver
         self._news: list[PlaneNews] = []
 
+    def obey(self, order: Hello | PeerLost | Send | Staged | Stop) -> list[Write]:
+        """The writes to post for an order."""
+        match order:
+            case Staged():
+                return self.feed(order.take())
+            case Send():
+                self.open(order)
+            case Stop():
+                self.stop(order)
+            case Hello():
+                self.meet(order)
+            case PeerLost():
+                self.forget(order.incarnation)
+        return []
+
     def meet(self, peer: Hello) -> None:
         self._peers[peer.incarnation] = peer
 
-    def forget(self, incarnation: str) -> Hello | None:
+    def forget(self, incarnation: str) -> None:
         self._unprovable = {job: to for job, to in self._unprovable.items() if to != incarnation}
-        return self._peers.pop(incarnation, None)
+        self._peers.pop(incarnation, None)
 
     def open(self, send: Send) -> None:
         manifest = send.manifest

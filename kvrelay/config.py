@@ -18,8 +18,6 @@ MAX_CONFIG_BYTES = 2**16
 
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 _NOT_BUILT = {
-    "disagg": "auto",
-    "routing": "auto",
     "prefill_tp": "tensor parallelism",
     "decode_tp": "tensor parallelism",
     "speculative": "speculative decoding",

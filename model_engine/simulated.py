@@ -11,10 +11,8 @@ from model_engine.step import Step, StepResult
 from relay_protocol.messages import KvFormat
 from relay_protocol.requests import Logprobs
 from relay_protocol.settings import Settings, StepLimits
-from relay_protocol.step_time import StepTime, Work
+from relay_protocol.step_time import TYPICAL_ON_GPU, Work
 
-# An 8B model in bfloat16, worked out from an H100's bandwidth and peak. Not measured.
-_STEP_TIME = StepTime(base=5.3e-3, per_token=2.7e-5, per_context=4.4e-8, per_pair=1e-9)
 _POOL_TOKENS = 2**20
 
 
@@ -63,7 +61,7 @@ class SimulatedEngine:
         work = Work(len(decodes), sum(row.start for row in decodes))
         for row in step.rows[: step.num_extends]:
             work = work.with_chunk(row.start, row.stop - row.start)
-        return self._time_scale * _STEP_TIME.predict(work)
+        return self._time_scale * TYPICAL_ON_GPU.predict(work)
 
 
 def _certain(token: int, alternatives: int | None) -> Logprobs:

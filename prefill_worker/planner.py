@@ -4,7 +4,7 @@ from kv_cache.table import FULL_ATTENTION
 from kv_transfer.batch_rows import BatchRows, Staged
 from kv_transfer.writes import Released, Send
 from model_engine.step import Row, StepResult
-from relay_protocol.messages import Prefill, Prefilled, Stop
+from relay_protocol.messages import Prefill, Prefilled
 from relay_protocol.requests import Token
 from worker_runtime.core import Census
 from worker_runtime.plan import Plan
@@ -39,9 +39,6 @@ class PrefillPlanner:
         match message:
             case Prefill():
                 self._waiting[message.manifest.job] = Prompt(message, self._state)
-            case Stop():
-                self.drop(message.job)
-                self._state.plane_orders.append(message)
             case Released():
                 self.drop(message.job)
                 prompt = self._admitted.pop(message.job)

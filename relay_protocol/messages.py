@@ -7,6 +7,8 @@ again, so whatever arrives late for an old attempt matches nothing.
 from msgspec import Struct, structs
 
 from relay_protocol.requests import Logprobs, Request, Token
+from relay_protocol.settings import StepLimits
+from relay_protocol.step_time import Timing
 from relay_protocol.views import Load, Role
 
 
@@ -51,7 +53,7 @@ class Hello(Message, frozen=True):
     device: str
     blocks: int
     max_context: int
-    max_prefill_tokens: int
+    limits: StepLimits
     format: KvFormat
     endpoint: Endpoint
 
@@ -60,7 +62,7 @@ class Hello(Message, frozen=True):
 
 
 class Manifest(Message, frozen=True):
-    """Decode has reserved `blocks` for the part of the prompt after its first `prefix` tokens."""
+    """The receiver has reserved `blocks` for what follows the first `prefix` tokens."""
 
     job: int
     incarnation: str
@@ -89,7 +91,7 @@ class Stopped(Message, frozen=True):
 
 
 class Promoted(Message, frozen=True):
-    """Decode has every block and the first tokens: the job no longer needs its sender."""
+    """The receiver has every block, and any first tokens: the job no longer needs its sender."""
 
     job: int
 
@@ -143,6 +145,7 @@ class Report(Message, frozen=True):
     tokens: list[Token]
     kv_events: list[KvEvent]
     kv_sequence: int  # the number of the first of them
+    timing: Timing | None = None  # when it has changed
 
 
 # From the router to a worker.
@@ -169,15 +172,30 @@ class Prefill(Message, frozen=True):
     manifest: Manifest
 
 
+class Fetch(Message, frozen=True):
+    """Reserve blocks for a prefix that `sender` has cached, and answer with a manifest."""
+
+    job: int
+    hashes: list[int]
+    sender: str
+
+
+class Share(Message, frozen=True):
+    """Write a cached prefix to the worker that is fetching it."""
+
+    hashes: list[int]
+    manifest: Manifest
+
+
 class Cancel(Message, frozen=True):
-    """To decode: drop one choice, or the whole job."""
+    """To a receiver or to decode: drop one choice, or the whole job."""
 
     job: int
     choice: int | None = None
 
 
 class Stop(Message, frozen=True):
-    """To prefill: drop the job, and say `Stopped` once no write of it can land."""
+    """To a sender: drop the job, and say `Stopped` once no write of it can land."""
 
     job: int
     receiver: str
@@ -198,6 +216,8 @@ Command = (
     | Receive
     | Prefill
     | Prefilled
+    | Fetch
+    | Share
     | Cancel
     | Stop
     | Stopped

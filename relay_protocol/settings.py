@@ -13,7 +13,7 @@ Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Threshold = Annotated[float, Meta(ge=0, le=1e9)]
-Disagg = Literal["isl-bounding", "prefill-load", "isl-or-load", "always", "never"]
+Disagg = Literal["auto", "isl-bounding", "prefill-load", "isl-or-load", "always", "never"]
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -52,8 +52,13 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = None
 
     # Routing
-    disagg: Annotated[Disagg, _doc("when decode prefills a prompt itself")] = "isl-bounding"
-    routing: Annotated[Literal["kv", "round-robin"], _doc("how a worker is chosen")] = "kv"
+    disagg: Annotated[Disagg, _doc("when decode prefills a prompt itself")] = "auto"
+    routing: Annotated[Literal["auto", "kv", "round-robin"], _doc("how a worker is chosen")] = (
+        "auto"
+    )
+    ttft_target: Annotated[
+        Positive | None, _doc("wanted first-token time in ms; by default 5 times a prompt's own")
+    ] = None
     bypass_tokens: Annotated[
         Count, _doc("isl-bounding: bypass when fewer tokens than this are uncached...")
     ] = 2048

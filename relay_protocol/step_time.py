@@ -1,24 +1,31 @@
-"""How long a step takes, as a linear model that a worker fits while it runs."""
+"""How long steps and KV writes take, as linear models that a worker fits while it runs."""
 
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
-_MEMORY = 0.98  # the weight that an observation keeps at each later one of its kind
+SLOWDOWN = 5  # a prompt's first-token target, unless one is set, over its time on an idle worker
+
+_MEMORY = 0.99  # the weight that an observation keeps at each later one of its kind
+_PRIOR_WEIGHT = 0.01  # in observations
+_REFIT_STEPS = 64
+_SURPRISE = 1.25  # a step this many times off its prediction is fitted at once
 
 
 class Work(NamedTuple):
     """What a step's time depends on."""
 
-    tokens: int = 0  # computed: the matrix products
+    rows: int = 0  # that decode
     context: int = 0  # tokens whose KV is read
-    pairs: int = 0  # query-key pairs in extend rows: attention's arithmetic
+    tokens: int = 0  # in chunks: the matrix products
+    pairs: int = 0  # of query and key in chunks: attention's arithmetic
 
     def with_chunk(self, start: int, length: int) -> "Work":
         return Work(
-            self.tokens + length,
+            self.rows,
             self.context + start + length,
+            self.tokens + length,
             self.pairs + length * (start + length // 2),
         )
 
@@ -26,47 +33,104 @@ class Work(NamedTuple):
 class StepTime(Struct, frozen=True):
     """Seconds for a step, and for each unit of its work."""
 
-    base: float = 0.0
-    per_token: float = 0.0
-    per_context: float = 0.0
-    per_pair: float = 0.0
+    base: float
+    per_row: float
+    per_context: float
+    per_token: float
+    per_pair: float
 
     def predict(self, work: Work) -> float:
-        return (
-            self.base
-            + self.per_token * work.tokens
-            + self.per_context * work.context
-            + self.per_pair * work.pairs
-        )
+        rows, context, tokens, pairs = work
+        decoding = self.base + self.per_row * rows + self.per_context * context
+        return decoding + self.per_token * tokens + self.per_pair * pairs
+
+    def arithmetic(self, start: int, stop: int) -> float:
+        """What a prompt's tokens from `start` to `stop` add to the steps that they run in."""
+        return (stop - start) * (self.per_token + self.per_pair * (start + stop) / 2)
+
+    def prefill(self, start: int, stop: int, chunk: int) -> float:
+        """The time of those tokens in steps of their own."""
+        steps = -(-(stop - start) // chunk)
+        return self.arithmetic(start, stop) + steps * (self.base + self.per_context * stop)
+
+
+# What a worker assumes until it has run: after that only their proportions matter, and only where
+# its steps leave a term open. The first is worked out for an 8B model on an H100, and not measured.
+TYPICAL_ON_GPU = StepTime(6.7e-3, 2.9e-5, 5.8e-8, 2.7e-5, 1e-9)
+TYPICAL_ON_CPU = StepTime(1e-2, 3e-4, 1e-6, 6e-4, 3e-7)
+
+
+class Timing(Struct, frozen=True):
+    """What a worker has measured of itself."""
+
+    step: StepTime
+    link_bytes_per_second: float  # of its KV writes
+
+
+class LinkFit:
+    """Bytes over seconds of recent writes, so that large ones count for the most."""
+
+    def __init__(self) -> None:
+        self._bytes, self._seconds = 5e7, 0.01  # a guess, which a few real writes outweigh
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self._bytes / self._seconds
+
+    def observe(self, size: int, seconds: float) -> None:
+        self._bytes = _MEMORY * self._bytes + size
+        self._seconds = _MEMORY * self._seconds + seconds
 
 
 class StepTimeFit:
-    """Least squares over recent steps, with no negative term.
+    """Least squares on the relative error of recent steps, with no negative term.
 
-    Steps with and without prefill are forgotten separately, or a long run of decodes would wipe
-    out all that is known about chunks.
+    The error is relative to the longer of the predicted and the true time, so no stalled or
+    mistimed step can swamp the rest. Steps with and without prefill are forgotten separately, or
+    a run of decodes would wipe out what is known of chunks.
     """
 
-    def __init__(self) -> None:
-        self._moments = np.zeros((2, 5, 5))  # of (1, *work, seconds), for each kind of step
+    def __init__(self, prior: StepTime) -> None:
+        self.model = prior
+        self._prior = np.array(structs.astuple(prior))
+        self._moments = np.zeros((2, 6, 6))  # of the prior's five terms, and the true time
+        self._unfitted: tuple[list[tuple[float, ...]], ...] = ([], [])
+        self._until_refit = 1
 
-    def observe(self, work: Work, seconds: float) -> None:
-        sample = np.array((1.0, *work, seconds))
-        moments = self._moments[int(work.pairs > 0)]
-        moments *= _MEMORY
-        moments += sample[:, None] * sample
+    def observe(self, work: Work, seconds: float) -> bool:
+        """True if `model` has changed."""
+        if seconds <= 0:
+            return False
+        predicted = self.model.predict(work)
+        self._unfitted[work.tokens > 0].append((1.0, *work, seconds, max(predicted, seconds)))
+        self._until_refit -= 1
+        if self._until_refit > 0 and 1 / _SURPRISE < predicted / seconds < _SURPRISE:
+            return False
+        self._take_in()
+        self.model = StepTime(*(self._solve() * self._prior).tolist())
+        self._until_refit = int(min(self._moments[:, 5, 5].sum(), _REFIT_STEPS))
+        return True
 
-    def solve(self) -> StepTime:
+    def _take_in(self) -> None:
+        for moments, unfitted in zip(self._moments, self._unfitted, strict=True):
+            if unfitted:
+                table = np.array(unfitted)
+                samples = table[:, :6] / table[:, 6:]
+                samples[:, :5] *= self._prior
+                weights = _MEMORY ** np.arange(len(samples))[::-1]
+                moments *= _MEMORY ** len(samples)
+                moments += (samples.T * weights) @ samples
+                unfitted.clear()
+
+    def _solve(self) -> np.ndarray:
+        """Each term's multiple of its prior, drawn lightly towards the best common multiple."""
         moments = self._moments.sum(axis=0)
-        scale = np.sqrt(moments.diagonal()[:4])
-        terms = np.zeros(4)
-        kept = np.flatnonzero(scale)
-        while kept.size:
-            gram = moments[np.ix_(kept, kept)] / np.outer(scale[kept], scale[kept])
-            ridge = 1e-6 * np.eye(kept.size)  # steps that are all alike leave it singular
-            fitted = np.linalg.solve(gram + ridge, moments[kept, 4] / scale[kept])
-            if fitted.min() >= 0:
-                terms[kept] = fitted / scale[kept]
-                break
-            kept = np.delete(kept, fitted.argmin())
-        return StepTime(*terms.tolist())
+        common = moments[:5, 5].sum() / moments[:5, :5].sum()
+        gram = moments[:5, :5] * common**2 + _PRIOR_WEIGHT * np.eye(5)
+        wanted = moments[:5, 5] * common + _PRIOR_WEIGHT
+        while (fitted := np.linalg.solve(gram, wanted)).min() < 0:
+            term = fitted.argmin()
+            gram[term], gram[:, term], wanted[term] = 0, 0, 0
+            gram[term, term] = 1
+        multiples: np.ndarray = fitted * common
+        return multiples

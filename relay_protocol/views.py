@@ -5,6 +5,8 @@ from typing import Literal
 from msgspec import Struct, field
 
 from relay_protocol.requests import Path
+from relay_protocol.settings import StepLimits
+from relay_protocol.step_time import StepTime
 
 Role = Literal["prefill", "decode"]
 
@@ -30,6 +32,18 @@ class Load(Struct, frozen=True):
     send_seconds: float = 0.0  # with a write under way
 
 
+class Profile(Struct, frozen=True, kw_only=True):
+    """All that the simulator needs to stand in for a worker."""
+
+    device: str
+    step: StepTime
+    link_bytes_per_second: float
+    kv_bytes_per_token: int
+    kv_tokens: int  # that its pool holds
+    max_context: int
+    limits: StepLimits
+
+
 class WorkerView(Struct, frozen=True, kw_only=True):
     id: str
     role: Role
@@ -49,6 +63,7 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     preemptions: int
     sent_bytes: int
     send_seconds: float
+    profile: Profile | None  # once it has run a step
 
 
 class ClusterView(Struct, frozen=True, kw_only=True):
@@ -68,7 +83,7 @@ class Candidate(Struct, frozen=True, kw_only=True):
     overlap_blocks: int
     active_blocks: int  # with this request added
     capacity_blocks: int
-    cost: float  # in blocks; `kv` routing takes the lowest
+    cost: float  # the lowest wins: in ms under `auto` routing, and otherwise in blocks
 
 
 class Route(Struct, frozen=True, kw_only=True):
@@ -80,6 +95,10 @@ class Route(Struct, frozen=True, kw_only=True):
     prefill_worker: str | None
     decode_worker: str
     candidates: list[Candidate]
+    prefix_source: str | None = None
+    local_cost_ms: float | None = None
+    remote_cost_ms: float | None = None
+    predicted_ttft_ms: float | None = None
 
 
 class Reservation(Struct, frozen=True):

@@ -45,9 +45,9 @@ def _fields(message: Message) -> dict[str, Any]:
         value = getattr(message, field.name)
         if field.is_repeated:
             value = list(map(_fields, value) if field.message_type else value)
-        elif field.message_type:
-            value = _fields(value)
         elif field.has_presence and not message.HasField(field.name):
             value = None
+        elif field.message_type:
+            value = _fields(value)
         fields[field.name] = value
     return fields

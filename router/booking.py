@@ -1,19 +1,26 @@
 """A request's claim on a worker, from the moment it is routed."""
 
-from router.fleet import Fleet, Member, Prompt
+from router.fleet import Fleet, Prompt
+from router.member import Member
 
 
 class Booking:
     """Both ways of ending it may be repeated, in any order."""
 
-    def __init__(self, fleet: Fleet, member: Member, prompt: Prompt, tokens: int) -> None:
+    def __init__(
+        self, fleet: Fleet, member: Member, prompt: Prompt, tokens: int = 0, seconds: float = 0.0
+    ) -> None:
+        """The worker will compute `tokens` of the prompt, which is predicted to take `seconds`."""
         self.member = member
         self._fleet = fleet
         self._prompt = prompt
         self._tokens = tokens
         self.awaits_prompt = self._held = True
         member.requests += 1
+        member.context += prompt.length
         member.booked_tokens += tokens
+        if tokens:
+            member.backlog.add(self, seconds, fleet.now)
         member.private_blocks += prompt.blocks - len(prompt.hashes)
         fleet.active.add(member.number, prompt.hashes)
         # The prefix counts as cached until the worker can say so, so that a burst lands together.
@@ -23,6 +30,8 @@ class Booking:
         if self.awaits_prompt:
             self.awaits_prompt = False
             self.member.booked_tokens -= self._tokens
+            if self._tokens:
+                self.member.backlog.remove(self, self._fleet.now)
             self._fleet.cached.remove(self.member.number, self._prompt.hashes)
 
     def release(self) -> None:
@@ -30,5 +39,6 @@ class Booking:
         if self._held:
             self._held = False
             self.member.requests -= 1
+            self.member.context -= self._prompt.length
             self.member.private_blocks -= self._prompt.blocks - len(self._prompt.hashes)
             self._fleet.active.remove(self.member.number, self._prompt.hashes)

@@ -49,8 +49,8 @@ def forced(settings: Settings, has_prefill: bool, prefill_pinned: bool) -> Reaso
     return Reason.NOT_KV_ROUTED if settings.routing == "round-robin" else None
 
 
-def decide(settings: Settings, prompt: int, decode: Candidate, prefill_busy: Probe) -> Reason:
-    if not _wants_bypass(settings, prompt, decode.cached_tokens, prefill_busy):
+def decide(settings: Settings, wants_bypass: bool, decode: Candidate) -> Reason:
+    if not wants_bypass:
         return Reason.DECLINED
     if settings.decode_busy_threshold is None:
         return Reason.GATE_DISABLED
@@ -60,7 +60,8 @@ def decide(settings: Settings, prompt: int, decode: Candidate, prefill_busy: Pro
     return Reason.BUSY if busy else Reason.NOT_BUSY
 
 
-def _wants_bypass(settings: Settings, prompt: int, cached: int, prefill_busy: Probe) -> bool:
+def wants_bypass(settings: Settings, prompt: int, cached: int, prefill_busy: Probe) -> bool:
+    """By one of the policies that have thresholds."""
     new = prompt - min(cached, prompt)
     short = new < settings.bypass_tokens and new / max(prompt, 1) < settings.bypass_ratio
     match settings.disagg:

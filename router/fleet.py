@@ -1,6 +1,7 @@
 """The workers as the router knows them: what each has cached, and what is booked on it."""
 
 import itertools
+import math
 from dataclasses import dataclass, field
 
 from msgspec import structs
@@ -9,22 +10,10 @@ from kv_cache.hashes import blocks_for, chain_hashes, root_hash
 from relay_protocol.errors import NotFoundError, SettingsError
 from relay_protocol.messages import Cleared, Hello, KvBatch, Removed, Report, Stored
 from relay_protocol.requests import Request
+from relay_protocol.step_time import TYPICAL_ON_CPU, TYPICAL_ON_GPU, LinkFit, Timing
 from relay_protocol.views import Load, Role, WorkerView
 from router.index import PrefixIndex
-
-
-@dataclass(slots=True, eq=False)
-class Member:
-    hello: Hello
-    number: int  # its bit in the indexes
-    alive: bool = True
-    load: Load | None = None  # until its first report
-    stored: set[int] = field(default_factory=set)
-    kv_sequence: int = 0  # of the event expected next
-    in_step: bool = True  # False from a gap in its events until their snapshot
-    requests: int = 0
-    booked_tokens: int = 0
-    private_blocks: int = 0  # booked, and not shareable: prompts' partial blocks
+from router.member import Member
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +21,7 @@ class Prompt:
     length: int
     blocks: int
     hashes: list[int]  # of its whole blocks
+    scored: bool = field(compare=False)  # its logprobs are wanted, so all of it must be computed
 
 
 class Fleet:
@@ -46,6 +36,12 @@ class Fleet:
         self.max_context = 0
         self.block_size = 0
         self._revision = ""
+        self.now = 0.0  # of the latest event
+        # The latest that any worker has measured. It stands in for those that have not yet run.
+        self.timing = Timing(TYPICAL_ON_GPU, LinkFit().bytes_per_second)
+        self.output_tokens = 256.0  # a running mean over the choices that have ended
+        self._capacity = 0  # blocks in all pools
+        self._written = 0.0  # blocks routed to any pool that lacked them, in units of `_capacity`
 
     @property
     def ready(self) -> bool:
@@ -57,9 +53,13 @@ class Fleet:
                 raise SettingsError(f"a worker named {hello.worker} is already serving")
             if mismatch := hello.format.mismatch(other.hello.format):
                 raise SettingsError(f"it does not match {other.hello.worker}: {mismatch}")
-        member = Member(hello, next(self._numbers))
+        number = next(self._numbers)
+        member = Member(hello, number, 1 << number)
         self._by_name[hello.worker] = self.by_incarnation[hello.incarnation] = member
         self.live[hello.role].append(member)
+        self._capacity += hello.blocks
+        if member.number == 0 and hello.device == "cpu":
+            self.timing = structs.replace(self.timing, step=TYPICAL_ON_CPU)
         self.block_size, self._revision = hello.format.block_size, hello.format.model_revision
         self.max_context = min(m.hello.max_context for m in self.by_incarnation.values())
         return member
@@ -68,6 +68,7 @@ class Fleet:
         member.alive = False
         del self.by_incarnation[member.hello.incarnation]
         self.live[member.hello.role].remove(member)
+        self._capacity -= member.hello.blocks
         self._clear(member)
         return KvBatch(
             member.hello.worker, member.hello.incarnation, member.kv_sequence, [Cleared()]
@@ -84,14 +85,30 @@ class Fleet:
 
     def hash(self, request: Request) -> Prompt:
         tokens, size = request.prompt, self.block_size
+        scored = request.sampling.prompt_logprobs is not None
         hashes = chain_hashes(tokens, size, root_hash(self._revision, request.cache_salt))
-        return Prompt(len(tokens), blocks_for(len(tokens), size), hashes)
+        return Prompt(len(tokens), blocks_for(len(tokens), size), hashes, scored)
 
     def booked_blocks(self, member: Member) -> int:
         return self.active.size(member.number) + member.private_blocks
 
+    def churn(self, member: Member) -> float:
+        """How fast a worker's cache turns over: 0 for an unused one, and 1 for its fair share."""
+        return member.churn * math.exp(member.churn_at - self._written)
+
+    def count_writes(self, member: Member, blocks: int) -> None:
+        self._written += blocks / self._capacity
+        member.churn = self.churn(member) + blocks / member.hello.blocks
+        member.churn_at = self._written
+
+    def count_output(self, tokens: float) -> None:
+        self.output_tokens += (tokens - self.output_tokens) / 64
+
     def follow(self, member: Member, report: Report) -> bool:
-        """Apply a report's KV events. False if some were missed, and a snapshot is needed."""
+        """Take in a report. False if KV events were missed, and a snapshot is needed."""
+        member.load = report.load
+        if report.timing is not None:
+            member.timing = self.timing = report.timing
         gap = report.kv_sequence != member.kv_sequence
         member.kv_sequence = report.kv_sequence + len(report.kv_events)
         if report.kv_events and isinstance(report.kv_events[0], Cleared):
@@ -135,6 +152,7 @@ class Fleet:
             requests=member.requests,
             booked_tokens=member.booked_tokens,
             booked_blocks=self.booked_blocks(member),
+            profile=member.profile(),
             **structs.asdict(load),
         )
 

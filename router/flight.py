@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from relay_protocol.errors import KvRelayError
 from relay_protocol.requests import FinishReason, Logprobs, Receipt, Request, Token
 from relay_protocol.views import Route
 from router.fleet import Prompt
+from router.member import Member
 from router.routing import Admitted
 
 
@@ -15,6 +18,7 @@ class Attempt:
 
     route: Route
     routed: float
+    fetched: float | None = None  # a prefix has come from another worker's cache, or will not
     reserved: float | None = None  # decode has blocks for a remote prompt
     prefilled: float | None = None
     promoted: float | None = None  # decode has received it
@@ -23,10 +27,12 @@ class Attempt:
 class Flight:
     """It keeps every token delivered, which is all that another worker needs to carry on."""
 
-    def __init__(self, request: Request, prompt: Prompt, receipt: Receipt) -> None:
+    def __init__(self, request: Request, prompt: Prompt, simulated: bool) -> None:
         self.request = request
         self.prompt = prompt
-        self.receipt = receipt
+        self.receipt = Receipt(
+            path="local", reason="", prefill_worker=None, decode_worker="", simulated=simulated
+        )
         self.job = 0  # the current attempt
         self.attempts: list[Attempt] = []
         self.generated = 0
@@ -43,6 +49,28 @@ class Flight:
     def ended(self) -> bool:
         return not self.outputs
 
+    def begin(self, route: Route, now: float) -> None:
+        self.receipt = structs.replace(
+            self.receipt,
+            path=route.path,
+            reason=route.reason,
+            prefill_worker=route.prefill_worker,
+            decode_worker=route.decode_worker,
+            blocks_transferred=0,
+            migrations=len(self.attempts),
+            prefix_source=route.prefix_source,
+            blocks_fetched=0,
+            local_cost_ms=route.local_cost_ms,
+            remote_cost_ms=route.remote_cost_ms,
+            predicted_ttft_ms=route.predicted_ttft_ms,
+        )
+        self.attempts.append(Attempt(route, now))
+
+    def prefilled(self, cached_tokens: int, now: float) -> None:
+        self.attempts[-1].prefilled = now
+        self.receipt.cached_tokens = cached_tokens
+        self.receipt.ttft_ms = round(1000 * (now - self.attempts[0].routed), 3)
+
     def accept(self, token: Token) -> None:
         output = self.outputs.get(token.choice)
         if output is None:
@@ -57,10 +85,11 @@ class Flight:
 
 @dataclass(slots=True)
 class Job:
-    """One attempt. It outlives its flight if that ends while the blocks are still moving."""
+    """An attempt, or the fetch before one. It outlives its flight while blocks are still moving."""
 
     number: int
     flight: Flight
     booked: Admitted
-    attempt: Attempt
-    transferring: bool  # from `Receive` until decode promotes it
+    receiver: Member  # decode; or for a fetch, whoever will compute the prompt
+    sender: Member | None  # until the receiver has promoted the job
+    fetching: bool = False

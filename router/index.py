@@ -3,6 +3,19 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Overlaps(NamedTuple):
+    """How many leading blocks of one prompt each worker has."""
+
+    levels: list[tuple[int, int]]  # (blocks, bitmask of the workers with just so many), most first
+
+    def of(self, worker: int) -> int:
+        for blocks, workers in self.levels:
+            if workers >> worker & 1:
+                return blocks
+        return 0
 
 
 class PrefixIndex:
@@ -36,10 +49,9 @@ class PrefixIndex:
             elif others := holders.pop(block) ^ bit:
                 holders[block] = others
 
-    def overlaps(self, hashes: list[int]) -> dict[int, int]:
-        """How many leading blocks each worker has. Workers with none are left out."""
+    def overlaps(self, hashes: list[int]) -> Overlaps:
         holders = self._holders
-        found = {}
+        levels = []
         left, depth = (holders.get(hashes[0], 0) if hashes else 0), 0
 
         def one_lacks(block: int) -> bool:
@@ -48,9 +60,6 @@ class PrefixIndex:
         while left:
             depth = bisect_left(hashes, True, depth, key=one_lacks)
             deeper = left & holders.get(hashes[depth], 0) if depth < len(hashes) else 0
-            ended, left = left ^ deeper, deeper
-            while ended:
-                worker = ended.bit_length() - 1
-                found[worker] = depth
-                ended ^= 1 << worker
-        return found
+            levels.append((depth, left ^ deeper))
+            left = deeper
+        return Overlaps(levels[::-1])

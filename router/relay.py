@@ -98,7 +98,7 @@ class Relay:
 
     def preview(self, request: Request, placement: Placement = ANYWHERE) -> Route:
         """Say where a request would go now. Books nothing."""
-        return self.core.preview(request, placement)
+        return self.core.preview(request, placement, time.monotonic())
 
     def reserve(
         self, request: Request, placement: Placement = ANYWHERE, ttl: float | None = None
@@ -109,7 +109,7 @@ class Relay:
             raise InvalidRequestError(f"ttl must be above 0 seconds, not {ttl}", "ttl")
         ttl = min(ttl, self._request_timeout)
         name = f"route-{secrets.token_hex(12)}"
-        route = self.core.reserve(name, request, placement)
+        route = self.core.reserve(name, request, placement, time.monotonic())
         self._expiries[name] = asyncio.get_running_loop().call_later(ttl, self.release, name)
         return Reservation(name, route, ttl)
 

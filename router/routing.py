@@ -1,7 +1,9 @@
-"""Choosing a request's workers and path. A preview changes nothing; admitting it books it."""
+"""Choosing a request's workers and path: filter, price, pick. Only admitting a preview books it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -11,11 +13,15 @@ from relay_protocol.settings import Settings
 from relay_protocol.views import Candidate, Role, Route
 from router import disagg
 from router.booking import Booking
-from router.fleet import Fleet, Member, Prompt
+from router.fleet import Fleet, Prompt
+from router.member import Member
+from router.pricing import Prices, Quote
+
+_SHORTLIST = 3  # of each kind, so that a decision's time hardly grows with the cluster
 
 
 class Pick(NamedTuple):
-    member: Member
+    quote: Quote
     chosen: Candidate
     candidates: list[Candidate]
 
@@ -23,25 +29,16 @@ class Pick(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Preview:
     prompt: Prompt
-    reason: disagg.Reason
-    decode: Pick
-    prefill: Pick | None  # on the remote path
-
-    def route(self) -> Route:
-        prefill = self.prefill
-        return Route(
-            path="remote" if prefill else "local",
-            reason=self.reason.value,
-            prompt_tokens=self.prompt.length,
-            prefill_worker=prefill.chosen.worker if prefill else None,
-            decode_worker=self.decode.chosen.worker,
-            candidates=self.decode.candidates + (prefill.candidates if prefill else []),
-        )
+    route: Route
+    plan: Quote  # by the worker that would compute the prompt
+    decode: Member
+    lacking: dict[Member, int]  # blocks that each of its workers would gain
 
 
 @dataclass(frozen=True, slots=True)
 class Admitted:
     route: Route
+    plan: Quote
     decode: Booking
     prefill: Booking | None
 
@@ -62,68 +59,113 @@ class Routing:
         self, prompt: Prompt, placement: Placement, reason: disagg.Reason | None = None
     ) -> Preview:
         """With a `reason`, the path is already decided."""
-        fleet, settings = self._fleet, self._settings
-        if placement.prefill_worker is not None:
-            fleet.named(placement.prefill_worker, "prefill")  # a bad pin is an error on any path
-        cached = fleet.cached.overlaps(prompt.hashes)
-        decode = self._pick("decode", placement.decode_worker, prompt, cached)
-        prefill = cache(lambda: self._pick("prefill", placement.prefill_worker, prompt, cached))
-
-        def prefill_busy() -> bool | None:
-            if settings.prefill_busy_threshold is None:
-                return None
-            member = prefill().member
-            budget = member.hello.max_prefill_tokens
-            return member.booked_tokens > settings.prefill_busy_threshold * budget
-
-        reason = (
-            reason
-            or disagg.forced(
-                settings, bool(fleet.live["prefill"]), placement.prefill_worker is not None
-            )
-            or disagg.decide(settings, prompt.length, decode.chosen, prefill_busy)
+        prices = Prices(self._settings, self._fleet, prompt)
+        decodes = self._eligible("decode", placement.decode_worker, prices)
+        prefills = self._eligible("prefill", placement.prefill_worker, prices)
+        if self._settings.routing == "auto":
+            prices.offer(self._holders(prices, [*self._fleet.by_incarnation.values()]))
+        decode = local = self._pick(decodes, prompt, prices, prices.local)
+        plan, remote = local.quote, None
+        if prefills:
+            host = self._pick(decodes, prompt, prices, prices.receive)
+            remote = self._pick(prefills, prompt, prices, lambda m: prices.remote(m, host.quote))
+        reason = reason or self._decide(prompt, placement, local, remote)
+        if remote and reason in disagg.REMOTE:
+            plan, decode = remote.quote, host
+        decoder = decode.quote.member
+        route = Route(
+            path="local" if plan.member is decoder else "remote",
+            reason=reason.value,
+            prompt_tokens=prompt.length,
+            prefill_worker=None if plan.member is decoder else plan.member.hello.worker,
+            decode_worker=decoder.hello.worker,
+            candidates=local.candidates + (remote.candidates if remote else []),
+            prefix_source=plan.source.hello.worker if plan.source else None,
+            local_cost_ms=_ms(local.quote.cost),
+            remote_cost_ms=_ms(remote.quote.cost) if remote else None,
+            predicted_ttft_ms=_ms(plan.first_token),
         )
-        return Preview(prompt, reason, decode, prefill() if reason in disagg.REMOTE else None)
+        lacking = {m: prompt.blocks - prices.cached.of(m.number) for m in (plan.member, decoder)}
+        return Preview(prompt, route, plan, decoder, lacking)
 
     def admit(self, preview: Preview) -> Admitted:
-        def book(pick: Pick, computes: bool) -> Booking:
-            self._turns[pick.chosen.role] += 1
-            tokens = preview.prompt.length - pick.chosen.cached_tokens if computes else 0
-            return Booking(self._fleet, pick.member, preview.prompt, tokens)
+        fleet, prompt, plan = self._fleet, preview.prompt, preview.plan
+        for member, blocks in preview.lacking.items():
+            self._turns[member.hello.role] += 1
+            fleet.count_writes(member, blocks)
+        tokens = prompt.length - plan.reused * fleet.block_size
+        computing = Booking(fleet, plan.member, prompt, tokens, plan.seconds)
+        if plan.member is preview.decode:
+            return Admitted(preview.route, plan, computing, None)
+        return Admitted(preview.route, plan, Booking(fleet, preview.decode, prompt), computing)
 
-        return Admitted(
-            preview.route(),
-            book(preview.decode, computes=preview.prefill is None),
-            book(preview.prefill, computes=True) if preview.prefill else None,
-        )
+    def _decide(
+        self, prompt: Prompt, placement: Placement, local: Pick, remote: Pick | None
+    ) -> disagg.Reason:
+        settings = self._settings
+        if forced := disagg.forced(settings, bool(remote), placement.prefill_worker is not None):
+            return forced
+        assert remote is not None
+        prefill, threshold = remote.quote.member, settings.prefill_busy_threshold
 
-    def _pick(self, role: Role, pin: str | None, prompt: Prompt, cached: dict[int, int]) -> Pick:
-        fleet, turn = self._fleet, self._turns[role]
-        members = fleet.live[role] if pin is None else [fleet.named(pin, role)]
-        active = fleet.active.overlaps(prompt.hashes)
-        candidates = [
-            self._candidate(
-                member, prompt, cached.get(member.number, 0), active.get(member.number, 0)
-            )
+        def prefill_busy() -> bool | None:
+            if threshold is None:
+                return None
+            return prefill.booked_tokens > threshold * prefill.hello.limits.max_prefill_tokens
+
+        if settings.disagg == "auto":
+            wanted = local.quote.cost <= remote.quote.cost
+        else:
+            cached = local.chosen.cached_tokens
+            wanted = disagg.wants_bypass(settings, prompt.length, cached, prefill_busy)
+        return disagg.decide(settings, wanted, local.chosen)
+
+    def _eligible(self, role: Role, pin: str | None, prices: Prices) -> list[Member]:
+        if pin is not None:
+            return [self._fleet.named(pin, role)]
+        members = self._fleet.live[role]
+        if self._settings.routing != "auto" or len(members) <= 3 * _SHORTLIST:
+            return members
+        turn = self._turns[role] % len(members)  # so that idle workers take turns on the list
+        lightest = sorted(members[turn:] + members[:turn], key=attrgetter("context"))
+        freest = sorted(lightest, key=attrgetter("booked_tokens"))
+        shortlist = self._holders(prices, freest) + freest[:_SHORTLIST] + lightest[:_SHORTLIST]
+        return list(dict.fromkeys(shortlist))
+
+    def _holders(self, prices: Prices, members: list[Member]) -> list[Member]:
+        """The first few of `members` that have the most of the prompt."""
+        found = (
+            member
+            for _, workers in prices.cached.levels[:_SHORTLIST]
             for member in members
+            if workers & member.bit
+        )
+        return list(islice(found, _SHORTLIST))
+
+    def _pick(
+        self, members: list[Member], prompt: Prompt, prices: Prices, ask: Callable[[Member], Quote]
+    ) -> Pick:
+        routing, turn = self._settings.routing, self._turns[members[0].hello.role]
+        quotes = list(map(ask, members)) if routing == "auto" else [None] * len(members)
+        candidates = [
+            self._candidate(member, prompt, prices, quote)
+            for member, quote in zip(members, quotes, strict=True)
         ]
-        if self._settings.routing == "round-robin":
+        if routing == "round-robin":
             index = turn % len(members)
         else:
             lowest = min(candidate.cost for candidate in candidates)
             tied = [i for i, candidate in enumerate(candidates) if candidate.cost == lowest]
             # Random, but keyed by the turn, so that a preview leaves no trace and comes true.
             index = tied[xxh3_64_intdigest(turn.to_bytes(8), self._seed) % len(tied)]
-        return Pick(members[index], candidates[index], candidates)
+        return Pick(quotes[index] or ask(members[index]), candidates[index], candidates)
 
-    def _candidate(self, member: Member, prompt: Prompt, cached: int, shared: int) -> Candidate:
+    def _candidate(
+        self, member: Member, prompt: Prompt, prices: Prices, quote: Quote | None
+    ) -> Candidate:
         size, role = self._fleet.block_size, member.hello.role
-        # Bookings know of prompts on their way; the worker knows how far outputs have grown.
-        held = max(
-            self._fleet.booked_blocks(member), member.load.blocks.in_use if member.load else 0
-        )
-        active = held + prompt.blocks - shared
-        to_compute = (member.booked_tokens + prompt.length) / size - cached
+        cached, active = prices.cached.of(member.number), prices.active_blocks(member)
+        to_compute = max(0.0, (member.booked_tokens + prompt.length) / size - cached)
         return Candidate(
             worker=member.hello.worker,
             role=role,
@@ -131,5 +173,9 @@ class Routing:
             overlap_blocks=cached,
             active_blocks=active,
             capacity_blocks=member.load.blocks.total if member.load else 0,
-            cost=max(0.0, to_compute) + (active if role == "decode" else 0),
+            cost=_ms(quote.cost) if quote else to_compute + (active if role == "decode" else 0),
         )
+
+
+def _ms(seconds: float) -> float:
+    return round(1000 * seconds, 3)

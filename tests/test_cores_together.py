@@ -6,6 +6,7 @@ import pytest
 
 from kv_transfer.receiver import Receiver
 from relay_protocol.requests import FinishReason, Request, Sampling
+from router.pricing import Prices
 from tests.support.virtual import VirtualCluster, expected_output, output_of
 from tests.support.waiting import is_clean
 
@@ -16,9 +17,9 @@ def random_cluster(seed, **fixed):
     settings = {
         "prefill": rng.choice([0, 1, 1, 2]),
         "decode": rng.choice([1, 1, 2]),
-        "disagg": rng.choice(["isl-bounding", "always", "isl-or-load"]),
+        "disagg": rng.choice(["auto", "isl-bounding", "always", "isl-or-load"]),
         "prefill_busy_threshold": 1.0,
-        "routing": rng.choice(["kv", "kv", "round-robin"]),
+        "routing": rng.choice(["auto", "auto", "kv", "round-robin"]),
         "scheduler": rng.choice(["fifo", "slai"]),
         "itl_target": rng.choice([1.0, 100.0]),
         "overlap": rng.random() < 0.5,
@@ -28,6 +29,18 @@ def random_cluster(seed, **fixed):
         "max_prefill_tokens": rng.choice([3, 8, 64]),
     }
     return VirtualCluster(seed, **settings | fixed)
+
+
+@pytest.fixture(autouse=True)
+def fetching_always_pays(monkeypatch):
+    """Toy prefixes are too short to be worth moving."""
+    quote = Prices._quote
+
+    def discounted(*arguments):
+        priced = quote(*arguments)
+        return priced._replace(cost=priced.cost - 1000 * bool(priced.source))
+
+    monkeypatch.setattr(Prices, "_quote", discounted)
 
 
 def random_request(rng, name):
@@ -68,22 +81,23 @@ def exercise(cluster, cancels=0.25, requests=25, midway=None):
             positions = [-entry.logprob for entry in flight.prompt_logprobs]
             assert positions == list(range(1, len(request.prompt)))
         assert flight.receipt.cached_tokens < len(request.prompt)
+    return flights
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 400, 100)])
 def test_every_schedule_gives_the_right_tokens_and_ends_clean(seeds):
-    preemptions = 0
+    preemptions = fetches = 0
     for seed in seeds:
         cluster = random_cluster(seed)
         cluster.write_failure_rate = 0.1 * (seed % 2)
-        exercise(cluster)
+        fetches += sum(flight.receipt.blocks_fetched > 0 for flight in exercise(cluster))
         assert is_clean(cluster.router.view()), seed
         for worker in cluster.workers.values():
             member = cluster.router.fleet.by_incarnation[worker.hello.incarnation]
             assert member.stored == set(worker.core.state.pool._copies)
             assert cluster.router.fleet.cached.size(member.number) == len(member.stored)
             preemptions += member.load.preemptions
-    assert preemptions > 100
+    assert preemptions > 100 and fetches > 30
 
 
 def test_no_step_passes_its_limits():

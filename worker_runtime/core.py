@@ -3,18 +3,24 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from kv_transfer.writes import Landed, Listen, PlaneNews, PlaneOrder, Wrote
+from kv_transfer.writes import Landed, Listen, PlaneNews, PlaneOrder, Released, Wrote
 from model_engine.step import Step, StepResult
 from relay_protocol.messages import (
+    Cancel,
     Command,
     Failed,
+    Fetch,
     Hello,
     PeerLost,
     Report,
     SendSnapshot,
+    Share,
+    Stop,
     Stopped,
 )
+from relay_protocol.step_time import LinkFit, Timing
 from relay_protocol.views import Blocks, Load
+from worker_runtime.mover import PrefixMover
 from worker_runtime.plan import Plan
 from worker_runtime.state import WorkerState
 
@@ -37,7 +43,7 @@ class Role(Protocol):
     def absorb(self, plan: Plan[Any], result: StepResult, now: float) -> None: ...
 
     def drop(self, job: int) -> None:
-        """Stop computing a job whose step failed."""
+        """Stop computing a job, if this role has it."""
 
     def census(self) -> Census: ...
 
@@ -49,13 +55,23 @@ class WorkerCore:
     def __init__(self, state: WorkerState, role: RoleFactory) -> None:
         self.state = state
         self.role = role(state)
+        self._mover = PrefixMover(state)
+        self._link = LinkFit()
+        self._refitted = False
         self._steps = 0
-        self._sent_blocks = 0
+        self._sent_bytes = 0
         self._send_seconds = 0.0
         self._busy_since = 0.0
         self._kv_sequence = 0
         self._listening = False
         self._reported_load: Load | None = None
+
+    def take(self, message: list[Command] | PlaneNews, now: float) -> None:
+        if isinstance(message, list):
+            for command in message:
+                self.obey(command, now)
+        else:
+            self.hear(message, now)
 
     def obey(self, command: Command, now: float) -> None:
         match command:
@@ -65,6 +81,16 @@ class WorkerCore:
                 self.state.receiver.stopped(command)
             case SendSnapshot():
                 self.state.pool.snapshot()
+            case Fetch():
+                self._mover.fetch(command, spare=self.role.census().decoding)
+            case Share():
+                self._mover.share(command)
+            case Cancel(job, None):
+                self._mover.cancel(job)
+                self.role.drop(job)
+            case Stop(job):
+                self.role.drop(job)
+                self.state.plane_orders.append(command)
             case _:
                 self.role.handle(command, now)
 
@@ -74,8 +100,13 @@ class WorkerCore:
                 self.state.events.append(news)
             case Landed():
                 self.state.receiver.land(news)
+                self._mover.settle(news.job)
+            case Released(job) if self._mover.is_sharing(job):
+                self._mover.release(job)
             case Wrote(blocks, seconds):
-                self._sent_blocks += blocks
+                size = blocks * self.state.hello.format.block_bytes
+                self._link.observe(size, seconds)
+                self._sent_bytes += size
                 self._send_seconds += seconds
             case _:
                 self.role.handle(news, now)
@@ -92,7 +123,7 @@ class WorkerCore:
 
     def absorb(self, result: StepResult, now: float) -> None:
         plan = self._land()
-        self.state.step_time.observe(plan.work, now - self._busy_since)
+        self._refitted |= self.state.step_time.observe(plan.work, now - self._busy_since)
         self._busy_since = now
         self.role.absorb(plan, result, now)
 
@@ -116,9 +147,15 @@ class WorkerCore:
         if not (state.events or state.tokens or kv_events or load != self._reported_load):
             return None
         report = Report(
-            state.hello.incarnation, load, state.events, state.tokens, kv_events, self._kv_sequence
+            state.hello.incarnation,
+            load,
+            state.events,
+            state.tokens,
+            kv_events,
+            self._kv_sequence,
+            Timing(state.step_time.model, self._link.bytes_per_second) if self._refitted else None,
         )
-        state.events, state.tokens = [], []
+        state.events, state.tokens, self._refitted = [], [], False
         self._kv_sequence += len(kv_events)
         self._reported_load = load
         return report
@@ -138,9 +175,9 @@ class WorkerCore:
             waiting=census.waiting,
             prefilling=census.prefilling,
             decoding=census.decoding,
-            transfers=receiver.transfers + census.sending,
+            transfers=receiver.transfers + census.sending + self._mover.sharing,
             steps=self._steps,
             preemptions=census.preemptions,
-            sent_bytes=self._sent_blocks * self.state.hello.format.block_bytes,
+            sent_bytes=self._sent_bytes,
             send_seconds=self._send_seconds,
         )

@@ -11,7 +11,7 @@ from kv_transfer.writes import PlaneOrder
 from relay_protocol.messages import Event, Hello
 from relay_protocol.requests import Request, Token
 from relay_protocol.settings import Settings, StepLimits
-from relay_protocol.step_time import StepTimeFit
+from relay_protocol.step_time import TYPICAL_ON_CPU, TYPICAL_ON_GPU, StepTimeFit
 from worker_runtime.plan import Plan
 
 
@@ -22,7 +22,7 @@ class WorkerState:
         self.limits = limits
         self.pool = BlockPool(hello.blocks, hello.format.block_size)
         self.receiver = Receiver(self.pool)
-        self.step_time = StepTimeFit()
+        self.step_time = StepTimeFit(TYPICAL_ON_CPU if hello.device == "cpu" else TYPICAL_ON_GPU)
         self.in_flight: deque[Plan[Any]] = deque()  # launched, and not yet read
         # Actions, until the shell takes them.
         self.events: list[Event] = []

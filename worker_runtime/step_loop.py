@@ -54,14 +54,9 @@ class StepLoop:
         # Only what is already here, so that a flood of commands cannot hold steps up.
         for _ in range(max(self._inbox.qsize(), wait)):
             message = self._inbox.get()
-            now = time.monotonic()
             if message is None:
                 return False
-            if isinstance(message, list):
-                for command in message:
-                    self.core.obey(command, now)
-            else:
-                self.core.hear(message, now)
+            self.core.take(message, time.monotonic())
         return True
 
     def _launch(self, step: Step) -> None:

@@ -28,10 +28,10 @@ class Worker:
             incarnation=incarnation,
             role=role[0],
             pid=os.getpid(),
-            device=str(engine.pool.device),
+            device="simulated" if settings.engine == "simulated" else str(engine.pool.device),
             blocks=len(engine.pool),
             max_context=min(engine.max_context, len(engine.pool) * engine.format.block_size),
-            max_prefill_tokens=engine.limits.max_prefill_tokens,
+            limits=engine.limits,
             format=engine.format,
             endpoint=agent.endpoint,
         )

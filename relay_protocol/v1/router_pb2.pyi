@@ -689,6 +689,12 @@ class Receipt(_message.Message):
     MIGRATIONS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     SIMULATED_FIELD_NUMBER: _builtins.int
+    PREFIX_SOURCE_FIELD_NUMBER: _builtins.int
+    BLOCKS_FETCHED_FIELD_NUMBER: _builtins.int
+    LOCAL_COST_MS_FIELD_NUMBER: _builtins.int
+    REMOTE_COST_MS_FIELD_NUMBER: _builtins.int
+    PREDICTED_TTFT_MS_FIELD_NUMBER: _builtins.int
+    TTFT_MS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """"remote": a prefill worker computed the prompt. "local": decode did"""
     reason: _builtins.str
@@ -701,6 +707,16 @@ class Receipt(_message.Message):
     """prompt tokens that no worker had to compute"""
     simulated: _builtins.bool
     """no model ran: the tokens mean nothing"""
+    prefix_source: _builtins.str
+    """the worker that a cached prefix was fetched from"""
+    blocks_fetched: _builtins.int
+    local_cost_ms: _builtins.float
+    """What the best plan on each path was predicted to cost this request and others."""
+    remote_cost_ms: _builtins.float
+    predicted_ttft_ms: _builtins.float
+    """from routing to the first token"""
+    ttft_ms: _builtins.float
+    """and what it came to"""
     def __init__(
         self,
         *,
@@ -712,14 +728,41 @@ class Receipt(_message.Message):
         migrations: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         simulated: _builtins.bool = ...,
+        prefix_source: _builtins.str | None = ...,
+        blocks_fetched: _builtins.int = ...,
+        local_cost_ms: _builtins.float | None = ...,
+        remote_cost_ms: _builtins.float | None = ...,
+        predicted_ttft_ms: _builtins.float | None = ...,
+        ttft_ms: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "prefill_worker", b"prefill_worker"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "_ttft_ms", b"_ttft_ms", "local_cost_ms", b"local_cost_ms", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "remote_cost_ms", b"remote_cost_ms", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "blocks_transferred", b"blocks_transferred", "cached_tokens", b"cached_tokens", "decode_worker", b"decode_worker", "migrations", b"migrations", "path", b"path", "prefill_worker", b"prefill_worker", "reason", b"reason", "simulated", b"simulated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "_ttft_ms", b"_ttft_ms", "blocks_fetched", b"blocks_fetched", "blocks_transferred", b"blocks_transferred", "cached_tokens", b"cached_tokens", "decode_worker", b"decode_worker", "local_cost_ms", b"local_cost_ms", "migrations", b"migrations", "path", b"path", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "reason", b"reason", "remote_cost_ms", b"remote_cost_ms", "simulated", b"simulated", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__local_cost_ms: _TypeAlias = _typing.Literal["local_cost_ms"]  # noqa: Y015
+    _WhichOneofArgType__local_cost_ms: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms"]  # noqa: Y015
+    _WhichOneofReturnType__predicted_ttft_ms: _TypeAlias = _typing.Literal["predicted_ttft_ms"]  # noqa: Y015
+    _WhichOneofArgType__predicted_ttft_ms: _TypeAlias = _typing.Literal["_predicted_ttft_ms", b"_predicted_ttft_ms"]  # noqa: Y015
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015
+    _WhichOneofReturnType__prefix_source: _TypeAlias = _typing.Literal["prefix_source"]  # noqa: Y015
+    _WhichOneofArgType__prefix_source: _TypeAlias = _typing.Literal["_prefix_source", b"_prefix_source"]  # noqa: Y015
+    _WhichOneofReturnType__remote_cost_ms: _TypeAlias = _typing.Literal["remote_cost_ms"]  # noqa: Y015
+    _WhichOneofArgType__remote_cost_ms: _TypeAlias = _typing.Literal["_remote_cost_ms", b"_remote_cost_ms"]  # noqa: Y015
+    _WhichOneofReturnType__ttft_ms: _TypeAlias = _typing.Literal["ttft_ms"]  # noqa: Y015
+    _WhichOneofArgType__ttft_ms: _TypeAlias = _typing.Literal["_ttft_ms", b"_ttft_ms"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__local_cost_ms) -> _WhichOneofReturnType__local_cost_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__predicted_ttft_ms) -> _WhichOneofReturnType__predicted_ttft_ms | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_worker) -> _WhichOneofReturnType__prefill_worker | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefix_source) -> _WhichOneofReturnType__prefix_source | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__remote_cost_ms) -> _WhichOneofReturnType__remote_cost_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ttft_ms) -> _WhichOneofReturnType__ttft_ms | None: ...
 
 Global___Receipt: _TypeAlias = Receipt  # noqa: Y015
 
@@ -806,14 +849,25 @@ class Route(_message.Message):
     PREFILL_WORKER_FIELD_NUMBER: _builtins.int
     DECODE_WORKER_FIELD_NUMBER: _builtins.int
     CANDIDATES_FIELD_NUMBER: _builtins.int
+    PREFIX_SOURCE_FIELD_NUMBER: _builtins.int
+    LOCAL_COST_MS_FIELD_NUMBER: _builtins.int
+    REMOTE_COST_MS_FIELD_NUMBER: _builtins.int
+    PREDICTED_TTFT_MS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """as in Receipt"""
     reason: _builtins.str
     prompt_tokens: _builtins.int
     prefill_worker: _builtins.str
     decode_worker: _builtins.str
+    prefix_source: _builtins.str
+    """these four are as in Receipt"""
+    local_cost_ms: _builtins.float
+    remote_cost_ms: _builtins.float
+    predicted_ttft_ms: _builtins.float
     @_builtins.property
-    def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]: ...
+    def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
+        """in a large cluster, auto routing prices a shortlist"""
+
     def __init__(
         self,
         *,
@@ -823,14 +877,35 @@ class Route(_message.Message):
         prefill_worker: _builtins.str | None = ...,
         decode_worker: _builtins.str = ...,
         candidates: _abc.Iterable[Global___Candidate] | None = ...,
+        prefix_source: _builtins.str | None = ...,
+        local_cost_ms: _builtins.float | None = ...,
+        remote_cost_ms: _builtins.float | None = ...,
+        predicted_ttft_ms: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "prefill_worker", b"prefill_worker"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "local_cost_ms", b"local_cost_ms", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "remote_cost_ms", b"remote_cost_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "candidates", b"candidates", "decode_worker", b"decode_worker", "path", b"path", "prefill_worker", b"prefill_worker", "prompt_tokens", b"prompt_tokens", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "candidates", b"candidates", "decode_worker", b"decode_worker", "local_cost_ms", b"local_cost_ms", "path", b"path", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "remote_cost_ms", b"remote_cost_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__local_cost_ms: _TypeAlias = _typing.Literal["local_cost_ms"]  # noqa: Y015
+    _WhichOneofArgType__local_cost_ms: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms"]  # noqa: Y015
+    _WhichOneofReturnType__predicted_ttft_ms: _TypeAlias = _typing.Literal["predicted_ttft_ms"]  # noqa: Y015
+    _WhichOneofArgType__predicted_ttft_ms: _TypeAlias = _typing.Literal["_predicted_ttft_ms", b"_predicted_ttft_ms"]  # noqa: Y015
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015
+    _WhichOneofReturnType__prefix_source: _TypeAlias = _typing.Literal["prefix_source"]  # noqa: Y015
+    _WhichOneofArgType__prefix_source: _TypeAlias = _typing.Literal["_prefix_source", b"_prefix_source"]  # noqa: Y015
+    _WhichOneofReturnType__remote_cost_ms: _TypeAlias = _typing.Literal["remote_cost_ms"]  # noqa: Y015
+    _WhichOneofArgType__remote_cost_ms: _TypeAlias = _typing.Literal["_remote_cost_ms", b"_remote_cost_ms"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__local_cost_ms) -> _WhichOneofReturnType__local_cost_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__predicted_ttft_ms) -> _WhichOneofReturnType__predicted_ttft_ms | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_worker) -> _WhichOneofReturnType__prefill_worker | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefix_source) -> _WhichOneofReturnType__prefix_source | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__remote_cost_ms) -> _WhichOneofReturnType__remote_cost_ms | None: ...
 
 Global___Route: _TypeAlias = Route  # noqa: Y015
 
@@ -856,7 +931,7 @@ class Candidate(_message.Message):
     """with this request added"""
     capacity_blocks: _builtins.int
     cost: _builtins.float
-    """in blocks; kv routing takes the lowest"""
+    """the lowest wins: in ms under auto routing, and otherwise in blocks"""
     def __init__(
         self,
         *,
@@ -1049,6 +1124,7 @@ class Worker(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     SENT_BYTES_FIELD_NUMBER: _builtins.int
     SEND_SECONDS_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode" """
@@ -1077,6 +1153,10 @@ class Worker(_message.Message):
     """with a KV write under way, since it started"""
     @_builtins.property
     def blocks(self) -> Global___Blocks: ...
+    @_builtins.property
+    def profile(self) -> Global___Profile:
+        """once it has run a step"""
+
     def __init__(
         self,
         *,
@@ -1098,14 +1178,122 @@ class Worker(_message.Message):
         preemptions: _builtins.int = ...,
         sent_bytes: _builtins.int = ...,
         send_seconds: _builtins.float = ...,
+        profile: Global___Profile | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "profile", b"profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "id", b"id", "incarnation", b"incarnation", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "requests", b"requests", "role", b"role", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "id", b"id", "incarnation", b"incarnation", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "requests", b"requests", "role", b"role", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__profile: _TypeAlias = _typing.Literal["profile"]  # noqa: Y015
+    _WhichOneofArgType__profile: _TypeAlias = _typing.Literal["_profile", b"_profile"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__profile) -> _WhichOneofReturnType__profile | None: ...
+
+Global___Worker: _TypeAlias = Worker  # noqa: Y015
+
+@_typing.final
+class Profile(_message.Message):
+    """What a worker has measured of itself, and its sizes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    LINK_BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    KV_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_CONTEXT_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    link_bytes_per_second: _builtins.float
+    """of its KV writes"""
+    kv_bytes_per_token: _builtins.int
+    kv_tokens: _builtins.int
+    """that its pool holds"""
+    max_context: _builtins.int
+    @_builtins.property
+    def step(self) -> Global___StepTime: ...
+    @_builtins.property
+    def limits(self) -> Global___StepLimits: ...
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        step: Global___StepTime | None = ...,
+        link_bytes_per_second: _builtins.float = ...,
+        kv_bytes_per_token: _builtins.int = ...,
+        kv_tokens: _builtins.int = ...,
+        max_context: _builtins.int = ...,
+        limits: Global___StepLimits | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "step", b"step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_tokens", b"kv_tokens", "limits", b"limits", "link_bytes_per_second", b"link_bytes_per_second", "max_context", b"max_context", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Worker: _TypeAlias = Worker  # noqa: Y015
+Global___Profile: _TypeAlias = Profile  # noqa: Y015
+
+@_typing.final
+class StepTime(_message.Message):
+    """Seconds for a step, and for each unit of its work."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BASE_FIELD_NUMBER: _builtins.int
+    PER_ROW_FIELD_NUMBER: _builtins.int
+    PER_CONTEXT_FIELD_NUMBER: _builtins.int
+    PER_TOKEN_FIELD_NUMBER: _builtins.int
+    PER_PAIR_FIELD_NUMBER: _builtins.int
+    base: _builtins.float
+    per_row: _builtins.float
+    """that decodes"""
+    per_context: _builtins.float
+    """token whose KV is read"""
+    per_token: _builtins.float
+    """of a prompt"""
+    per_pair: _builtins.float
+    """of query and key, in a prompt"""
+    def __init__(
+        self,
+        *,
+        base: _builtins.float = ...,
+        per_row: _builtins.float = ...,
+        per_context: _builtins.float = ...,
+        per_token: _builtins.float = ...,
+        per_pair: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "per_context", b"per_context", "per_pair", b"per_pair", "per_row", b"per_row", "per_token", b"per_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepTime: _TypeAlias = StepTime  # noqa: Y015
+
+@_typing.final
+class StepLimits(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_BATCH_TOKENS_FIELD_NUMBER: _builtins.int
+    max_batch_size: _builtins.int
+    max_prefill_tokens: _builtins.int
+    max_batch_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        max_batch_size: _builtins.int = ...,
+        max_prefill_tokens: _builtins.int = ...,
+        max_batch_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_prefill_tokens", b"max_prefill_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepLimits: _TypeAlias = StepLimits  # noqa: Y015
 
 @_typing.final
 class Blocks(_message.Message):

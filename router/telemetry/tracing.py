@@ -73,14 +73,18 @@ def _stages(attempt: Attempt, end: float) -> Iterator[tuple[str, str, float, flo
     """Each stage that began, and on which worker. One that never finished runs to `end`."""
     prefill, decode = attempt.route.prefill_worker, attempt.route.decode_worker
     stages: list[tuple[str, str, float | None, float | None]]
+    start: float | None = attempt.routed
+    if source := attempt.route.prefix_source:
+        start = attempt.fetched
+        yield "fetch", source, attempt.routed, end if start is None else start
     if prefill is None:
         stages = [
-            ("prefill", decode, attempt.routed, attempt.prefilled),
+            ("prefill", decode, start, attempt.prefilled),
             ("decode", decode, attempt.prefilled, None),
         ]
     else:
         stages = [
-            ("reserve", decode, attempt.routed, attempt.reserved),
+            ("reserve", decode, start, attempt.reserved),
             ("prefill", prefill, attempt.reserved, attempt.prefilled),
             ("transfer", prefill, attempt.prefilled, attempt.promoted),
             ("decode", decode, attempt.promoted, None),

@@ -1,7 +1,7 @@
 import pytest
 
 import kvrelay
-from tests.support.models import MODEL
+from tests.support.models import FIXED_POLICIES, MODEL
 from tests.support.waiting import wait_until_clean
 
 
@@ -16,6 +16,7 @@ def cluster():
         max_prefill_tokens=64,
         bypass_ratio=2,
         bypass_tokens=100_000,
+        **FIXED_POLICIES,
     ) as running:
         yield running
 

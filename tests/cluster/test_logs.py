@@ -24,6 +24,7 @@ def read_until(capfd, count, word):
 def test_each_request_is_logged_by_id_and_without_its_text(capfd, log_format):
     names = [*AWKWARD_IDS, *(f"alike-{number}" for number in range(10))]
     settings = {"engine": "simulated", "log_level": "info", "log_format": log_format}
+    settings["disagg"] = "always"
     with kvrelay.Cluster(MODEL, **settings) as cluster, cluster.client() as client:
         replies = [client.generate("a secret", request_id=name, max_tokens=3) for name in names]
         text = read_until(capfd, len(names), "finished")

@@ -82,7 +82,9 @@ def survivors(processes):
 
 
 def test_from_start_to_ctrl_c(tmp_path):
-    (tmp_path / "kvrelay.yaml").write_text("served-model-name: smol\ndecode: 5\n")
+    (tmp_path / "kvrelay.yaml").write_text(
+        "served-model-name: smol\ndecode: 5\ndisagg: isl-bounding\n"
+    )
     flags = "--config", str(tmp_path / "kvrelay.yaml"), "--decode", "1", *FREE_PORTS
     with serving(tmp_path, *flags) as served:
         served.wait_to_print("Ctrl-C stops it")
@@ -156,7 +158,7 @@ def test_it_listens_on_and_connects_to_loopback_only(tmp_path):
     trace = tmp_path / "trace"
     calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", calls, "-o", str(trace)]
-    with serving(tmp_path, under=[*isolate, *strace]) as served:
+    with serving(tmp_path, "--disagg", "always", under=[*isolate, *strace]) as served:
         served.wait_to_print("Ctrl-C stops it")
         enter = ["nsenter", "--net", "--target", str(served.process.pid)]
         chat = [*enter, *KVRELAY, "chat", "Hello", "--max-tokens", "4"]

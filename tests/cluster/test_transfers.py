@@ -12,7 +12,7 @@ from kvrelay import Client
 from kvrelay.config import make_settings
 from kvrelay.deployment import deploy
 from tests.cluster import tampering
-from tests.support.models import MODEL
+from tests.support.models import FIXED_POLICIES, MODEL
 from tests.support.reference import greedy, prompt
 from tests.support.waiting import wait_for, wait_until_clean
 
@@ -45,7 +45,12 @@ class Rig:
 @pytest.fixture(scope="module", params=["cma", "tcp"])
 def running(request):
     """The tcp cluster also overlaps its steps, as one on GPUs does."""
-    settings = {"model": MODEL, "dtype": "float32", "device": "cpu", "kv_blocks": 12}
+    settings = {
+        "model": MODEL,
+        "dtype": "float32",
+        "device": "cpu",
+        "kv_blocks": 12,
+    } | FIXED_POLICIES
     settings |= {"http_port": 0, "grpc_port": 0, "bypass_ratio": 2, "max_prefill_tokens": 32}
     with pytest.MonkeyPatch.context() as environment:
         environment.setenv("PYTHONPATH", str(Path(__file__).parents[2]))  # for `tampering`

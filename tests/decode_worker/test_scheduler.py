@@ -15,7 +15,8 @@ class Bench:
         defaults = {"model": "toy", "block_size": 4, "kv_blocks": 1024, "max_prefill_tokens": 128}
         worker = VirtualWorker("decode-0", Settings(**defaults | settings))
         self.core, self.device, self.state = worker.core, worker.device, worker.core.state
-        self.state.step_time.solve = lambda: StepTime(base=0.010, per_token=0.001)
+        self.state.step_time.model = StepTime(0.010, 0.001, 0, 0.001, 0)
+        self.state.step_time.observe = lambda work, seconds: False
         self.now = 0.0
 
     def serve(self, job, prompt, priority=0, **sampling):

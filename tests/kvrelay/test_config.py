@@ -56,10 +56,8 @@ def test_a_bad_config_names_its_fault(tmp_path, name, text, cause):
     ("arguments", "cause"),
     [
         ([], "name a model"),
-        (["m", "--disagg", "auto"], "not built yet"),
-        (["m", "--routing", "auto"], "not built yet"),
-        (["m", "--decode-tp", "2"], "not built yet"),
         (["m", "--speculative", "ngram"], "not built yet"),
+        (["m", "--decode-tp", "2"], "not built yet"),
         (["m", "--address", "auto"], "not built yet"),
         (["m", "--decode", "0"], "--decode cannot be"),
         (["m", "--http-port", "70000"], "--http-port cannot be"),

@@ -2,25 +2,55 @@ import random
 
 import pytest
 
-from relay_protocol.step_time import StepTime, StepTimeFit, Work
+from relay_protocol.step_time import TYPICAL_ON_GPU, LinkFit, StepTime, StepTimeFit, Work
 
-TRUE = StepTime(0.01, 5e-4, 1e-6, 1e-7)
+TRUE = StepTime(0.01, 2e-4, 1e-6, 5e-4, 1e-7)  # a CPU: nothing like the prior
+PROBE = Work(8, 4000).with_chunk(1000, 200)
+
+
+def fitted(steps=3000, chunks=100):
+    rng, fit = random.Random(0), StepTimeFit(TYPICAL_ON_GPU)
+    for step in range(steps):
+        work = Work(rng.randrange(1, 16), rng.randrange(1000, 9000))
+        if step < chunks and step % 2:
+            work = work.with_chunk(rng.randrange(2000), rng.randrange(16, 512))
+        fit.observe(work, TRUE.predict(work) * rng.uniform(0.9, 1.1))
+    return fit
 
 
 def test_the_fit_finds_a_noisy_model_and_keeps_it_through_a_long_run_of_decodes():
-    rng, fit = random.Random(0), StepTimeFit()
-    for step in range(3000):
-        work = Work(8, rng.randrange(1000, 9000))
-        if step < 100:
-            work = work.with_chunk(rng.randrange(2000), rng.randrange(16, 512))
-        fit.observe(work, TRUE.predict(work) * rng.uniform(0.9, 1.1))
-    probe = Work(8, 4000).with_chunk(1000, 200)
-    assert fit.solve().predict(probe) == pytest.approx(TRUE.predict(probe), rel=0.05)
+    assert fitted().model.predict(PROBE) == pytest.approx(TRUE.predict(PROBE), rel=0.05)
+
+
+def test_one_step_scales_the_prior():
+    fit, work = StepTimeFit(TYPICAL_ON_GPU), Work().with_chunk(0, 30)
+    assert fit.observe(work, 3 * TYPICAL_ON_GPU.predict(work))
+    assert fit.model.predict(PROBE) == pytest.approx(3 * TYPICAL_ON_GPU.predict(PROBE))
+
+
+@pytest.mark.parametrize("factor", [1e-4, 1e3])
+def test_a_mistimed_step_hardly_moves_it(factor):
+    fit = fitted(steps=200, chunks=200)
+    fit.observe(PROBE, factor * TRUE.predict(PROBE))
+    assert fit.model.predict(PROBE) == pytest.approx(TRUE.predict(PROBE), rel=0.1)
+
+
+def test_it_follows_a_worker_that_slows_down():
+    fit = fitted(steps=200, chunks=200)
+    for work in [PROBE, Work(8, 4000)] * 200:
+        fit.observe(work, 3 * TRUE.predict(work))
+    assert fit.model.predict(PROBE) == pytest.approx(3 * TRUE.predict(PROBE), rel=0.1)
 
 
 def test_more_work_is_never_predicted_to_be_quicker():
-    fit = StepTimeFit()
-    assert fit.solve() == StepTime()
+    fit = StepTimeFit(TYPICAL_ON_GPU)
     fit.observe(Work(1, 10), 0.5)
     fit.observe(Work(9, 900), 0.1)
-    assert fit.solve().predict(Work(9, 900)) >= fit.solve().predict(Work(1, 10)) > 0
+    assert fit.model.predict(Work(9, 900)) >= fit.model.predict(Work(1, 10)) > 0
+
+
+def test_small_writes_do_not_hide_a_fast_link():
+    link = LinkFit()
+    for size in [2**14, 2**30] * 20:
+        link.observe(size, 1e-3 + size / 40e9)
+    assert link.bytes_per_second == pytest.approx(40e9, rel=0.1)

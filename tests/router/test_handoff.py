@@ -97,7 +97,7 @@ def test_output_stops_at_the_context_limit_and_a_prompt_over_it_is_refused():
 
 def test_reservations_count_against_the_queue_and_are_used_once():
     cluster, asked = VirtualCluster(max_requests=1, decode=3), request([1] * 9)
-    route = cluster.router.reserve("held", asked, Placement())
+    route = cluster.router.reserve("held", asked, Placement(), 0)
     with pytest.raises(OverloadedError):
         cluster.submit(asked)
     with pytest.raises(InvalidRequestError, match="another prompt"):

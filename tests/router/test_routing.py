@@ -29,7 +29,8 @@ def decide(prompt, cached, busy=None, active=0, capacity=100, **settings):
         cost=0,
     )
     probe = busy if callable(busy) else lambda: busy
-    return disagg.decide(Settings(model="toy", **settings), prompt, decode, probe)
+    settings = Settings(**{"model": "toy", "disagg": "isl-bounding"} | settings)
+    return disagg.decide(settings, disagg.wants_bypass(settings, prompt, cached, probe), decode)
 
 
 @pytest.mark.parametrize(
@@ -100,25 +101,25 @@ def test_prefill_is_busy_above_its_threshold_of_booked_tokens():
 
 
 def test_kv_cost_is_blocks_to_compute_plus_blocks_active():
-    router = RouterCore(Settings(model="toy", prefill=0, decode=3))
+    router = RouterCore(Settings(model="toy", prefill=0, decode=3, routing="kv"))
     asked = request(range(40))
     for index, (cached, in_use) in enumerate([(2, 10), (5, 5), (8, 9)]):
         router.join(hello(f"decode-{index}"))
         stored = Stored(router.fleet.hash(asked).hashes[:cached])
         router.hear(Report(f"decode-{index}-i", Load(Blocks(64, in_use)), [], [], [stored], 0), 0)
-    route = router.preview(asked, Placement())
+    route = router.preview(asked, Placement(), 0)
     assert route.decode_worker == "decode-1"
     # The prompt's own ten blocks would be active on any of them.
     assert [candidate.cost - 10 for candidate in route.candidates] == [18, 10, 11]
 
 
-@pytest.mark.parametrize("routing", ["kv", "round-robin"])
+@pytest.mark.parametrize("routing", ["auto", "kv", "round-robin"])
 def test_a_preview_leaves_no_trace_and_comes_true(routing):
     cluster, used = VirtualCluster(prefill=2, decode=3, routing=routing), set()
     for index in range(30):
         asked, before = request([index] * 3, str(index)), cluster.router.view()
-        route = cluster.router.preview(asked, Placement())
-        assert (cluster.router.view(), cluster.router.preview(asked, Placement())) == (
+        route = cluster.router.preview(asked, Placement(), 0)
+        assert (cluster.router.view(), cluster.router.preview(asked, Placement(), 0)) == (
             before,
             route,
         )
@@ -162,7 +163,7 @@ def test_after_lost_events_the_index_converges_on_a_snapshot():
     cluster.run(until=lambda: worker.reports and worker.reports[0].kv_events)
     worker.reports[0].kv_events.clear()
     cluster.run()
-    [candidate] = cluster.router.preview(request([1] * 17), Placement()).candidates
+    [candidate] = cluster.router.preview(request([1] * 17), Placement(), 0).candidates
     assert candidate.overlap_blocks == 4
 
 
@@ -174,7 +175,8 @@ def test_the_index_agrees_with_a_plain_walk():
         for worker, theirs in held:
             if depth := len(set(theirs) & set(hashes)):
                 expected[worker] = max(depth, expected.get(worker, 0))
-        assert index.overlaps(hashes) == expected
+        found = index.overlaps(hashes)
+        assert {w: found.of(w) for w in range(72) if found.of(w)} == expected
         held.append((rng.choice([0, 1, 2, 70]), hashes))
         index.add(*held[-1])
         if len(held) > 12:

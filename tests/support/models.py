@@ -5,6 +5,8 @@ from functools import cache
 from model_engine.checkpoint import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Unlike `auto`, these route the same way however fast the machine is.
+FIXED_POLICIES = {"disagg": "isl-bounding", "routing": "kv"}
 
 
 @cache

@@ -10,7 +10,7 @@ from prefill_worker.planner import PrefillPlanner
 from relay_protocol.client import Client
 from relay_protocol.settings import Settings
 from router.server import RouterServer
-from tests.support.models import MODEL, model_path
+from tests.support.models import FIXED_POLICIES, MODEL, model_path
 from tests.support.waiting import wait_for, wait_until_clean
 from worker_runtime.worker import Worker
 
@@ -28,7 +28,7 @@ class ThreadedCluster:
         defaults = {"model": MODEL, "http_port": 0, "grpc_port": 0, "simulated_time_scale": 0}
         if make_engine is SimulatedEngine:
             defaults |= {"engine": "simulated", "kv_blocks": 8192}
-        self.settings = Settings(**defaults | settings)
+        self.settings = Settings(**defaults | FIXED_POLICIES | settings)
         self.workers = {}
         self._path = path or model_path()
         self._make_engine = make_engine

@@ -8,19 +8,20 @@ import random
 from collections import deque
 
 from decode_worker.scheduler import DecodeScheduler
-from kv_transfer.batch_rows import Staged
 from kv_transfer.sender import Sender
-from kv_transfer.writes import Send
+from kv_transfer.writes import Listen
 from model_engine.step import StepResult
 from prefill_worker.planner import PrefillPlanner
-from relay_protocol.messages import Endpoint, Hello, KvFormat, PeerLost, Stop
+from relay_protocol.messages import Endpoint, Hello, KvFormat
 from relay_protocol.requests import Logprobs, Placement
 from relay_protocol.settings import Settings, StepLimits
 from router.core import RouterCore
+from tests.support.models import FIXED_POLICIES
 from worker_runtime.core import WorkerCore
 from worker_runtime.state import WorkerState
 
 VOCABULARY = 50
+CPU_LIMITS = StepLimits(64, 512, 576)
 
 
 def next_token(kv, seed, choice):
@@ -37,7 +38,7 @@ def expected_output(request, choice=0):
     return output
 
 
-def hello(name, blocks=64, block_size=4, max_prefill_tokens=512, dtype="toy"):
+def hello(name, blocks=64, block_size=4, limits=CPU_LIMITS, dtype="toy"):
     return Hello(
         worker=name,
         incarnation=f"{name}-i",
@@ -46,7 +47,7 @@ def hello(name, blocks=64, block_size=4, max_prefill_tokens=512, dtype="toy"):
         device="virtual",
         blocks=blocks,
         max_context=blocks * block_size,
-        max_prefill_tokens=max_prefill_tokens,
+        limits=limits,
         format=KvFormat("toy", dtype, block_size, "toy", block_size),
         endpoint=Endpoint(f"{name}-i/0", b"", 0, blocks, None),
     )
@@ -89,7 +90,7 @@ class ToyDevice:
 class VirtualWorker:
     def __init__(self, name, settings):
         limits = StepLimits.of(settings, gpu=False)
-        self.hello = hello(name, settings.kv_blocks, settings.block_size, limits.max_prefill_tokens)
+        self.hello = hello(name, settings.kv_blocks, settings.block_size, limits)
         role = PrefillPlanner if self.hello.role == "prefill" else DecodeScheduler
         self.core = WorkerCore(WorkerState(self.hello, settings, limits), role)
         self.device = ToyDevice(settings.kv_blocks, settings.block_size)
@@ -122,7 +123,8 @@ class VirtualWorker:
 
 class VirtualCluster:
     def __init__(self, seed=0, **settings):
-        self.settings = Settings(**{"model": "toy", "block_size": 4, "kv_blocks": 64} | settings)
+        defaults = {"model": "toy", "block_size": 4, "kv_blocks": 64} | FIXED_POLICIES
+        self.settings = Settings(**defaults | settings)
         self.random = random.Random(seed)
         self.router = RouterCore(self.settings)
         self.now = 0.0
@@ -180,17 +182,8 @@ class VirtualCluster:
         worker.tick(self.now)
 
     def _run_plane(self, worker):
-        match order := worker.orders.popleft():
-            case Staged():
-                self.writes += [(worker, write) for write in worker.sender.feed(order.take())]
-            case Send():
-                worker.sender.open(order)
-            case Stop():
-                worker.sender.stop(order)
-            case Hello():
-                worker.sender.meet(order)
-            case PeerLost():
-                worker.sender.forget(order.incarnation)
+        if not isinstance(order := worker.orders.popleft(), Listen):
+            self.writes += [(worker, write) for write in worker.sender.obey(order)]
         worker.news += worker.sender.take_news()
 
     def _land(self, posted):

@@ -12,7 +12,7 @@ import tokenizers
 from relay_protocol import messages as m
 from relay_protocol.client import Client
 from relay_protocol.requests import Logprobs, Token
-from relay_protocol.settings import Settings
+from relay_protocol.settings import Settings, StepLimits
 from relay_protocol.views import Load
 from router.server import RouterServer
 from tests.support.models import MODEL, model_path
@@ -59,7 +59,7 @@ class ScriptedWorker:
             device="cpu",
             blocks=10**6,
             max_context=self._context,
-            max_prefill_tokens=512,
+            limits=StepLimits(64, 512, 576),
             format=m.KvFormat("revision", "float32", 16, "layout", 1),
             endpoint=m.Endpoint("agent", b"", 0, 10**6, None),
         )

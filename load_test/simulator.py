@@ -1,0 +1,111 @@
+"""A whole cluster on a virtual clock. The router and the schedulers are the production ones."""
+
+from collections.abc import Iterator, Mapping
+from itertools import cycle
+
+from load_test.outcomes import Outcome, Targets
+from load_test.search import SHARE
+from load_test.traffic import Call, Transcript
+from load_test.virtual_worker import Clock, VirtualWorker, hello_of
+from relay_protocol.errors import KvRelayError
+from relay_protocol.messages import Report
+from relay_protocol.requests import Placement, Request, Sampling
+from relay_protocol.settings import Settings
+from relay_protocol.views import Profile, Role
+from router.core import RouterCore
+from router.flight import Flight
+
+
+class Simulation:
+    """One run. The same arguments give the same outcomes."""
+
+    def __init__(self, settings: Settings, profiles: Mapping[str, Profile], seed: int = 0) -> None:
+        """Workers take turns at the profiles whose names begin with their role, or else at all."""
+        self.clock = Clock()
+        self.router = RouterCore(settings, first_job=1 + abs(seed))
+        self.workers: dict[str, VirtualWorker] = {}
+        self._settings = settings
+        self._seed = seed
+        self._running: dict[Flight, tuple[Call, Outcome]] = {}
+        self._outcomes: list[Outcome] = []
+        self._calls: Iterator[Call] = iter(())
+        self._transcript: Transcript[list[int]] = Transcript([], list, seed)
+        self._misses_left = 0.0
+        counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
+        for role, count in counts.items():
+            own = [profile for name, profile in profiles.items() if name.startswith(role)]
+            for index, profile in zip(range(count), cycle(own or profiles.values())):
+                self.add_worker(f"{role}-{index}", role, profile)
+        self.clock.run()
+        first = next(iter(self.workers.values()))
+        step, chunk = first.profile.step, first.hello.limits.max_prefill_tokens
+        self.targets = Targets.of(
+            settings.ttft_target, settings.itl_target, lambda tokens: step.prefill(0, tokens, chunk)
+        )
+
+    def add_worker(self, name: str, role: Role, profile: Profile) -> None:
+        hello = hello_of(name, role, profile, self._settings)
+        self.workers[name] = VirtualWorker(
+            hello, profile, self._settings, self.clock, self.workers, self._hear, self._seed
+        )
+        self.router.join(hello)
+        self._flush()
+
+    def run(self, calls: list[Call]) -> list[Outcome]:
+        """Open loop: each call is sent when it is due. Outcomes are in the calls' order."""
+        self._play(calls, len(calls))
+        return self._outcomes
+
+    def sustains(self, calls: list[Call]) -> bool:
+        """Whether enough requests meet their targets. It stops as soon as too many have not."""
+        self._play(calls, (1 - SHARE) * len(calls) + 1e-9)
+        return self._misses_left >= 0
+
+    def _play(self, calls: list[Call], misses: float) -> None:
+        self._calls, self._misses_left = iter(calls), misses
+        self._transcript = Transcript(calls, list, self._seed)
+        self._schedule_next()
+        self.clock.run()
+
+    def _schedule_next(self) -> None:
+        if call := next(self._calls, None):
+            self.clock.at(call.at, self._arrive, call)
+
+    def _arrive(self, call: Call) -> None:
+        if self._misses_left < 0:
+            self.clock.stop()
+            return
+        self._schedule_next()
+        self._outcomes.append(outcome := Outcome(call.at, call.prompt_tokens))
+        prompt: list[int] = []
+        for part in self._transcript.prompt(call):
+            prompt += part
+        request = Request(str(len(self._outcomes)), prompt, Sampling(max_tokens=call.output_tokens))
+        try:
+            self._running[self.router.submit(request, Placement(), call.at)] = call, outcome
+        except KvRelayError as error:
+            outcome.error = type(error).__name__
+            self._misses_left -= 1
+        self._flush()
+
+    def _hear(self, report: Report) -> None:
+        self.router.hear(report, self.clock.now)
+        self._flush()
+
+    def _flush(self) -> None:
+        commands, changed, _ = self.router.take_actions()
+        for name, orders in commands.items():
+            self.workers[name].tell(orders)
+        now = self.clock.now
+        for flight in changed:
+            call, outcome = self._running[flight]
+            outcome.deliver(now, flight.generated - outcome.output_tokens)
+            if not flight.outputs:
+                del self._running[flight]
+                outcome.cached_tokens, outcome.path = (
+                    flight.receipt.cached_tokens,
+                    flight.receipt.path,
+                )
+                self._misses_left -= not self.targets.met_by(outcome)
+                if call.reply is not None:
+                    self._transcript.replied(call, [token.id for token in flight.unread])

@@ -1,0 +1,74 @@
+"""One worker as the router knows it."""
+
+from dataclasses import dataclass, field
+
+from relay_protocol.messages import Hello
+from relay_protocol.step_time import Timing
+from relay_protocol.views import Load, Profile
+
+
+class Backlog:
+    """The predicted seconds of prefill that a worker owes, reckoned from the last prompt it ended.
+
+    So a wrong prediction is forgotten when its prompt ends, and errors never add up.
+    """
+
+    __slots__ = ("_owed", "_since", "_total")
+
+    def __init__(self) -> None:
+        self._owed: dict[object, float] = {}  # oldest first
+        self._total = 0.0
+        self._since = 0.0  # when work on what is owed began
+
+    def add(self, key: object, seconds: float, now: float) -> None:
+        if not self._owed:
+            self._total, self._since = 0.0, now
+        self._owed[key] = seconds
+        self._total += seconds
+
+    def remove(self, key: object, now: float) -> None:
+        overtook = key is not next(iter(self._owed))
+        seconds = self._owed.pop(key)
+        self._total -= seconds
+        self._since = min(now, self._since + seconds) if overtook else now
+
+    def left(self, now: float) -> float:
+        """Once overdue it grows again, back to the whole: a late worker is not an idle one."""
+        return min(abs(self._total - (now - self._since)), self._total) if self._owed else 0.0
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    hello: Hello
+    number: int  # in the indexes
+    bit: int  # and in their masks
+    alive: bool = True
+    peers: set[str] = field(default_factory=set)  # incarnations that it has been introduced to
+    # What it has reported.
+    load: Load | None = None
+    timing: Timing | None = None
+    stored: set[int] = field(default_factory=set)
+    kv_sequence: int = 0  # of the event expected next
+    in_step: bool = True  # False from a gap in its events until their snapshot
+    # What is booked on it.
+    requests: int = 0
+    context: int = 0  # their prompts' tokens
+    booked_tokens: int = 0  # those that it has yet to compute
+    backlog: Backlog = field(default_factory=Backlog)
+    private_blocks: int = 0  # not shareable: prompts' partial blocks
+    churn: float = 0.0  # see `Fleet.churn`
+    churn_at: float = 0.0
+
+    def profile(self) -> Profile | None:
+        hello = self.hello
+        if self.timing is None:
+            return None
+        return Profile(
+            device=hello.device,
+            step=self.timing.step,
+            link_bytes_per_second=self.timing.link_bytes_per_second,
+            kv_bytes_per_token=hello.format.block_bytes // hello.format.block_size,
+            kv_tokens=hello.blocks * hello.format.block_size,
+            max_context=hello.max_context,
+            limits=hello.limits,
+        )

@@ -1,0 +1,159 @@
+"""What each way of serving one prompt would cost, from the speeds that the workers measure.
+
+A cost is in seconds of this request's wait for its first token. A delay to anything else, such as
+a running stream, counts as the same share of this request's target as it is of that one's own.
+"""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from relay_protocol.settings import Settings
+from relay_protocol.step_time import SLOWDOWN, Timing
+from router.fleet import Fleet, Prompt
+from router.index import Overlaps
+from router.member import Member
+
+_LATE = 4.0  # what a second past a target costs, beyond itself
+_CAPACITY = 1.0  # what a second of computing costs the requests that come later
+_REUSE = 0.25  # the chance that an evicted block would have been wanted again
+_LEAST_SHARE = 1 / 16  # of its time, that a decode worker gives to prefill
+
+
+class Quote(NamedTuple):
+    """The price of a plan, or of a part of one."""
+
+    member: Member
+    cost: float
+    first_token: float  # its share of the wait
+    seconds: float = 0.0  # for which the member would be busy with the prompt
+    reused: int = 0  # blocks of it that the member would not compute
+    source: Member | None = None  # from which it would first fetch some of those
+
+
+class Prices:
+    def __init__(self, settings: Settings, fleet: Fleet, prompt: Prompt) -> None:
+        self._fleet = fleet
+        self._prompt = prompt
+        self._gap = settings.itl_target / 1000
+        self._typical = fleet.timing.step
+        self.cached = fleet.cached.overlaps(prompt.hashes)
+        self.active: Overlaps = fleet.active.overlaps(prompt.hashes)
+        self._source: tuple[Member, int] | None = None
+        if settings.ttft_target is None:
+            chunk = fleet.live["decode"][0].hello.limits.max_prefill_tokens
+            self._target = SLOWDOWN * self._typical.prefill(0, prompt.length, chunk)
+        else:
+            self._target = settings.ttft_target / 1000
+
+    def offer(self, holders: list[Member]) -> None:
+        """Let plans fetch the prefix from one of these, as far as it is really there yet."""
+        hashes = self._prompt.hashes
+
+        def stored(member: Member) -> int:
+            return bisect_left(hashes, True, key=lambda block: block not in member.stored)
+
+        offers = [(member, stored(member)) for member in holders]
+        self._source = max(offers, key=lambda o: (o[1], -self._reaction(o[0])), default=None)
+
+    def active_blocks(self, member: Member) -> int:
+        """With this request. Bookings know of prompts on their way, and the worker of outputs."""
+        in_use = member.load.blocks.in_use if member.load else 0
+        held = max(self._fleet.booked_blocks(member), in_use)
+        return held + self._prompt.blocks - self.active.of(member.number)
+
+    def local(self, decode: Member) -> Quote:
+        return self._compute(decode, self._host(decode), 0.0)
+
+    def receive(self, decode: Member) -> Quote:
+        """Decode's part in a remote plan."""
+        host, lacking = self._host(decode), self._prompt.blocks - self.cached.of(decode.number)
+        last_chunk = decode.hello.limits.max_prefill_tokens // self._fleet.block_size + 1
+        unhidden = self._write_time(self._fleet.timing, decode, min(lacking, last_chunk))
+        return host._replace(cost=host.cost + self._eviction(decode, lacking) + unhidden)
+
+    def remote(self, prefill: Member, receive: Quote) -> Quote:
+        return self._compute(prefill, receive, self._reaction(receive.member))
+
+    def _host(self, decode: Member) -> Quote:
+        """Decoding there: its own token gaps, what it adds to others', and any wait for room."""
+        step, output = self._timing(decode).step, self._fleet.output_tokens
+        added = step.per_row + step.per_context * (self._prompt.length + output / 2)
+        gap = self._decode_step(decode) + added
+        gaps = gap + decode.requests * added + _LATE * max(0.0, gap - self._gap)
+        fullness = max(
+            self.active_blocks(decode) / decode.hello.blocks,
+            (decode.requests + 1) / decode.hello.limits.max_batch_size,
+        )
+        wait = max(0.0, fullness - 1) * output * gap
+        return Quote(decode, self._target * gaps / self._gap, wait)
+
+    def _compute(self, member: Member, host: Quote, manifest: float) -> Quote:
+        """A whole plan, in which `member` computes what it cannot reuse."""
+        if self._prompt.scored:
+            return self._quote(member, host, manifest, 0, None)
+        cached = self.cached.of(member.number)
+        quote = self._quote(member, host, manifest, cached, None)
+        if self._source is None or self._source[1] <= cached:
+            return quote
+        source, blocks = self._source
+        fetching = manifest + 2 * self._reaction(member) + self._reaction(source)
+        fetching += self._write_time(self._timing(source), member, blocks - cached)
+        fetched = self._quote(member, host, fetching, blocks, source)
+        return fetched if fetched.cost < quote.cost else quote
+
+    def _quote(
+        self, member: Member, host: Quote, ready: float, reused: int, source: Member | None
+    ) -> Quote:
+        """`ready` is how long until the prompt could begin, were the member free."""
+        prompt, fleet, step = self._prompt, self._fleet, self._timing(member).step
+        start = min(reused * fleet.block_size, prompt.length - 1)
+        streams = self._streams(member)
+        if streams:  # each step keeps to their gap, and has this share left for a slice
+            share = max(_LEAST_SHARE, 1 - self._decode_step(member) / self._gap)
+            work = step.arithmetic(start, prompt.length)
+            seconds = max(work / share, work + self._decode_step(member))
+        else:
+            work = seconds = step.prefill(
+                start, prompt.length, member.hello.limits.max_prefill_tokens
+            )
+        ready += host.first_token + self._reaction(member) * (not member.booked_tokens)
+        wait = max(ready, member.backlog.left(fleet.now)) + seconds
+        cost = (
+            host.cost
+            + wait
+            + _LATE * max(0.0, wait - self._target)
+            + self._target * streams * work / (self._gap * fleet.output_tokens)
+            + _CAPACITY * self._typical.arithmetic(start, prompt.length)
+            + self._eviction(member, prompt.blocks - self.cached.of(member.number))
+        )
+        return Quote(member, cost, wait, seconds, reused, source)
+
+    def _eviction(self, member: Member, blocks: int) -> float:
+        """Recomputing what these blocks push out, which is fresher in a cache that churns."""
+        tokens = blocks * self._fleet.block_size * _REUSE * self._fleet.churn(member)
+        return (1 + _CAPACITY) * tokens * self._typical.per_token
+
+    def _reaction(self, member: Member) -> float:
+        """Until it reads a message: half of the step that it is in."""
+        streams = self._streams(member)
+        if not member.booked_tokens:
+            return self._decode_step(member) / 2 if streams else 0.0
+        chunk = member.hello.limits.max_prefill_tokens
+        longest = self._gap if streams else self._timing(member).step.prefill(0, chunk, chunk)
+        return min(member.backlog.left(self._fleet.now), longest / 2)
+
+    def _decode_step(self, member: Member) -> float:
+        step, streams = self._timing(member).step, self._streams(member)
+        context = member.context + streams * self._fleet.output_tokens / 2
+        return step.base + step.per_row * streams + step.per_context * context
+
+    def _timing(self, member: Member) -> Timing:
+        return member.timing or self._fleet.timing
+
+    @staticmethod
+    def _streams(member: Member) -> int:
+        return member.requests if member.hello.role == "decode" else 0
+
+    @staticmethod
+    def _write_time(sender: Timing, receiver: Member, blocks: int) -> float:
+        return blocks * receiver.hello.format.block_bytes / sender.link_bytes_per_second
