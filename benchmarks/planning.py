@@ -38,7 +38,7 @@ class Bench:
             device="none",
             blocks=blocks,
             max_context=blocks * BLOCK,
-            max_prefill_tokens=limits.max_prefill_tokens,
+            limits=limits,
             format=KvFormat("none", "none", BLOCK, "none", 0),
             endpoint=Endpoint("none", b"", 0, blocks, None),
         )

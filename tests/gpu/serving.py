@@ -39,7 +39,7 @@ def serve(engine, settings, requests):
         device=str(engine.pool.device),
         blocks=blocks,
         max_context=engine.max_context,
-        max_prefill_tokens=engine.limits.max_prefill_tokens,
+        limits=engine.limits,
         format=engine.format,
         endpoint=Endpoint("", b"", 0, blocks, None),
     )
