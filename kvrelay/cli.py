@@ -4,10 +4,10 @@ import argparse
 import sys
 from importlib.metadata import version
 
-from kvrelay.commands import chat, serve, status
+from kvrelay.commands import chat, plan, serve, simulate, status
 from relay_protocol.errors import KvRelayError
 
-_COMMANDS = {"serve": serve, "chat": chat, "status": status}
+_COMMANDS = {"serve": serve, "chat": chat, "status": status, "simulate": simulate, "plan": plan}
 
 
 def main(argv: list[str] | None = None) -> int:

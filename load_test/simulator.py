@@ -1,19 +1,21 @@
 """A whole cluster on a virtual clock. The router and the schedulers are the production ones."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import cycle
 
 from load_test.outcomes import Outcome, Targets
 from load_test.search import SHARE
 from load_test.traffic import Call, Transcript
 from load_test.virtual_worker import Clock, VirtualWorker, hello_of
-from relay_protocol.errors import KvRelayError
+from relay_protocol.errors import InvalidRequestError, KvRelayError, OverloadedError
 from relay_protocol.messages import Report
 from relay_protocol.requests import Placement, Request, Sampling
 from relay_protocol.settings import Settings
 from relay_protocol.views import Profile, Role
 from router.core import RouterCore
 from router.flight import Flight
+
+_REFUSALS = {InvalidRequestError: "the prompt is too long", OverloadedError: "the queue is full"}
 
 
 class Simulation:
@@ -30,7 +32,8 @@ class Simulation:
         self._outcomes: list[Outcome] = []
         self._calls: Iterator[Call] = iter(())
         self._transcript: Transcript[list[int]] = Transcript([], list, seed)
-        self._misses_left = 0.0
+        self._missed: set[int] = set()  # the ids of outcomes
+        self._most_missed = 0.0
         counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
         for role, count in counts.items():
             own = [profile for name, profile in profiles.items() if name.startswith(role)]
@@ -51,18 +54,20 @@ class Simulation:
         self.router.join(hello)
         self._flush()
 
-    def run(self, calls: list[Call]) -> list[Outcome]:
+    def run(
+        self, calls: list[Call], track: Callable[[list[Call]], Iterable[Call]] = iter
+    ) -> list[Outcome]:
         """Open loop: each call is sent when it is due. Outcomes are in the calls' order."""
-        self._play(calls, len(calls))
+        self._play(calls, track(calls), len(calls))
         return self._outcomes
 
     def sustains(self, calls: list[Call]) -> bool:
         """Whether enough requests meet their targets. It stops as soon as too many have not."""
-        self._play(calls, (1 - SHARE) * len(calls) + 1e-9)
-        return self._misses_left >= 0
+        self._play(calls, calls, (1 - SHARE) * len(calls) + 1e-9)
+        return len(self._missed) <= self._most_missed
 
-    def _play(self, calls: list[Call], misses: float) -> None:
-        self._calls, self._misses_left = iter(calls), misses
+    def _play(self, calls: list[Call], due: Iterable[Call], most_missed: float) -> None:
+        self._calls, self._most_missed = iter(due), most_missed
         self._transcript = Transcript(calls, list, self._seed)
         self._schedule_next()
         self.clock.run()
@@ -72,9 +77,6 @@ class Simulation:
             self.clock.at(call.at, self._arrive, call)
 
     def _arrive(self, call: Call) -> None:
-        if self._misses_left < 0:
-            self.clock.stop()
-            return
         self._schedule_next()
         self._outcomes.append(outcome := Outcome(call.at, call.prompt_tokens))
         prompt: list[int] = []
@@ -84,9 +86,16 @@ class Simulation:
         try:
             self._running[self.router.submit(request, Placement(), call.at)] = call, outcome
         except KvRelayError as error:
-            outcome.error = type(error).__name__
-            self._misses_left -= 1
+            outcome.error = _REFUSALS.get(type(error), str(error))
+        self.clock.at(call.at + self.targets.first_token(len(prompt)), self._judge, outcome)
         self._flush()
+
+    def _judge(self, outcome: Outcome) -> None:
+        """At its first token's deadline."""
+        if len(self._missed) > self._most_missed:
+            self.clock.stop()
+        elif outcome.first_token is None:
+            self._missed.add(id(outcome))
 
     def _hear(self, report: Report) -> None:
         self.router.hear(report, self.clock.now)
@@ -106,6 +115,7 @@ class Simulation:
                     flight.receipt.cached_tokens,
                     flight.receipt.path,
                 )
-                self._misses_left -= not self.targets.met_by(outcome)
+                if not self.targets.met_by(outcome):
+                    self._missed.add(id(outcome))
                 if call.reply is not None:
                     self._transcript.replied(call, [token.id for token in flight.unread])

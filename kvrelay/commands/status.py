@@ -4,6 +4,7 @@ import argparse
 import itertools
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 from rich import box
@@ -13,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvrelay.commands import connect
+from load_test.hardware import save_profiles
 from relay_protocol.client import Client
 from relay_protocol.views import ClusterView
 
@@ -23,10 +25,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     connect.add_flags(parser)
     parser.add_argument("--json", action="store_true", help="print what /cluster gives")
     parser.add_argument("--watch", action="store_true", help="update every second until Ctrl-C")
+    parser.add_argument(
+        "--save-profile",
+        type=Path,
+        metavar="FILE",
+        help="save the speeds that the workers have measured, for simulate and plan",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     with connect.client(args) as client:
+        if args.save_profile:
+            workers = client.cluster().workers
+            save_profiles(args.save_profile, {w.id: w.profile for w in workers if w.profile})
         views = itertools.islice(_each_second(client), None if args.watch else 1)
         if args.json:
             for view in views:

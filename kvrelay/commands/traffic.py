@@ -22,13 +22,15 @@ def between(kind: type[N], least: N, most: N) -> Callable[[str], N]:
     return number
 
 
-def add_flags(parser: argparse.ArgumentParser, requests: int) -> None:
+def add_flags(parser: argparse.ArgumentParser, requests: int | None) -> None:
+    """`requests` is a workload's default length. With None, the command settles it."""
+    how_many = "to play" if requests is None else f"(default: {requests}, or the whole trace)"
     group = parser.add_argument_group("traffic")
     source = group.add_mutually_exclusive_group()
     source.add_argument("--workload", choices=list(workloads.WORKLOADS), help="(default: chat)")
     source.add_argument("--trace", type=Path, metavar="FILE", help="Mooncake JSONL or Azure CSV")
     for flag, kind, text in [
-        ("--requests", between(int, 1, MAX_CALLS), f"(default: {requests}, or the whole trace)"),
+        ("--requests", between(int, 1, MAX_CALLS), how_many),
         ("--rate", between(float, 1e-4, 1e6), "requests a second (default: 1, or the trace's own)"),
         ("--burstiness", between(float, 0.01, 10.0), "of a workload; 1 is Poisson, 3 is bursty"),
         ("--length-scale", between(float, 1e-4, 16.0), "multiplies prompts and outputs"),
@@ -42,13 +44,12 @@ def name(args: argparse.Namespace) -> str:
     return str(args.trace.name if args.trace else args.workload or "chat")
 
 
-def calls(args: argparse.Namespace, window: int | None = None) -> list[Call]:
-    """`window` is how much of a trace to take, unless --requests says."""
+def calls(args: argparse.Namespace) -> list[Call]:
     if args.trace is None:
         count = args.requests or args.workload_requests
         made = workloads.generate(name(args), count, args.seed, args.burstiness or 1.0)
     elif args.burstiness is None:
-        made = read_trace(args.trace, args.requests or window)
+        made = read_trace(args.trace, args.requests)
     else:
         raise SettingsError("--burstiness is for workloads: a trace has its own")
     if args.length_scale is not None:

@@ -1,0 +1,109 @@
+"""The highest rate that each routing policy sustains on 8 simulated H100s, at its best split.
+
+    python -m benchmarks.policies [WORKLOAD_OR_TRACE ...]
+
+A policy's settings and splits are tried in turn, and one is searched only if it sustains more than
+the best so far. Every figure is simulated.
+"""
+
+import argparse
+import math
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.figures import print_header, print_row
+from load_test import planning, workloads
+from load_test.hardware import Gpu, Shape, estimate
+from load_test.search import highest_rate
+from load_test.traces import read_trace
+from load_test.traffic import Call
+from relay_protocol.settings import Settings
+
+GPUS, WINDOW, PRECISION = 8, 2000, 0.02
+PROFILES = {"any": estimate(Shape(), Gpu())}
+SPLITS = range(1, GPUS)
+
+Flags = dict[str, Any]
+KV: Flags = {"routing": "kv"}
+BOUNDING, OR_LOAD = KV | {"disagg": "isl-bounding"}, KV | {"disagg": "isl-or-load"}
+# With its threshold unset, as by default, isl-or-load is isl-bounding.
+BOUNDING_SWEEP = [
+    BOUNDING | {"bypass_tokens": tokens, "bypass_ratio": ratio}
+    for tokens, ratio in [(8192, 2), (2048, 2), (32768, 2), (512, 2), (8192, 0.7)]
+]
+OR_LOAD_SWEEP = [OR_LOAD | {"prefill_busy_threshold": steps} for steps in (0.25, 1, 0.05, 4)]
+
+
+class Best(NamedTuple):
+    rate: float
+    prefill: int
+    flags: Flags
+
+    def __str__(self) -> str:
+        swept = "".join(f", {v}" for k, v in self.flags.items() if k not in ("routing", "disagg"))
+        return f"{self.rate:.3g} ({self.prefill}+{GPUS - self.prefill}{swept})"
+
+
+def holds(calls: list[Call], flags: Flags, prefill: int, rate: float) -> bool:
+    settings = Settings(model="8B", itl_target=50, block_size=64, **flags)
+    return planning.sustains(planning.split(settings, GPUS, prefill), PROFILES, calls, 0, rate)
+
+
+def improve(calls: list[Call], best: Best, flags: Flags, splits: Iterable[int]) -> Best:
+    """With a rate of 0, `best` only says which split to try first."""
+    for prefill in sorted(splits, key=lambda count: abs(count - best.prefill)):
+        trial = partial(holds, calls, flags, prefill)
+        if not best.rate:
+            guess = planning.rough_rate(PROFILES["any"], calls, GPUS)
+            best = Best(highest_rate(trial, guess, PRECISION), prefill, flags)
+        elif trial(better := best.rate * (1 + PRECISION)):
+            rate = highest_rate(lambda r: r <= better or trial(r), better, PRECISION, 1.08)  # noqa: B023
+            best = Best(rate, prefill, flags)
+    return best
+
+
+def rivals(calls: list[Call]) -> dict[str, Best]:
+    always = improve(calls, Best(0, GPUS // 2, {}), KV | {"disagg": "always"}, SPLITS)
+    default = improve(calls, always._replace(rate=0), BOUNDING, SPLITS)
+    found = {"always": always, "isl-bounding": default}
+    for name, sweep in (("isl-bounding", BOUNDING_SWEEP), ("isl-or-load", OR_LOAD_SWEEP)):
+        best = default
+        for flags in sweep:
+            best = improve(calls, best, flags, SPLITS)
+        found[f"{name}, swept"] = best
+    return found | {"aggregated": improve(calls, Best(0, 0, {}), KV, [0])}
+
+
+def autos(calls: list[Call]) -> dict[str, Best]:
+    return {
+        "auto, split": improve(calls, Best(0, 1, {}), {}, SPLITS),
+        "auto, no split": improve(calls, Best(0, 0, {}), {}, [0]),
+    }
+
+
+def traffic(source: str) -> list[Call]:
+    if source in workloads.WORKLOADS:
+        return workloads.generate(source, WINDOW)
+    return read_trace(Path(source), WINDOW)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sources", nargs="*", default=list(workloads.WORKLOADS))
+    gains = []
+    for source in parser.parse_args().sources:
+        calls = traffic(source)
+        theirs, ours = rivals(calls), autos(calls)
+        if not gains:
+            print_header("requests/s", *theirs, *ours, "over the best rival", "over isl-bounding")
+        auto, rival = (max(best.rate for best in side.values()) for side in (ours, theirs))
+        gains.append(auto / theirs["isl-bounding"].rate)
+        ratios = f"{auto / rival:.2f}", f"{gains[-1]:.2f}"
+        print_row(Path(source).stem, *theirs.values(), *ours.values(), *ratios)
+    print(f"\nOver isl-bounding, as a geometric mean: {math.prod(gains) ** (1 / len(gains)):.2f}")
+
+
+if __name__ == "__main__":
+    main()

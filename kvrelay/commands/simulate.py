@@ -1,0 +1,32 @@
+"""Play traffic through the real router and schedulers, on a virtual clock."""
+
+import argparse
+
+import msgspec
+from rich.console import Console
+from rich.progress import Progress
+
+from kvrelay.commands import hardware, traffic
+from load_test.outcomes import summarize
+from load_test.table import print_summaries
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    hardware.add_flags(parser, "prefill", "decode")
+    traffic.add_flags(parser, requests=1000)
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    from load_test.simulator import Simulation  # the cores are slow to import
+
+    settings, profiles = hardware.cluster(args)
+    calls, stderr = traffic.calls(args), Console(stderr=True)
+    simulation = Simulation(settings, profiles, args.seed)
+    with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
+        outcomes = simulation.run(calls, lambda due: progress.track(due, description="Simulating"))
+    summary = summarize(outcomes, simulation.targets)
+    if args.json:
+        print(msgspec.json.encode({"simulated": True} | msgspec.structs.asdict(summary)).decode())
+    else:
+        print_summaries(Console(), {f"{traffic.name(args)}, simulated": summary})
