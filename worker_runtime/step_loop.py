@@ -77,4 +77,6 @@ class StepLoop:
 
     def _fail(self, error: Exception) -> None:
         log.error("a step failed", exc_info=error)
+        # A CUDA fault is for good, and is raised again here: the worker ends, and its rows move.
+        self.engine.pool.view(-1)[:1].cpu()
         self.core.fail(f"a step failed on {self.core.state.hello.worker}: {error!r}")

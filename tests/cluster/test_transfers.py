@@ -12,7 +12,7 @@ from kvrelay import Client
 from kvrelay.config import make_settings
 from kvrelay.deployment import deploy
 from tests.cluster import tampering
-from tests.support.models import FIXED_POLICIES, MODEL
+from tests.support.models import MODEL
 from tests.support.reference import greedy, prompt
 from tests.support.waiting import wait_for, wait_until_clean
 
@@ -50,7 +50,8 @@ def running(request):
         "dtype": "float32",
         "device": "cpu",
         "kv_blocks": 12,
-    } | FIXED_POLICIES
+    }
+    settings |= {"disagg": "isl-bounding"}
     settings |= {"http_port": 0, "grpc_port": 0, "bypass_ratio": 2, "max_prefill_tokens": 32}
     with pytest.MonkeyPatch.context() as environment:
         environment.setenv("PYTHONPATH", str(Path(__file__).parents[2]))  # for `tampering`
@@ -81,6 +82,19 @@ def test_decode_uses_what_was_sent(rig):
     spoiled = rig.generate(prompt(32), 8, **REMOTE).token_ids
     assert spoiled[0] == wanted[0]  # prefill drew this one itself
     assert spoiled != wanted
+
+
+@pytest.mark.parametrize("fault", [None, tampering.corrupt_next_write, tampering.fail_next_write])
+def test_prefill_fetches_a_prefix_that_decode_computed(rig, fault):
+    options = {"max_tokens": 8, "temperature": 0, "cache_salt": uuid.uuid4().hex}
+    rig.client.generate(prompt(130), **options)
+    if fault:
+        rig.inside("decode-0", fault)
+    output = rig.client.generate(prompt(150), **options, **REMOTE)
+    fetched = 0 if fault is tampering.fail_next_write else 8
+    assert (output.receipt.blocks_fetched, output.receipt.cached_tokens) == (fetched, 16 * fetched)
+    spoiled = output.token_ids != greedy(prompt(150), 8)
+    assert spoiled == (fault is tampering.corrupt_next_write)
 
 
 def test_a_failed_write_is_recomputed(rig):

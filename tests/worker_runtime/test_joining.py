@@ -66,3 +66,18 @@ def test_a_worker_outlives_a_step_that_raises(overlap):
             client.generate([1, 2, 3], max_tokens=9)
         assert len(client.generate([1, 2, 3], max_tokens=9).token_ids) == 9
         cluster.wait_until_clean()
+
+
+def test_a_worker_whose_device_is_lost_ends_and_its_request_moves():
+    class LostDevice:
+        def __getattr__(self, name):
+            raise RuntimeError("the device is lost")
+
+    with (
+        pytest.raises(RuntimeError, match="the device is lost"),
+        ThreadedCluster(prefill=0, decode=2) as cluster,
+        cluster.client() as client,
+    ):
+        cluster.workers["decode-0"].loop.engine = LostDevice()
+        receipt = client.generate([1, 2, 3], max_tokens=9, decode_worker="decode-0").receipt
+    assert (receipt.decode_worker, receipt.migrations) == ("decode-1", 1)
