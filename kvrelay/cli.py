@@ -4,10 +4,17 @@ import argparse
 import sys
 from importlib.metadata import version
 
-from kvrelay.commands import chat, plan, serve, simulate, status
+from kvrelay.commands import bench, chat, plan, serve, simulate, status
 from relay_protocol.errors import KvRelayError
 
-_COMMANDS = {"serve": serve, "chat": chat, "status": status, "simulate": simulate, "plan": plan}
+_COMMANDS = {
+    "serve": serve,
+    "chat": chat,
+    "status": status,
+    "bench": bench,
+    "simulate": simulate,
+    "plan": plan,
+}
 
 
 def main(argv: list[str] | None = None) -> int:
