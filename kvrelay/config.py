@@ -81,9 +81,21 @@ def read_config(path: Path) -> dict[str, object]:
             values[key] = _convert(key, value)
     except RecursionError:
         raise SettingsError(f"{path}: settings do not nest") from None
-    except (OSError, ValueError, yaml.YAMLError, SettingsError) as error:
+    except (tomllib.TOMLDecodeError, yaml.YAMLError) as error:
+        raise SettingsError(f"{path}: {_syntax_fault(error, text)}") from None
+    except (OSError, ValueError, SettingsError) as error:
         raise SettingsError(f"{path}: {error}") from None
-    return values
+    # A key with no value must not undo one from the environment, such as the API key.
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _syntax_fault(error: Exception, text: str) -> str:
+    fault = " ".join(str(error).split())
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        fault = f"line {error.problem_mark.line + 1}: {error.problem}"
+    before, invisible, _ = text.partition("\N{NO-BREAK SPACE}")
+    line = before.count("\n") + 1
+    return f"{fault} (line {line} has a no-break space: type a plain one)" if invisible else fault
 
 
 def _parse(text: str, suffix: str) -> Iterable[tuple[str, object]]:
@@ -114,6 +126,8 @@ def _convert(key: str, value: object) -> Any:
     if isinstance(kind, inspect.LiteralType):
         return _choose(key, value, {str(choice): choice for choice in kind.values})
     if isinstance(kind, inspect.StrType):
+        if value == "":  # as a host, it would mean every interface
+            raise SettingsError(f"{flag(key)} cannot be empty")
         return _typed(key, str(value) if isinstance(value, Path) else value, strict=True)
     if isinstance(value, str):
         value = value.strip().lower().replace("_", "")

@@ -42,14 +42,23 @@ def test_a_config_reads_as_people_write_it(tmp_path, name, text):
         ("a.yaml", "- 1", "key: value"),
         ("a.yaml", "#" * 70_000, "64 KiB"),
         ("a.toml", "decode = ", "Invalid value"),
+        ("a.toml", 'host = ""', "--host cannot be empty"),
+        ("a.yaml", "decode: 1\n```", "a.yaml: line 2: found character '`'[^\n]*$"),
+        ("a.yaml", "decode: 1\nprefill:\xa01\nhost: a", "line 2 has a no-break space"),
+        ("a.toml", "decode =\xa01", "line 1 has a no-break space"),
         ("a.ini", "", ".yaml, .yml or .toml"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_a_bad_config_names_its_fault(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(SettingsError, match=cause):
         read_config(tmp_path / name)
+
+
+def test_a_key_with_no_value_leaves_the_environments_api_key_alone(tmp_path):
+    (tmp_path / "a.yaml").write_text("model: m\napi_key:\n")
+    assert make_settings({"api_key": "kept"} | read_config(tmp_path / "a.yaml")).api_key == "kept"
 
 
 @pytest.mark.parametrize(
