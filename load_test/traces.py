@@ -21,6 +21,7 @@ _HASHED_TOKENS = 512  # that each of Mooncake's ids stands for
 _HEADER_WITHIN = 20  # lines
 _COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _PLAIN = re.compile(r"\+?(\d+)([.,]00?)?")
+_EXPONENT = re.compile(r"\+?\d([.,]\d+)?[eE]\+?0*\d")
 _GROUPED = re.compile(r"\+?[1-9]\d{0,2}([,.'\s\u2019])\d{3}(\1\d{3})*(?=((?!\1)[.,]00?)?$)")
 _DATE_AND_TIME = re.compile(r"(?=.*\d:\d\d)(?=.*(\d{4}\b.*:|\d[/.-]\w+[/.-]\d))")
 
@@ -34,8 +35,10 @@ def read_trace(path: Path, most: int | None = None) -> list[Call]:
         with path.open(encoding="utf-8-sig") as file:
             lines = _numbered(iter(lambda: file.readline(_MAX_LINE), ""))
             calls = _read(lines, min(most or MAX_CALLS + 1, MAX_CALLS + 1))
-        if not 0 < len(calls) <= MAX_CALLS:
-            raise ValueError(f"it must have 1 to {MAX_CALLS} requests, or be cut by --requests")
+        if not calls:
+            raise ValueError("it has a header but no requests")
+        if len(calls) > MAX_CALLS:
+            raise ValueError(f"it has over {MAX_CALLS:,} requests: take fewer with --requests")
     except UnicodeDecodeError:
         raise SettingsError(f"{path}: it is not UTF-8 text") from None
     except (OSError, ValueError) as error:
@@ -48,7 +51,7 @@ def _numbered(lines: Iterator[str]) -> Lines:
     for number, line in enumerate(lines, 1):
         if len(line) >= _MAX_LINE:
             raise ValueError(f"line {number} is over {_MAX_LINE} characters")
-        if line.strip(' \t\n,;|"\x1a'):
+        if line.strip(' \t\n,;|"`\x1a'):
             yield number, line.strip(" \n")
 
 
@@ -83,12 +86,14 @@ _KEYS = {_bare(name): name for name in _Record.__struct_fields__}
 
 
 def _mooncake(number: int, line: str) -> Call:
+    if not line.rstrip().endswith("}"):
+        raise ValueError(f"line {number}: expected one whole JSON object a line, not in an array")
     try:
         written = msgspec.json.decode(line, type=dict[str, Any])
         fields = {_KEYS.get(_bare(key), key): value for key, value in written.items()}
         record = msgspec.convert(fields, _Record, strict=False)
     except (msgspec.MsgspecError, RecursionError) as error:
-        raise ValueError(f"line {number}: {error}") from None
+        raise ValueError(f"line {number}: {error}, in {line!r:.80}") from None
     length = max(1, record.input_length)
     starts = range(0, length, _HASHED_TOKENS)
     parts = [
@@ -141,6 +146,8 @@ def _count(text: str, separator: str) -> int:
         raise ValueError(f"{text!r} may be thousands or decimals: write it in digits alone")
     if plain := _PLAIN.fullmatch(text):
         count = int(plain[1])
+    elif _EXPONENT.fullmatch(text) and (value := float(text.replace(",", "."))).is_integer():
+        count = int(value)
     elif grouped := _GROUPED.match(text):
         count = int(re.sub(r"\D", "", grouped[0]))
     else:
