@@ -69,7 +69,9 @@ class Bench:
 
     def search(self, calls: list[Call]) -> None:
         def trial(rate: float) -> bool:
-            self.latest = play = Play(self.endpoint, at_rate(calls, rate), self.manner, self.targets)
+            self.latest = play = Play(
+                self.endpoint, at_rate(calls, rate), self.manner, self.targets
+            )
             title = f"Trial {len(self.trials) + 1}, at {rate:.3g} a second"
             self._watch(title, play, play.open_loop(_allowed_misses(play)))
             self.trials.append((rate, play))
@@ -105,10 +107,10 @@ class Bench:
     def _watch(self, title: str, play: Play, playing: Coroutine[None, None, None]) -> None:
         async def tell() -> None:
             while True:
-                ended = len(play.outcomes)
+                ended, slow = len(play.outcomes), play.missed - play.failed
                 self._say(
-                    f"{title}: {ended:,} of {len(play.calls):,} done, {play.sent - ended:,} running,"
-                    f" {play.missed - play.failed:,} slow, {play.failed:,} failed"
+                    f"{title}: {ended:,} of {len(play.calls):,} done,"
+                    f" {play.sent - ended:,} running, {slow:,} slow, {play.failed:,} failed"
                 )
                 await asyncio.sleep(_PROGRESS_SECONDS)
 
