@@ -106,13 +106,14 @@ class Bench:
 
     def _watch(self, title: str, play: Play, playing: Coroutine[None, None, None]) -> None:
         async def tell() -> None:
+            self._say(title)
             while True:
+                await asyncio.sleep(_PROGRESS_SECONDS)
                 ended, slow = len(play.outcomes), play.missed - play.failed
                 self._say(
                     f"{title}: {ended:,} of {len(play.calls):,} done,"
                     f" {play.sent - ended:,} running, {slow:,} slow, {play.failed:,} failed"
                 )
-                await asyncio.sleep(_PROGRESS_SECONDS)
 
         async def both() -> None:
             telling = asyncio.create_task(tell())

@@ -85,14 +85,16 @@ class Report(Summary, frozen=True, kw_only=True):
         elif setup.search:
             load = f"at {len(self.trials)} rates"
         else:
-            load = f"at {setup.rate:,.2f} a second" if setup.rate else "all at once"
+            load = f"at {setup.rate:,.4g} a second" if setup.rate else "all at once"
         yield f"{self.model} at {self.server}: {setup.traffic}, {load}."
         first = f"{SLOWDOWN:g} times the prompt's unloaded time"
         if setup.ttft_target_ms is not None:
             first = f"{setup.ttft_target_ms:g} ms"
         yield f"Targets: first token in {first}, mean gap of {setup.itl_target_ms:g} ms."
         if self.highest_rate is not None:
-            found = f"{self.highest_rate:,.2f} a second" if self.highest_rate else "none"
+            found = f"{self.highest_rate:,.4g} a second. The figures are that trial's"
+            if not self.highest_rate:
+                found = "none. The figures are the last trial's"
             yield f"Highest rate with {SHARE:.0%} of requests within both: {found}."
         yield from self.notes
 

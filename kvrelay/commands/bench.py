@@ -189,6 +189,6 @@ def _print(named: dict[str, "Report"]) -> None:
         console.print(Text(f"\n{printable(name)}", "bold"))
         for trial in sorted(report.trials, key=lambda trial: trial.rate):
             share = f"{trial.within_target:6.1%} of {trial.requests:,} within both targets"
-            console.print(Text(f"{trial.rate:10,.2f} a second: {share}"))
+            console.print(Text(f"{trial.rate:10,.4g} a second: {share}"))
         for sentence in report.about():
             console.print(Text(printable(sentence)), soft_wrap=True)
