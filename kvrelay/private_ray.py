@@ -19,6 +19,7 @@ _ENVIRONMENT = {
     # Its own token, so that none is read from the user's home or left there.
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    "RAY_worker_niceness": "0",  # at Ray's own 15, any busy neighbour starves the actors
     "GRPC_VERBOSITY": os.environ.get("GRPC_VERBOSITY", "ERROR"),  # closing a link is no news
     "UCX_NET_DEVICES": "lo",  # UCX's listener is unauthenticated, and writes where it is told
 }

@@ -10,7 +10,7 @@ SLOWDOWN = 5  # a prompt's first-token target, unless one is set, over its time 
 _MEMORY = 0.99  # the weight that an observation keeps at each later one of its kind
 _PRIOR_WEIGHT = 0.01  # in observations
 _REFIT_STEPS = 64
-_SURPRISE = 1.25  # a step this many times off its prediction is fitted at once
+_SURPRISE = 1.5  # a step this many times off halves what is remembered, and is fitted at once
 
 
 class Work(NamedTuple):
@@ -102,9 +102,12 @@ class StepTimeFit:
         if seconds <= 0:
             return False
         predicted = self.model.predict(work)
-        self._unfitted[work.tokens > 0].append((1.0, *work, seconds, max(predicted, seconds)))
+        kind = int(work.tokens > 0)
+        self._unfitted[kind].append((1.0, *work, seconds, max(predicted, seconds)))
         self._until_refit -= 1
-        if self._until_refit > 0 and 1 / _SURPRISE < predicted / seconds < _SURPRISE:
+        if not 1 / _SURPRISE < predicted / seconds < _SURPRISE:
+            self._moments[kind] /= 2
+        elif self._until_refit > 0:
             return False
         self._take_in()
         self.model = StepTime(*(self._solve() * self._prior).tolist())

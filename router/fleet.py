@@ -15,6 +15,8 @@ from relay_protocol.views import Load, Role, WorkerView
 from router.index import PrefixIndex
 from router.member import Member
 
+_PATIENCE = 8  # turns that a worker may miss before what it measured is doubted
+
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
@@ -40,6 +42,7 @@ class Fleet:
         # The latest that any worker has measured. It stands in for those that have not yet run.
         self.timing = Timing(TYPICAL_ON_GPU, LinkFit().bytes_per_second)
         self.output_tokens = 256.0  # a running mean over the choices that have ended
+        self._bookings = 0
         self._capacity = 0  # blocks in all pools
         self._written = 0.0  # blocks routed to any pool that lacked them, in units of `_capacity`
 
@@ -96,7 +99,14 @@ class Fleet:
         """How fast a worker's cache turns over: 0 for an unused one, and 1 for its fair share."""
         return member.churn * math.exp(member.churn_at - self._written)
 
-    def count_writes(self, member: Member, blocks: int) -> None:
+    def timing_of(self, member: Member) -> Timing:
+        """A worker that has long been passed over gets another chance: it may have recovered."""
+        passed_over = self._bookings - member.last_booking > _PATIENCE * len(self.by_incarnation)
+        return self.timing if member.timing is None or passed_over else member.timing
+
+    def count_booking(self, member: Member, blocks: int) -> None:
+        """`blocks` of the prompt are new to it."""
+        member.last_booking = self._bookings = self._bookings + 1
         self._written += blocks / self._capacity
         member.churn = self.churn(member) + blocks / member.hello.blocks
         member.churn_at = self._written

@@ -58,6 +58,7 @@ class Member:
     private_blocks: int = 0  # not shareable: prompts' partial blocks
     churn: float = 0.0  # see `Fleet.churn`
     churn_at: float = 0.0
+    last_booking: int = 0  # its number among the fleet's
 
     def profile(self) -> Profile | None:
         hello = self.hello

@@ -33,6 +33,7 @@ class Quote(NamedTuple):
 class Prices:
     def __init__(self, settings: Settings, fleet: Fleet, prompt: Prompt) -> None:
         self._fleet = fleet
+        self._timing = fleet.timing_of
         self._prompt = prompt
         self._gap = settings.itl_target / 1000
         self._typical = fleet.timing.step
@@ -146,9 +147,6 @@ class Prices:
         step, streams = self._timing(member).step, self._streams(member)
         context = member.context + streams * self._fleet.output_tokens / 2
         return step.base + step.per_row * streams + step.per_context * context
-
-    def _timing(self, member: Member) -> Timing:
-        return member.timing or self._fleet.timing
 
     @staticmethod
     def _streams(member: Member) -> int:

@@ -92,7 +92,7 @@ class Routing:
         fleet, prompt, plan = self._fleet, preview.prompt, preview.plan
         for member, blocks in preview.lacking.items():
             self._turns[member.hello.role] += 1
-            fleet.count_writes(member, blocks)
+            fleet.count_booking(member, blocks)
         tokens = prompt.length - plan.reused * fleet.block_size
         computing = Booking(fleet, plan.member, prompt, tokens, plan.seconds)
         if plan.member is preview.decode:

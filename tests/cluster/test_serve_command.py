@@ -102,6 +102,7 @@ def test_from_start_to_ctrl_c(tmp_path):
         assert "decode-0" in served.run("status").stdout
 
         family = served.family()
+        assert {psutil.Process(w["pid"]).nice() for w in status["workers"]} == {os.nice(0)}
         pools = 2 * 2**29  # not yet touched, so not yet resident
         assert sum(process.memory_full_info().pss for process in family) + pools < 4e9
         used = [sum(process.cpu_times()[:2]) for process in family]

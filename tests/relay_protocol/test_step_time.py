@@ -35,11 +35,12 @@ def test_a_mistimed_step_hardly_moves_it(factor):
     assert fit.model.predict(PROBE) == pytest.approx(TRUE.predict(PROBE), rel=0.1)
 
 
-def test_it_follows_a_worker_that_slows_down():
+@pytest.mark.parametrize("factor", [0.1, 10])
+def test_it_soon_follows_a_change_of_speed(factor):
     fit = fitted(steps=200, chunks=200)
-    for work in [PROBE, Work(8, 4000)] * 200:
-        fit.observe(work, 3 * TRUE.predict(work))
-    assert fit.model.predict(PROBE) == pytest.approx(3 * TRUE.predict(PROBE), rel=0.1)
+    for work in [PROBE, Work(8, 4000)] * 20:
+        fit.observe(work, factor * TRUE.predict(work))
+    assert fit.model.predict(PROBE) == pytest.approx(factor * TRUE.predict(PROBE), rel=0.25)
 
 
 def test_more_work_is_never_predicted_to_be_quicker():

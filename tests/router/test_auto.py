@@ -126,12 +126,14 @@ def test_unlike_workers_get_what_they_can_do():
     assert runs[0].summary.within_target > 0.85 > 0.6 > runs[1].summary.within_target
 
 
-def test_traffic_leaves_a_worker_that_slows_down():
-    calls, run = chats(600, rate=40), Run(decode=3)
-    run.clock.at(calls[200].at, lambda w: setattr(w, "profile", SLOW), run.workers["decode-0"])
+def test_traffic_leaves_a_worker_that_slows_down_and_returns_when_it_recovers():
+    calls, run = chats(900, rate=40), Run(decode=3)
+    for at, profile in ((calls[200].at, SLOW), (calls[500].at, H100)):
+        run.clock.at(at, lambda p: setattr(run.workers["decode-0"], "profile", p), profile)
     receipts = run.receipts(calls)
     assert shares(receipts[:200])["decode-0"] > 0.25
-    assert shares(receipts[300:]).get("decode-0", 0) < 0.1
+    assert shares(receipts[250:500]).get("decode-0", 0) < 0.1
+    assert shares(receipts[700:]).get("decode-0", 0) > 0.25
 
 
 def test_in_a_large_cluster_the_shortlist_finds_the_holder_and_uses_everyone():
