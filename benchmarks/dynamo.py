@@ -18,6 +18,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import aiohttp
@@ -90,12 +91,16 @@ def _wait_for_model(url: str) -> None:
     raise RuntimeError("Dynamo's mock workers did not register")
 
 
-def bodies(words: list[str], workload: Workload) -> list[bytes]:
-    """Chats that share no prefix past the template. Each word is one token."""
+def bodies(tokenizer: tokenizers.Tokenizer, workload: Workload) -> list[bytes]:
+    """Chats of real prose, from Python's manual. A number in front makes each one cold."""
+    prose = tokenizer.encode(" ".join(" ".join(topics.values()).split())).ids
+    length = workload.prompt_tokens - 9
     options = {"model": "mock", "max_tokens": workload.output_tokens, "ignore_eos": True}
     options |= {"stream": True, "stream_options": {"include_usage": True}}
+    starts = random.choices(range(len(prose) - length), k=workload.requests)
     texts = (
-        " ".join(random.choices(words, k=workload.prompt_tokens)) for _ in range(workload.requests)
+        f"{random.randrange(10**9):09}{tokenizer.decode(prose[start : start + length])}"
+        for start in starts
     )
     chats = ({"messages": [{"role": "user", "content": text}]} for text in texts)
     return [json.dumps(options | chat).encode() for chat in chats]
@@ -133,15 +138,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     model = locate(MODEL, weights=False)
-    vocabulary = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json")).get_vocab()
-    words = [word[1:] for word in vocabulary if word[0] == "Ġ" and word[1:].isascii()]
-    words = sorted(filter(str.isalpha, words))
+    tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
     with kvrelay(model) as ours, dynamo(args.python, model) as theirs:
         print_header("per CPU-second", "kvrelay", "Dynamo", "ratio", "events a token")
         for workload in WORKLOADS:
             rounds = []
             for _ in range(1 + args.rounds):
-                requests = bodies(words, workload)
+                requests = bodies(tokenizer, workload)
                 rounds.append([measure(front, requests, workload) for front in (ours, theirs)])
             del rounds[0]  # the warm-up
             print_row(

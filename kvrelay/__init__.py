@@ -10,25 +10,31 @@ from relay_protocol.errors import (
     SettingsError,
     UnavailableError,
 )
+from relay_protocol.messages import Cleared, KvBatch, Removed, Stored
 from relay_protocol.options import Chat
 from relay_protocol.outputs import Output
 from relay_protocol.requests import FinishReason, Receipt
-from relay_protocol.views import ClusterView, Route
+from relay_protocol.views import ClusterView, Reservation, Route
 
 __all__ = [
     "AsyncClient",
     "Chat",
+    "Cleared",
     "Client",
     "Cluster",
     "ClusterView",
     "FinishReason",
     "InvalidRequestError",
+    "KvBatch",
     "KvRelayError",
     "NotFoundError",
     "Output",
     "OverloadedError",
     "Receipt",
+    "Removed",
+    "Reservation",
     "Route",
     "SettingsError",
+    "Stored",
     "UnavailableError",
 ]

@@ -7,7 +7,7 @@ from typing import Self
 
 import msgspec
 
-from kvrelay.config import make_settings
+from kvrelay.config import from_environment, make_settings
 from relay_protocol.client import AsyncClient, Client
 from relay_protocol.errors import SettingsError, UnavailableError
 
@@ -26,7 +26,9 @@ class Cluster:
     """
 
     def __init__(self, model: str | Path, **settings: object) -> None:
-        self.settings = make_settings({"model": model, "http_port": 0, "grpc_port": 0, **settings})
+        defaults = {"model": model, "http_port": 0, "grpc_port": 0}
+        self.settings = make_settings(from_environment() | defaults | settings)
+        self._tls = self.settings.tls_cert or False  # its clients trust its own certificate
         self._child: subprocess.Popen[bytes] | None = None
         self._started = Started()
 
@@ -40,10 +42,10 @@ class Cluster:
         return self._running().grpc_address
 
     def client(self) -> Client:
-        return Client(self.grpc_address, self.settings.api_key)
+        return Client(self.grpc_address, self.settings.api_key, tls=self._tls)
 
     def async_client(self) -> AsyncClient:
-        return AsyncClient(self.grpc_address, self.settings.api_key)
+        return AsyncClient(self.grpc_address, self.settings.api_key, tls=self._tls)
 
     def __enter__(self) -> Self:
         if self._child is not None:

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Settings
 
 MAX_CONFIG_BYTES = 2**16
+API_KEY_VARIABLE = "KVRELAY_API_KEY"
 
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 _NOT_BUILT = {
@@ -23,6 +25,7 @@ _NOT_BUILT = {
     "speculative": "speculative decoding",
     "address": "joining a running Ray cluster",
 }
+_SECRET = ("api_key", "otlp_endpoint")
 _SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
@@ -53,6 +56,10 @@ def add_flags(parser: argparse.ArgumentParser, keys: Iterable[str] = _FIELDS) ->
         else:
             metavar = "TEXT" if isinstance(kind, inspect.StrType) else "N"
             parser.add_argument(flag(key), metavar=metavar, **options)
+
+
+def from_environment() -> dict[str, object]:
+    return {"api_key": os.environ.get(API_KEY_VARIABLE) or None}
 
 
 def given_flags(args: argparse.Namespace) -> dict[str, object]:
@@ -139,7 +146,8 @@ def _typed(key: str, value: object, strict: bool) -> Any:
     try:
         return msgspec.convert(value, _FIELDS[key].type, strict=strict)
     except msgspec.ValidationError as error:
-        raise SettingsError(f"{flag(key)} cannot be {value!r:.80}: {error}") from None
+        shown = "what was given" if key in _SECRET else f"{value!r:.80}"
+        raise SettingsError(f"{flag(key)} cannot be {shown}: {error}") from None
 
 
 def _choose(key: str, value: object, choices: dict[str, object]) -> object:

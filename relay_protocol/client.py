@@ -44,11 +44,11 @@ class Client:
         *,
         tls: bool | str | Path = False,
     ) -> None:
-        self.address = address
+        self.address, options = address, calls.channel_options(address)
         if tls:
-            self._channel = grpc.secure_channel(address, _credentials(tls), calls.CHANNEL_OPTIONS)
+            self._channel = grpc.secure_channel(address, _credentials(tls), options)
         else:
-            self._channel = grpc.insecure_channel(address, calls.CHANNEL_OPTIONS)
+            self._channel = grpc.insecure_channel(address, options)
         self._stub = RouterStub(self._channel)
         self._metadata = _metadata(api_key)
 
@@ -138,13 +138,11 @@ class AsyncClient:
         *,
         tls: bool | str | Path = False,
     ) -> None:
-        self.address = address
+        self.address, options = address, calls.channel_options(address)
         if tls:
-            self._channel = grpc.aio.secure_channel(
-                address, _credentials(tls), calls.CHANNEL_OPTIONS
-            )
+            self._channel = grpc.aio.secure_channel(address, _credentials(tls), options)
         else:
-            self._channel = grpc.aio.insecure_channel(address, calls.CHANNEL_OPTIONS)
+            self._channel = grpc.aio.insecure_channel(address, options)
         self._stub = RouterStub(self._channel)
         self._metadata = _metadata(api_key)
 

@@ -21,8 +21,7 @@ M = TypeVar("M", bound=Message)
 # Text, token ids, or chat messages such as {"role": "user", "content": "Hello"}.
 AnyPrompt = str | Sequence[int] | Sequence[Mapping[str, str]] | Chat
 
-CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
-
+_LOOPBACK = ("127.", "localhost:", "[::1]:")
 _FIELDS = {"request_id": "request_id", "timeout": "timeout_seconds", "ttl": "ttl_seconds"}
 _PINS = ("prefill_worker", "decode_worker", "reservation")
 _ERRORS = {code: kind for kind, code in wire.CODES.items()}
@@ -38,6 +37,11 @@ class GenerateOptions(RouteOptions, total=False):
     reservation: str | None
     request_id: str | None  # for `abort`
     timeout: float | None  # seconds, after which the request ends with the tokens that it has
+
+
+def channel_options(address: str) -> list[tuple[str, int]]:
+    by_proxy = not address.startswith(_LOOPBACK)  # a proxy's loopback is not ours
+    return [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", int(by_proxy))]
 
 
 def request(kind: type[M], prompts: Sequence[AnyPrompt], given: Mapping[str, Any]) -> M:
@@ -75,6 +79,7 @@ def _prompt(prompt: AnyPrompt) -> pb.Prompt:
     chat = pb.Chat(
         messages=[pb.ChatMessage(**message) for message in prompt.messages],
         continue_final_message=prompt.continue_final_message,
+        add_generation_prompt=prompt.add_generation_prompt,
     )
     chat.template_kwargs.update(prompt.template_kwargs)
     return pb.Prompt(chat=chat)

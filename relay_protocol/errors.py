@@ -4,6 +4,10 @@
 class KvRelayError(Exception):
     """A failure with a message that names its cause."""
 
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code  # OpenAI's word for it, where gateways act on one
+
 
 class SettingsError(KvRelayError):
     """A flag, config file or model that the cluster cannot start with."""
@@ -12,8 +16,8 @@ class SettingsError(KvRelayError):
 class InvalidRequestError(KvRelayError):
     """A request that can never succeed as it stands."""
 
-    def __init__(self, message: str, param: str | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message, code)
         self.param = param
 
 

@@ -132,7 +132,7 @@ class KvBatch(Struct, frozen=True):
 
     worker: str
     incarnation: str
-    sequence: int  # a batch that begins with `Cleared` may restart the count
+    sequence: int  # of the first event
     events: list[KvEvent]
 
 

@@ -8,6 +8,7 @@ MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 32
 MAX_PROMPTS = 1024  # in one call
 MAX_MESSAGES = 4096
+MAX_TEMPLATE_BYTES = 2**16  # of a chat template's variables
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -49,6 +50,7 @@ class Chat(Struct, frozen=True):
     messages: list[dict[str, str]]
     template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # by default, unless the last message is continued
 
 
 Prompt = str | list[int] | Chat

@@ -8,9 +8,9 @@ from msgspec import Struct, structs
 SLOWDOWN = 5  # a prompt's first-token target, unless one is set, over its time on an idle worker
 
 _MEMORY = 0.99  # the weight that an observation keeps at each later one of its kind
-_PRIOR_WEIGHT = 0.01  # in observations
+_PRIOR_WEIGHT = 0.002  # in observations
 _REFIT_STEPS = 64
-_SURPRISE = 1.5  # a step this many times off halves what is remembered, and is fitted at once
+_SURPRISE = 1.5  # a step this many times off fades what is remembered, and is fitted at once
 
 
 class Work(NamedTuple):

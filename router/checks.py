@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 import msgspec
 
 from relay_protocol.errors import InvalidRequestError
-from relay_protocol.options import MAX_MESSAGES, MAX_NESTING, Chat, Options
+from relay_protocol.options import MAX_MESSAGES, MAX_NESTING, MAX_TEMPLATE_BYTES, Chat, Options
 from relay_protocol.settings import Settings
 
 T = TypeVar("T")
+
+REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 _ROLES = ("system", "user", "assistant")
 _GRACE = 5.0  # seconds
@@ -45,9 +47,23 @@ def check_token_ids(tokens: Collection[int], vocab_size: int, param: str) -> Non
         raise InvalidRequestError(message, param)
 
 
-def check_chat(chat: Chat) -> None:
-    if not 1 <= len(chat.messages) <= MAX_MESSAGES:
+def check_message_count(count: int) -> None:
+    if not 1 <= count <= MAX_MESSAGES:
         raise InvalidRequestError(f"messages must have 1 to {MAX_MESSAGES} entries", "messages")
+
+
+def check_template_size(size: int) -> None:
+    if size > MAX_TEMPLATE_BYTES:
+        message = f"chat_template_kwargs is over the limit of {MAX_TEMPLATE_BYTES} bytes"
+        raise InvalidRequestError(message, "chat_template_kwargs")
+
+
+def check_chat(chat: Chat) -> None:
+    check_message_count(len(chat.messages))
+    if chat.add_generation_prompt and chat.continue_final_message:
+        raise InvalidRequestError(
+            "add_generation_prompt cannot go with continue_final_message", "add_generation_prompt"
+        )
     for index, message in enumerate(chat.messages):
         if message["role"] not in _ROLES:
             param = f"messages[{index}].role"

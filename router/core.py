@@ -24,7 +24,7 @@ class RouterCore:
         self.fleet = Fleet(settings.prefill + settings.decode)
         self._routing = Routing(settings, self.fleet, seed=first_job)
         self._jobs = Jobs(self.fleet, self._routing, first_job)
-        self._reserved: dict[str, tuple[Prompt, Admitted]] = {}
+        self._reserved: dict[str, tuple[Request, Admitted]] = {}
         self.flights = self._jobs.flights
         self.take_actions = self._jobs.take_actions
         self.end_choice = self._jobs.end_choice
@@ -47,9 +47,8 @@ class RouterCore:
 
     def reserve(self, name: str, request: Request, placement: Placement, now: float) -> Route:
         self.fleet.now = now
-        prompt = self._checked(request)
-        booked = self._admit(prompt, placement)
-        self._reserved[name] = prompt, booked
+        booked = self._admit(self._checked(request), placement)
+        self._reserved[name] = request, booked
         return booked.route
 
     def release(self, name: str) -> bool:
@@ -66,7 +65,7 @@ class RouterCore:
         if placement.reservation is None:
             booked = self._admit(prompt, placement)
         else:
-            booked = self._redeem(placement.reservation, prompt)
+            booked = self._redeem(placement.reservation, request, prompt, placement)
         room = self.fleet.max_context - prompt.length
         if request.sampling.max_tokens > room:
             sampling = structs.replace(request.sampling, max_tokens=room)
@@ -128,13 +127,16 @@ class RouterCore:
             raise OverloadedError(f"the queue is full, at {self.settings.max_requests} requests")
         return self._routing.admit(self._routing.preview(prompt, placement))
 
-    def _redeem(self, name: str, prompt: Prompt) -> Admitted:
+    def _redeem(self, name: str, request: Request, prompt: Prompt, pins: Placement) -> Admitted:
         if name not in self._reserved:
             raise NotFoundError(f"reservation {name[:80]!r} is unknown, used or expired")
         reserved_for, booked = self._reserved[name]
-        if reserved_for != prompt:
+        if (reserved_for.prompt, reserved_for.cache_salt) != (request.prompt, request.cache_salt):
             raise InvalidRequestError("the reservation is for another prompt", "reservation")
+        for pin in ("prefill_worker", "decode_worker"):
+            if getattr(pins, pin) not in (None, getattr(booked.route, pin)):
+                raise InvalidRequestError(f"the reservation is for another {pin}", pin)
         if booked.decode.member.alive and (not booked.prefill or booked.prefill.member.alive):
             return self._reserved.pop(name)[1]
         self.release(name)
-        return self._admit(prompt, Placement())
+        return self._admit(prompt, pins)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import grpc
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from msgspec import Struct
 
 from relay_protocol.errors import SettingsError
@@ -21,6 +22,15 @@ from router.relay import Relay
 from router.rpc.server import build_server
 
 log = logging.getLogger(__name__)
+
+
+def _quotes_no_request(record: logging.LogRecord) -> bool:
+    """aiohttp logs the bytes that it could not parse, which may be a key or a prompt."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+_http_log = logging.getLogger("router.http")
+_http_log.addFilter(_quotes_no_request)
 
 _BACKLOG = 4096
 _GRACE = 1.0  # seconds that closing gives to replies which are being written
@@ -64,6 +74,7 @@ async def open_doors(relay: Relay, settings: Settings, model_path: Path | str) -
             build_app(intake, settings),
             handler_cancellation=True,
             access_log=None,
+            logger=_http_log,
             shutdown_timeout=_GRACE,
         )
         await runner.setup()

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec import structs
 
@@ -23,7 +23,7 @@ class Prompt:
     length: int
     blocks: int
     hashes: list[int]  # of its whole blocks
-    scored: bool = field(compare=False)  # its logprobs are wanted, so all of it must be computed
+    scored: bool  # its logprobs are wanted, so all of it must be computed
 
 
 class Fleet:

@@ -2,8 +2,9 @@
 
 import asyncio
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,7 +23,9 @@ T = TypeVar("T")
 
 # Work is measured in characters to tokenize, of which a core does about 3,000 a millisecond.
 _MOST_ON_LOOP = 8192
+_MOST_IN_QUICK_LANE = 2**17
 _MOST_WAITING = 2**27
+_MOST_HELD = 2**29  # bytes of bodies half sent, and of replies not yet read
 _MESSAGE_COST = 64
 _TOKEN_COST = 2
 _MAX_REPORTED = 2**22  # logprobs and echoed tokens in one call
@@ -35,8 +38,9 @@ class Intake:
         self._tokenizer = Tokenizer(folder, vocab_size)
         self.vocabulary = self._tokenizer.vocabulary
         self._defaults = Defaults(folder, vocab_size, self._tokenizer.eos_token_id)
-        self._threads = ThreadPoolExecutor(2, thread_name_prefix="intake")
+        self._lanes = [ThreadPoolExecutor(1, f"intake-{lane}") for lane in ("quick", "slow")]
         self._waiting = 0
+        self._held = 0
 
     async def order(self, request_id: str, prompt: Prompt, options: Options) -> Order:
         """`options` have passed `checked_options`."""
@@ -48,6 +52,7 @@ class Intake:
                 f"the prompt is too long: the maximum context length is {context} tokens, "
                 "for prompt and output together",
                 _param(prompt),
+                code="context_length_exceeded",
             )
         if not tokens or prompt == "":
             raise InvalidRequestError("the prompt is empty", _param(prompt))
@@ -93,11 +98,12 @@ class Intake:
         """Do short work at once, and long work on a thread, where it delays no stream."""
         if cost <= _MOST_ON_LOOP:
             return work()
-        if self._waiting > _MOST_WAITING:
+        if cost > _MOST_IN_QUICK_LANE and self._waiting > _MOST_WAITING:
             raise OverloadedError("too much text is waiting to be tokenized")
         self._waiting += cost
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            lane = self._lanes[cost > _MOST_IN_QUICK_LANE]
+            return await asyncio.get_running_loop().run_in_executor(lane, work)
         finally:
             self._waiting -= cost
 
@@ -105,6 +111,19 @@ class Intake:
         """`compute`, for work that writes out this many of a request's tokens."""
         alternatives = sampling.logprobs or sampling.prompt_logprobs or 0
         return await self.compute(_TOKEN_COST * tokens * (1 + alternatives), work)
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Count bytes that are in memory for as long as a caller takes to send or read them."""
+        self._held += size
+        try:
+            yield
+        finally:
+            self._held -= size
+
+    def check_room(self) -> None:
+        if self._held > _MOST_HELD:
+            raise OverloadedError("too much is waiting for slow callers to send or read it")
 
     def check_reply_size(self, orders: list[Order], echo: bool = False) -> None:
         """Refuse a call whose reply could fill the router's memory."""
@@ -125,7 +144,8 @@ class Intake:
             )
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for lane in self._lanes:
+            lane.shutdown(wait=False, cancel_futures=True)
 
 
 def _param(prompt: Prompt) -> str:

@@ -3,7 +3,10 @@
 import asyncio
 import secrets
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
+
+from msgspec import structs
 
 from relay_protocol.errors import InvalidRequestError, KvRelayError, OverloadedError
 from relay_protocol.messages import Command, Hello, KvBatch, Report
@@ -123,11 +126,18 @@ class Relay:
         """Each worker's whole cache, and then every change to it."""
         backlog: asyncio.Queue[KvBatch] = asyncio.Queue(_WATCH_BACKLOG)
         self._watchers.add(backlog)
+        counts: Counter[str] = Counter()
+
+        def numbered(batch: KvBatch) -> KvBatch:
+            first = counts[batch.incarnation]
+            counts[batch.incarnation] += len(batch.events)
+            return structs.replace(batch, sequence=first)
+
         try:
             for batch in self.core.fleet.snapshots():
-                yield batch
+                yield numbered(batch)
             while backlog in self._watchers:
-                yield await backlog.get()
+                yield numbered(await backlog.get())
         finally:
             self._watchers.discard(backlog)
         raise OverloadedError(f"this watcher fell {_WATCH_BACKLOG} batches behind; watch again")
@@ -154,13 +164,16 @@ class Relay:
         return reply
 
     def abort(self, request_id: str, reason: FinishReason = FinishReason.CANCELLED) -> bool:
-        """End a request with the tokens that it has. False if none with this id is running."""
-        flight = self.core.flights.get(request_id)
-        if flight is None:
-            return False
-        self.core.cut_short(flight, reason)
+        """End a request, or each prompt of a call, with the tokens so far. False if none runs."""
+        running = self.core.flights
+        if request_id in running:
+            flights = [running[request_id]]
+        else:
+            flights = [running[name] for name in running if name.startswith(f"{request_id}/")]
+        for flight in flights:
+            self.core.cut_short(flight, reason)
         self.flush()
-        return True
+        return bool(flights)
 
     def shut_down(self, error: KvRelayError) -> None:
         for flight in list(self.core.flights.values()):

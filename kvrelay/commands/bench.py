@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import os
 import resource
 import sys
 import time
@@ -101,8 +100,8 @@ def _measure(args: argparse.Namespace) -> "Report":
     from load_test.runner import Manner
 
     # The cluster's key is not for whichever server --url names.
-    key = None if args.url else os.environ.get(connect.API_KEY_VARIABLE) or None
-    settings = config.make_settings({"api_key": key} | config.given_flags(args) | {"model": "any"})
+    key = {} if args.url else config.from_environment()
+    settings = config.make_settings(key | config.given_flags(args) | {"model": "any"})
     endpoint, calls = _endpoint(args, settings), traffic.calls(args)
     rate = mean_rate(calls) if args.search or calls[-1].at > 0 else None
     setup = Setup(

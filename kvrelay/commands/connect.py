@@ -1,14 +1,11 @@
 """The flags by which a command finds a running cluster."""
 
 import argparse
-import os
 from pathlib import Path
 
 from kvrelay import config
 from relay_protocol.client import Client
 from relay_protocol.errors import SettingsError
-
-API_KEY_VARIABLE = "KVRELAY_API_KEY"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def client(args: argparse.Namespace) -> Client:
-    defaults = {"model": "any", "api_key": os.environ.get(API_KEY_VARIABLE) or None}
+    defaults = config.from_environment() | {"model": "any"}
     settings = config.make_settings(defaults | config.given_flags(args))
     try:
         return Client(

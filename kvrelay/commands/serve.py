@@ -2,14 +2,12 @@
 
 import argparse
 import json
-import os
 import shlex
 import sys
 import time
 from pathlib import Path
 
 from kvrelay import config
-from kvrelay.commands.connect import API_KEY_VARIABLE
 from kvrelay.signals import interrupt_once
 from relay_protocol import logs
 from relay_protocol.settings import Settings
@@ -25,9 +23,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     began = time.monotonic()
     interrupt_once()
-    from_environment = {"api_key": os.environ.get(API_KEY_VARIABLE) or None}
     from_file = config.read_config(args.config) if args.config else {}
-    settings = config.make_settings(from_environment | from_file | config.given_flags(args))
+    settings = config.make_settings(
+        config.from_environment() | from_file | config.given_flags(args)
+    )
     logs.configure(settings, "serve")
 
     from kvrelay.deployment import deploy  # only this command needs Ray, which is slow to import
@@ -47,7 +46,7 @@ def _welcome(settings: Settings, http_url: str, grpc_address: str) -> str:
         "messages": [{"role": "user", "content": "Why is the sky blue?"}],
         "max_tokens": 64,
     }
-    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if settings.api_key else ""
+    key = f' -H "Authorization: Bearer ${config.API_KEY_VARIABLE}"' if settings.api_key else ""
     return f"""
 Serving {settings.model_name}
   OpenAI API  {http_url}/v1

@@ -1,6 +1,7 @@
 """The HTTP application: its routes, and what guards all of them."""
 
 import asyncio
+import secrets
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -8,23 +9,29 @@ from aiohttp.typedefs import Handler, Middleware
 from relay_protocol.errors import KvRelayError
 from relay_protocol.options import MAX_BODY_BYTES
 from relay_protocol.settings import Settings
-from router.checks import key_matches, patience
+from router.checks import REQUEST_ID, key_matches, patience
 from router.http.errors import failure, refusal
 from router.http.inspection import NEED_NO_KEY, inspection_routes
-from router.http.openai import OpenAiApi
+from router.http.openai import CALL, OpenAiApi
 from router.intake import Intake
-from router.telemetry.metrics import Metrics
 
 
 def build_app(intake: Intake, settings: Settings) -> web.Application:
-    guard = _guard(settings, intake.relay.observer.metrics)
+    guard = _guard(settings, intake)
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[guard])
     app.add_routes(OpenAiApi(intake, settings.model_name).routes())
     app.add_routes(inspection_routes(intake.relay))
     return app
 
 
-def _guard(settings: Settings, metrics: Metrics) -> Middleware:
+def _name(given: str) -> str:
+    """A gateway's own id can be searched for, but retries repeat it, so it cannot stand alone."""
+    return (
+        f"{given}-{secrets.token_hex(4)}" if REQUEST_ID.fullmatch(given) else secrets.token_hex(12)
+    )
+
+
+def _guard(settings: Settings, intake: Intake) -> Middleware:
     async def respond(request: web.Request, handler: Handler) -> web.StreamResponse:
         if (
             settings.api_key is not None
@@ -52,12 +59,15 @@ def _guard(settings: Settings, metrics: Metrics) -> Middleware:
             raise asyncio.CancelledError
         loop = asyncio.get_running_loop()
         hang_up = loop.call_later(patience(settings), request.transport.abort)
+        call = request[CALL] = _name(request.headers.get("X-Request-Id", ""))
         try:
             response = await respond(request, handler)
-            if response.status >= 400 and request.method == "POST":
-                metrics.refusals.labels("http", response.status).inc()
-            await response.prepare(request)
-            await response.write_eof()
+            if response.status >= 400 and request.path != "/health":
+                response.headers["X-Request-Id"] = call
+                intake.relay.observer.refused("http", str(response.status), call)
+            with intake.holding(response.content_length or 0):
+                await response.prepare(request)
+                await response.write_eof()
         except ConnectionError:  # the client left just before aiohttp noticed
             raise asyncio.CancelledError from None
         finally:

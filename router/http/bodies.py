@@ -17,7 +17,7 @@ from relay_protocol.options import (
     Prompt,
 )
 from relay_protocol.requests import Placement
-from router.checks import check_nesting, checked, checked_options, too_deep
+from router.checks import check_nesting, check_template_size, checked, checked_options, too_deep
 
 S = TypeVar("S", bound=Struct)
 
@@ -200,13 +200,11 @@ def _prompts(prompt: str | list[Any]) -> list[Prompt]:
 
 def _chat(fields: dict[str, Any]) -> Chat:
     body = _only(_take(fields, frozenset(_Conversation.__struct_fields__)), _Conversation)
-    if body.add_generation_prompt == body.continue_final_message:
-        raise InvalidRequestError(
-            "exactly one of add_generation_prompt and continue_final_message must be true",
-            "add_generation_prompt",
-        )
+    check_template_size(len(msgspec.json.encode(body.chat_template_kwargs)))
     messages = [_message(item, f"messages[{i}]") for i, item in enumerate(body.messages)]
-    return Chat(messages, body.chat_template_kwargs, body.continue_final_message)
+    return Chat(
+        messages, body.chat_template_kwargs, body.continue_final_message, body.add_generation_prompt
+    )
 
 
 def _message(fields: dict[str, Any], name: str) -> dict[str, str]:

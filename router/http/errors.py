@@ -33,13 +33,16 @@ def _body(status: int, message: str, param: str | None = None) -> dict[str, Any]
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def _status(error: KvRelayError) -> int:
+def status_of(error: KvRelayError) -> int:
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
 def error_body(error: KvRelayError) -> dict[str, Any]:
     param = error.param if isinstance(error, InvalidRequestError) else None
-    return _body(_status(error), str(error), param)
+    body = _body(status_of(error), str(error), param)
+    if error.code is not None:
+        body["error"]["code"] = error.code
+    return body
 
 
 def json_response(body: object, status: int = 200) -> web.Response:
@@ -52,7 +55,7 @@ def json_response(body: object, status: int = 200) -> web.Response:
 
 
 def failure(error: KvRelayError) -> web.Response:
-    return json_response(error_body(error), _status(error))
+    return json_response(error_body(error), status_of(error))
 
 
 def refusal(status: int, message: str) -> web.Response:

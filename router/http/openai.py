@@ -1,7 +1,6 @@
 """The routes of OpenAI's API, and /tokenize."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -20,6 +19,10 @@ from router.telemetry.records import Stopwatch
 
 T = TypeVar("T")
 
+CALL = web.RequestKey("call", str)  # names a call in its reply and in the logs
+
+_CHUNK_BYTES = 2**16
+_CHUNK_OVERHEAD = 1024  # what counting a chunk itself takes, so that a trickle counts too
 _MAX_TOKENIZED = 2**18  # by /tokenize, unless the context is longer
 _BYTES_A_COST = 8  # checking a body is this much quicker than tokenizing it
 
@@ -73,7 +76,7 @@ class OpenAiApi:
         watch = Stopwatch(time.monotonic(), request.headers.get("traceparent"))
         call = await self._read(request, parse)
         self._check_model(call.model)
-        call_id = f"{shape.id_prefix}-{secrets.token_hex(12)}"
+        call_id = f"{shape.id_prefix}-{request[CALL]}"
         orders = []
         for number, prompt in enumerate(call.prompts):
             if number:
@@ -97,17 +100,25 @@ class OpenAiApi:
     async def _read(self, request: web.Request, parse: Callable[[dict[str, Any]], T]) -> T:
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-        try:
-            body = await request.read()
-        except web.RequestPayloadError as error:
-            raise InvalidRequestError("the body does not match its encoding headers") from error
-        cost = len(body) // _BYTES_A_COST
-        return await self._intake.compute(cost, lambda: parse(bodies.decode(body)))
+        body = bytearray()
+        with ExitStack() as held:
+            try:
+                async for chunk in request.content.iter_chunked(_CHUNK_BYTES):
+                    self._intake.check_room()
+                    held.enter_context(self._intake.holding(len(chunk) + _CHUNK_OVERHEAD))
+                    body += chunk
+                    if len(body) > MAX_BODY_BYTES:
+                        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, len(body))
+            except web.RequestPayloadError as error:
+                raise InvalidRequestError("the body does not match its encoding headers") from error
+            cost = len(body) // _BYTES_A_COST
+            return await self._intake.compute(cost, lambda: parse(bodies.decode(bytes(body))))
 
     def _check_model(self, name: str | None) -> None:
         if name and name != self._model_name:
             raise NotFoundError(
-                f"the model {name!r:.200} is not served here: ask for {self._model_name!r}"
+                f"the model {name!r:.200} is not served here: ask for {self._model_name!r}",
+                code="model_not_found",
             )
 
     def _model_card(self) -> Json:

@@ -9,11 +9,12 @@ from aiohttp import web
 from relay_protocol.errors import KvRelayError
 from router.generation import Generation, Piece, by_choice, together
 from router.http.bodies import Call
-from router.http.errors import error_body
-from router.http.shapes import Json, Shape, echoed
+from router.http.errors import error_body, status_of
+from router.http.shapes import ChatShape, Json, Shape, echoed
 from router.intake import Intake
 
 _encode = msgspec.json.Encoder().encode
+_WORTH_COUNTING = 2**14  # bytes: less fits the socket's own buffer
 _MARK = "\0text\0"  # stands for a token's text in an event that is rendered ahead
 
 
@@ -123,13 +124,16 @@ class StreamedAnswer(Answer):
         try:
             await together(self._relay(n, response) for n in range(len(self._generations)))
         except KvRelayError as error:
+            self._intake.relay.observer.refused("http", str(status_of(error)), self._head["id"])
             events = [error_body(error)]
         else:
             events = [self._last]
             if self._options.include_usage:
                 events.append(self._head | {"choices": [], "usage": self._usage()})
             events[-1]["kvrelay"] = self._receipt()
-        await response.write_eof(b"".join(map(_event, events)) + b"data: [DONE]\n\n")
+        ending = b"".join(map(_event, events)) + b"data: [DONE]\n\n"
+        with self._intake.holding(len(ending)):
+            await response.write_eof(ending)
         return response
 
     async def _relay(self, number: int, response: web.StreamResponse) -> None:
@@ -152,6 +156,11 @@ class StreamedAnswer(Answer):
                     continue
                 first = piece.choice not in begun
                 begun.add(piece.choice)
+                if first and piece.logprobs and isinstance(self._shape, ChatShape):
+                    # OpenAI's client counts logprobs twice if a choice's first chunk has any.
+                    opening = self._chunk(number, Piece(piece.choice, None, ""), True, [])
+                    events.append(_event(opening))
+                    first = False
                 if first and echo:
                     work = partial(self._chunk, number, piece, first, echo)
                     chunk = await self._intake.render(len(echo), self._sampling, work)
@@ -166,7 +175,14 @@ class StreamedAnswer(Answer):
                 else:
                     self._last = chunk
             if events:
-                await response.write(b"".join(events))
+                await self._write(response, b"".join(events))
+
+    async def _write(self, response: web.StreamResponse, data: bytes) -> None:
+        if len(data) < _WORTH_COUNTING:
+            await response.write(data)
+        else:
+            with self._intake.holding(len(data)):
+                await response.write(data)
 
     def _chunk(self, number: int, piece: Piece, first: bool, echo: list[Piece]) -> Json:
         choice, text = self._choice(number, [piece], echo)

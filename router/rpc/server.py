@@ -15,7 +15,7 @@ from router.checks import key_matches
 from router.intake import Intake
 from router.relay import Relay
 from router.rpc.service import Context, RouterService
-from router.telemetry.metrics import Metrics
+from router.telemetry.observer import Observer
 
 _ROUTER = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
@@ -24,15 +24,18 @@ _Health = health_pb2.HealthCheckResponse
 
 
 def build_server(intake: Intake, settings: Settings) -> grpc.aio.Server:
-    metrics = intake.relay.observer.metrics
+    observer = intake.relay.observer
     server = grpc.aio.server(
-        interceptors=[] if settings.api_key is None else [_RequireKey(settings.api_key, metrics)],
+        interceptors=[] if settings.api_key is None else [_RequireKey(settings.api_key, observer)],
         options=[
             ("grpc.so_reuseport", 0),  # or a second cluster would silently share the port
             ("grpc.max_receive_message_length", MAX_BODY_BYTES),
             # Past its default of 1000, gRPC cancels at random the calls of a burst.
             ("grpc.server.max_pending_requests", 2**20),
             ("grpc.server.max_pending_requests_hard_limit", 2**20),
+            # Gateways keep quiet calls alive by pinging, which gRPC would take for abuse.
+            ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+            ("grpc.keepalive_permit_without_calls", 1),
         ],
     )
     # The stubs' types leave out streams that write to their context, which can be timed out.
@@ -72,9 +75,9 @@ class _HealthService(health_pb2_grpc.HealthServicer):
 
 
 class _RequireKey(grpc.aio.ServerInterceptor):
-    def __init__(self, api_key: str, metrics: Metrics) -> None:
+    def __init__(self, api_key: str, observer: Observer) -> None:
         self._api_key = api_key
-        self._refusals = metrics.refusals.labels("grpc", "UNAUTHENTICATED")
+        self._observer = observer
 
     async def intercept_service(
         self,
@@ -85,7 +88,7 @@ class _RequireKey(grpc.aio.ServerInterceptor):
         authorization = str(dict(call.invocation_metadata).get("authorization", ""))
         if call.method.startswith(f"/{_HEALTH}/") or key_matches(authorization, self._api_key):
             return await continuation(call)
-        self._refusals.inc()
+        self._observer.refused("grpc", "UNAUTHENTICATED", None)
         return grpc.stream_stream_rpc_method_handler(_deny)
 
 

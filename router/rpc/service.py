@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import re
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -18,7 +17,7 @@ from relay_protocol.options import MAX_PROMPTS
 from relay_protocol.requests import FinishReason, Placement
 from relay_protocol.settings import Settings
 from relay_protocol.v1 import router_pb2 as pb
-from router.checks import patience
+from router.checks import REQUEST_ID, patience
 from router.generation import Generation, Order, Piece, together
 from router.intake import Intake
 from router.rpc import translate
@@ -27,7 +26,6 @@ from router.telemetry.records import Stopwatch
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _BATCH_TOKENS = 512
-_REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
 class RouterService:
@@ -55,16 +53,16 @@ class RouterService:
             timeout = _seconds(request, "timeout_seconds")
             options = translate.options(request.options, max_tokens=_BATCH_TOKENS)
             batch_id = _request_id(request.request_id)
-            self._intake.max_context()  # no workers is the call's failure, not each prompt's
+            most = self._intake.max_context()  # no workers fails the call, not each prompt
             ids = [f"{batch_id}/{number}" for number in range(len(request.prompts))]
             outputs: dict[str, pb.Output] = {}
             orders = []
             for request_id, message in zip(ids, request.prompts, strict=True):
                 try:
-                    prompt = translate.prompt(message)
+                    prompt = translate.prompt(message, most)
                     orders.append(await self._intake.order(request_id, prompt, options))
                 except KvRelayError as error:
-                    outputs[request_id] = _refused(request_id, error)
+                    outputs[request_id] = self._refused(request_id, error)
                 await asyncio.sleep(0)
             self._intake.check_reply_size(orders)
 
@@ -75,7 +73,7 @@ class RouterService:
                         generation = self._intake.start(order, _placement(request), watch, timeout)
                         generations.append(running.enter_context(generation))
                     except KvRelayError as error:
-                        outputs[order.request.id] = _refused(order.request.id, error)
+                        outputs[order.request.id] = self._refused(order.request.id, error)
                 for output in await together(map(self._whole, generations)):
                     outputs[output.request_id] = output
             return pb.GenerateBatchResponse(outputs=[outputs[request_id] for request_id in ids])
@@ -115,19 +113,29 @@ class RouterService:
     @asynccontextmanager
     async def _statuses(self, context: Context) -> AsyncIterator[None]:
         try:
+            self._intake.check_room()
             yield
         except KvRelayError as error:
-            codes = (code for kind, code in wire.CODES.items() if isinstance(error, kind))
-            code = next(codes, grpc.StatusCode.INTERNAL)
-            self._relay.observer.metrics.refusals.labels("grpc", code.name).inc()
             # Details travel in a header, and a client drops a call whose headers pass 8 KiB.
-            await context.abort(code, str(error)[:500])
+            await context.abort(self._count(error), str(error)[:500])
+
+    def _count(self, error: KvRelayError, request_id: str | None = None) -> grpc.StatusCode:
+        codes = (code for kind, code in wire.CODES.items() if isinstance(error, kind))
+        code = next(codes, grpc.StatusCode.INTERNAL)
+        self._relay.observer.refused("grpc", code.name, request_id)
+        return code
+
+    def _refused(self, request_id: str, error: KvRelayError) -> pb.Output:
+        self._count(error, request_id)
+        choices = [pb.Choice(finish_reason=pb.FINISH_REASON_ERROR)]
+        return pb.Output(request_id=request_id, choices=choices, usage=pb.Usage(), error=str(error))
 
     async def _order(
         self, request: pb.GenerateRequest | pb.RouteRequest | pb.ReserveRouteRequest, name: str
     ) -> Order:
         options = translate.options(request.options)
-        return await self._intake.order(name, translate.prompt(request.prompt), options)
+        prompt = translate.prompt(request.prompt, self._intake.max_context())
+        return await self._intake.order(name, prompt, options)
 
     async def _stream(self, request: pb.GenerateRequest, context: Context) -> None:
         watch, timeout = _stopwatch(context), _seconds(request, "timeout_seconds")
@@ -137,7 +145,9 @@ class RouterService:
             first = True
             async for pieces in generation:
                 last = pieces[-1].finish is not None and generation.ended
-                await context.write(await self._output(generation, pieces, first, last))
+                output = await self._output(generation, pieces, first, last)
+                with self._intake.holding(output.ByteSize()):
+                    await context.write(output)
                 first = False
 
     async def _whole(self, generation: Generation) -> pb.Output:
@@ -160,13 +170,8 @@ class RouterService:
         return await self._intake.render(size, generation.order.request.sampling, work)
 
 
-def _refused(request_id: str, error: KvRelayError) -> pb.Output:
-    choice = pb.Choice(finish_reason=pb.FINISH_REASON_ERROR)
-    return pb.Output(request_id=request_id, choices=[choice], usage=pb.Usage(), error=str(error))
-
-
 def _request_id(given: str) -> str:
-    if given and not _REQUEST_ID.fullmatch(given):
+    if given and not REQUEST_ID.fullmatch(given):
         raise InvalidRequestError("request_id must be at most 128 visible ASCII characters")
     return given or f"req-{secrets.token_hex(12)}"
 

@@ -49,6 +49,11 @@ class Observer:
         if flight.ended:
             self._ended(flight, watch, now)
 
+    def refused(self, door: str, status: str, request_id: str | None) -> None:
+        """The error's own words may quote the request, so only its caller gets them."""
+        self.metrics.refusals.labels(door, status).inc()
+        log.info("refused", extra=fields(request=request_id, door=door, status=status))
+
     def close(self) -> None:
         if self._tracer is not None:
             self._tracer.close()
@@ -66,7 +71,8 @@ class Observer:
             self.metrics.handoff.observe(attempt.promoted - attempt.prefilled)
         self.recent.append(record)
         self.totals["requests"] += 1
-        log.info("finished", extra=fields(**structs.asdict(record)))
+        cause = {} if flight.error is None else {"cause": str(flight.error)}
+        log.info("finished", extra=fields(**structs.asdict(record), **cause))
         if self._tracer is not None:
             self._tracer.export(flight, watch, record, now)
 

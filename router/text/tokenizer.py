@@ -45,7 +45,7 @@ class Tokenizer:
         if add_special is None:
             add_special = isinstance(prompt, str)  # a chat template writes its own BOS
         text = prompt if isinstance(prompt, str) else self.render(prompt)
-        cut = 8 * (most + _CUT_SLACK)
+        cut = 4 * (most + _CUT_SLACK)
         while cut < len(text):
             if len(self._encode(text[:cut], add_special)) > most + _CUT_SLACK:
                 return None
@@ -63,7 +63,9 @@ class Tokenizer:
             text = self._loaded.apply_chat_template(
                 chat.messages,
                 tokenize=False,
-                add_generation_prompt=not chat.continue_final_message,
+                add_generation_prompt=not (
+                    chat.continue_final_message or chat.add_generation_prompt is False
+                ),
                 continue_final_message=chat.continue_final_message,
                 **chat.template_kwargs,
             )

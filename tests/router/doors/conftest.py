@@ -23,5 +23,5 @@ def doors(shared_doors):
 def no_handler_crashed(caplog):
     yield
     records = caplog.get_records("call")
-    crashes = [r for r in records if r.levelno >= logging.ERROR and r.name != "asyncio"]
+    crashes = [r for r in records if r.levelno >= logging.ERROR]
     assert not crashes
