@@ -8,7 +8,8 @@ from relay_protocol.step_time import Work
 from worker_runtime.state import WorkerState
 
 _HEADROOM = 0.8  # of the deadline: with a longer gap, slai lets decodes run alone
-_FLOOR = 1 / 16  # of a full chunk: the least that keeps prefill moving
+_FLOOR = 1 / 16  # of a full chunk: what keeps prefill moving when the deadline cannot be met
+_CRAWL = 1 / 8  # of that: meeting the deadline with less counts as not meeting it
 
 
 class Policy(Protocol):
@@ -20,6 +21,9 @@ class Policy(Protocol):
         `gap` is the longest that a running stream has waited for its next token.
         """
 
+    def allows(self, work: Work, gap: float) -> bool:
+        """Whether a step may grow to this, by a further chunk."""
+
 
 class Fifo:
     def __init__(self, state: WorkerState) -> None:
@@ -30,6 +34,9 @@ class Fifo:
 
     def slice(self, most: int, gap: float, decodes: Work, start: int) -> int:
         return most
+
+    def allows(self, work: Work, gap: float) -> bool:
+        return True
 
 
 class Slai:
@@ -57,7 +64,10 @@ class Slai:
             self._deadline - gap,
             key=lambda length: predict(decodes.with_chunk(start, length)),
         )
-        return min(most, max(fits, self._floor))
+        return fits if fits >= min(most, self._floor * _CRAWL) else min(most, self._floor)
+
+    def allows(self, work: Work, gap: float) -> bool:
+        return self._fit.model.predict(work) <= self._deadline - gap
 
 
 POLICIES: dict[str, type[Fifo] | type[Slai]] = {"fifo": Fifo, "slai": Slai}

@@ -90,16 +90,25 @@ class DecodeScheduler:
         limits = self._state.limits
         budget = min(limits.max_prefill_tokens, limits.max_batch_tokens - padded_rows(len(decodes)))
         if decodes:
-            budget = min(budget, self._state.settings.mixed_slice_tokens or budget)
-            gap = now - min([stream.last_token_at for stream in decodes])
-            budget = self._policy.slice(budget, gap, plan.work, streams[0].planned)
+            self._plan_slice(plan, streams, budget, now - min([s.last_token_at for s in decodes]))
+            return
+        lengths = [stream.chunk_length(budget, self._block_size) for stream in streams]
+        for index in next(waves(lengths, budget)):
+            plan.extend(streams[index], lengths[index])
+
+    def _plan_slice(self, plan: Plan[Stream], streams: list[Stream], most: int, gap: float) -> None:
+        most = min(most, self._state.settings.mixed_slice_tokens or most)
+        budget = self._policy.slice(most, gap, plan.work, streams[0].planned)
         if budget <= 0:
             return
         lengths = [stream.chunk_length(budget, self._block_size) for stream in streams]
-        for index in (
-            range(budget_prefix(lengths, budget)) if decodes else next(waves(lengths, budget))
-        ):
-            plan.extend(streams[index], lengths[index])
+        plan.extend(streams[0], lengths[0])
+        for index in range(1, budget_prefix(lengths, budget)):
+            # The slice was sized for the first prompt, and a token deep in another costs more.
+            stream, length = streams[index], lengths[index]
+            if not self._policy.allows(plan.work.with_chunk(stream.planned, length), gap):
+                return
+            plan.extend(stream, length)
 
     def _plan_decodes(self, plan: Plan[Stream], decodes: list[Stream]) -> None:
         rows = plan.step.rows

@@ -11,6 +11,8 @@ from msgspec import Struct
 
 from relay_protocol.step_time import SLOWDOWN
 
+_STALL = 10  # times the gap target, for any one gap
+
 
 @dataclass(slots=True)
 class Outcome:
@@ -38,7 +40,7 @@ class Outcome:
 
 
 class Targets(NamedTuple):
-    """In seconds. A request meets them if its first token, and its mean gap, are no later."""
+    """In seconds. A request meets them by its first token and its mean gap, if it never stalls."""
 
     first_token: Callable[[int], float]  # for a prompt of this many tokens
     gap: float
@@ -60,6 +62,7 @@ class Targets(NamedTuple):
             and first is not None
             and first - outcome.due <= self.first_token(outcome.prompt_tokens)
             and outcome.last_token - first <= self.gap * (outcome.output_tokens - 1)
+            and max(outcome.gaps, default=0) <= self.gap * _STALL
         )
 
 

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from msgspec import structs
 
 from load_test.search import highest_rate
-from load_test.simulator import Simulation
-from load_test.traffic import Call, at_rate
+from load_test.simulator import Simulation, targets_of
+from load_test.traffic import MAX_CALLS, Call, at_rate
+from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Settings
 from relay_protocol.views import Profile
 
 _MOST_SPLITS = 8
 _PRECISION = 0.03
+_TARGETS_A_WINDOW = 5
 
 
 def prefill_counts(gpus: int) -> list[int]:
@@ -33,9 +35,32 @@ def sustainable_rate(
     settings: Settings, profiles: Mapping[str, Profile], calls: list[Call], seed: int
 ) -> float:
     guess = rough_rate(next(iter(profiles.values())), calls, settings.prefill + settings.decode)
-    return highest_rate(
-        lambda rate: sustains(settings, profiles, calls, seed, rate), guess, _PRECISION
+    most = len(calls) / least_seconds(settings, profiles, calls)
+    rate = highest_rate(
+        lambda rate: rate <= most and sustains(settings, profiles, calls, seed, rate),
+        min(guess, most / 2),
+        _PRECISION,
     )
+    if rate * (1 + _PRECISION) > most:
+        raise SettingsError(
+            f"{len(calls)} requests are over too soon at {rate:.3g} a second for a queue to show:"
+            " give more --requests"
+        )
+    return rate
+
+
+def window(
+    settings: Settings, profiles: Mapping[str, Profile], sample: list[Call], gpus: int
+) -> int:
+    """How many calls like these a search needs, and no fewer than these."""
+    busy = 4 * rough_rate(next(iter(profiles.values())), sample, gpus)
+    return min(MAX_CALLS, max(len(sample), round(busy * least_seconds(settings, profiles, sample))))
+
+
+def least_seconds(settings: Settings, profiles: Mapping[str, Profile], calls: list[Call]) -> float:
+    """Traffic that is over within its targets would meet them at any rate."""
+    target = targets_of(settings, profiles).first_token
+    return _TARGETS_A_WINDOW * sum(target(call.prompt_tokens) for call in calls) / len(calls)
 
 
 def rough_rate(profile: Profile, calls: list[Call], gpus: int) -> float:

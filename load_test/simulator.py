@@ -1,6 +1,7 @@
 """A whole cluster on a virtual clock. The router and the schedulers are the production ones."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import cycle
 
 from load_test.outcomes import Outcome, Targets
@@ -16,6 +17,13 @@ from router.core import RouterCore
 from router.flight import Flight
 
 _REFUSALS = {InvalidRequestError: "the prompt is too long", OverloadedError: "the queue is full"}
+
+
+def targets_of(settings: Settings, profiles: Mapping[str, Profile]) -> Targets:
+    """By the first profile, so that they are the same however the workers are split."""
+    first = next(iter(profiles.values()))
+    unloaded = partial(first.step.prefill, 0, chunk=first.limits.max_prefill_tokens)
+    return Targets.of(settings.ttft_target, settings.itl_target, unloaded)
 
 
 class Simulation:
@@ -40,11 +48,7 @@ class Simulation:
             for index, profile in zip(range(count), cycle(own or profiles.values())):
                 self.add_worker(f"{role}-{index}", role, profile)
         self.clock.run()
-        first = next(iter(self.workers.values()))
-        step, chunk = first.profile.step, first.hello.limits.max_prefill_tokens
-        self.targets = Targets.of(
-            settings.ttft_target, settings.itl_target, lambda tokens: step.prefill(0, tokens, chunk)
-        )
+        self.targets = targets_of(settings, profiles)
 
     def add_worker(self, name: str, role: Role, profile: Profile) -> None:
         hello = hello_of(name, role, profile, self._settings)

@@ -6,6 +6,8 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import structs
+
 from decode_worker.scheduler import DecodeScheduler
 from kv_transfer.sender import Sender
 from kv_transfer.writes import Listen, PlaneNews, Write, Wrote
@@ -121,7 +123,9 @@ def hello_of(name: str, role: Role, profile: Profile, settings: Settings) -> Hel
     """Flags win over the profile's own sizes."""
     size = settings.block_size
     blocks = settings.kv_blocks or max(1, profile.kv_tokens // size)
-    given = settings.max_batch_size, settings.max_prefill_tokens, settings.max_batch_tokens
+    rows = settings.max_batch_size or profile.limits.max_batch_size
+    chunk = settings.max_prefill_tokens or profile.limits.max_prefill_tokens
+    sized = structs.replace(settings, max_batch_size=rows, max_prefill_tokens=chunk)
     return Hello(
         worker=name,
         incarnation=name,
@@ -130,7 +134,7 @@ def hello_of(name: str, role: Role, profile: Profile, settings: Settings) -> Hel
         device=profile.device,
         blocks=blocks,
         max_context=min(settings.max_model_len or profile.max_context, blocks * size),
-        limits=StepLimits.of(settings, profile.device != "cpu") if any(given) else profile.limits,
+        limits=StepLimits.of(sized, gpu=False),
         format=KvFormat("", "", size, "", size * profile.kv_bytes_per_token),
         endpoint=Endpoint(name, b"", 0, blocks, None),
     )

@@ -74,7 +74,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     scheduler: Annotated[
         Literal["slai", "fifo"], _doc("slai slices prefill to keep token gaps on target")
     ] = "slai"
-    itl_target: Annotated[Positive, _doc("longest wanted gap between tokens, in ms")] = 100.0
+    itl_target: Annotated[Positive, _doc("wanted gap between tokens, in ms")] = 100.0
     always_mixed: Annotated[bool, _doc("fuse a prefill slice even when slai would wait")] = False
     mixed_slice_tokens: Annotated[
         int, Meta(ge=0), _doc("most prefill tokens fused with decodes; 0 sets no cap")

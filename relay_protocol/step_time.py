@@ -71,7 +71,7 @@ class LinkFit:
     """Bytes over seconds of recent writes, so that large ones count for the most."""
 
     def __init__(self) -> None:
-        self._bytes, self._seconds = 5e7, 0.01  # a guess, which a few real writes outweigh
+        self._bytes, self._seconds = 4e7, 1e-3  # hopeful, or a link might never be tried
 
     @property
     def bytes_per_second(self) -> float:

@@ -17,10 +17,13 @@ class Booking:
         self._tokens = tokens
         self.awaits_prompt = self._held = True
         member.requests += 1
-        member.context += prompt.length
+        member.streams += prompt.choices
+        member.context += prompt.choices * prompt.length
         member.booked_tokens += tokens
         if tokens:
             member.backlog.add(self, seconds, fleet.now)
+        else:
+            member.arriving += 1
         member.private_blocks += prompt.blocks - len(prompt.hashes)
         fleet.active.add(member.number, prompt.hashes)
         # The prefix counts as cached until the worker can say so, so that a burst lands together.
@@ -32,6 +35,8 @@ class Booking:
             self.member.booked_tokens -= self._tokens
             if self._tokens:
                 self.member.backlog.remove(self, self._fleet.now)
+            else:
+                self.member.arriving -= 1
             self._fleet.cached.remove(self.member.number, self._prompt.hashes)
 
     def release(self) -> None:
@@ -39,6 +44,7 @@ class Booking:
         if self._held:
             self._held = False
             self.member.requests -= 1
-            self.member.context -= self._prompt.length
+            self.member.streams -= self._prompt.choices
+            self.member.context -= self._prompt.choices * self._prompt.length
             self.member.private_blocks -= self._prompt.blocks - len(self._prompt.hashes)
             self._fleet.active.remove(self.member.number, self._prompt.hashes)

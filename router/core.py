@@ -70,7 +70,9 @@ class RouterCore:
         if request.sampling.max_tokens > room:
             sampling = structs.replace(request.sampling, max_tokens=room)
             request = structs.replace(request, sampling=sampling)
-        flight = Flight(request, prompt, simulated=self.settings.engine == "simulated")
+        flight = Flight(
+            request, prompt, placement.decode_worker, self.settings.engine == "simulated"
+        )
         self._jobs.start(flight, booked)
         return flight
 

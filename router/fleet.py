@@ -23,6 +23,7 @@ class Prompt:
     length: int
     blocks: int
     hashes: list[int]  # of its whole blocks
+    choices: int
     scored: bool  # its logprobs are wanted, so all of it must be computed
 
 
@@ -90,7 +91,9 @@ class Fleet:
         tokens, size = request.prompt, self.block_size
         scored = request.sampling.prompt_logprobs is not None
         hashes = chain_hashes(tokens, size, root_hash(self._revision, request.cache_salt))
-        return Prompt(len(tokens), blocks_for(len(tokens), size), hashes, scored)
+        return Prompt(
+            len(tokens), blocks_for(len(tokens), size), hashes, request.sampling.n, scored
+        )
 
     def booked_blocks(self, member: Member) -> int:
         return self.active.size(member.number) + member.private_blocks

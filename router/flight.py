@@ -27,9 +27,10 @@ class Attempt:
 class Flight:
     """It keeps every token delivered, which is all that another worker needs to carry on."""
 
-    def __init__(self, request: Request, prompt: Prompt, simulated: bool) -> None:
+    def __init__(self, request: Request, prompt: Prompt, pin: str | None, simulated: bool) -> None:
         self.request = request
         self.prompt = prompt
+        self.pin = pin  # the decode worker that its caller asked for
         self.receipt = Receipt(
             path="local", reason="", prefill_worker=None, decode_worker="", simulated=simulated
         )

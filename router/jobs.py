@@ -52,6 +52,7 @@ class Jobs:
         flight.begin(booked.route, self._fleet.now)
         plan = booked.plan
         if plan.source is None or not plan.source.alive:
+            flight.receipt.prefix_source = None
             self._compute(flight, booked)
             return
         job = self._open(flight, booked, plan.member, plan.source)
@@ -183,7 +184,8 @@ class Jobs:
             self.cut_short(flight, FinishReason.ERROR, UnavailableError(cause))
         else:
             self._abandon(job)
-            preview = self._routing.preview(flight.prompt, Placement(), reason)
+            flight.pin = None if reason is Reason.DECODE_LOST else flight.pin
+            preview = self._routing.preview(flight.prompt, Placement(None, flight.pin), reason)
             self.start(flight, self._routing.admit(preview))
 
     def _call_off(self, job: Job) -> None:

@@ -52,7 +52,9 @@ class Member:
     in_step: bool = True  # False from a gap in its events until their snapshot
     # What is booked on it.
     requests: int = 0
-    context: int = 0  # their prompts' tokens
+    streams: int = 0  # their choices
+    context: int = 0  # the prompt tokens that those attend to
+    arriving: int = 0  # prompts that it waits for others to compute
     booked_tokens: int = 0  # those that it has yet to compute
     backlog: Backlog = field(default_factory=Backlog)
     private_blocks: int = 0  # not shareable: prompts' partial blocks

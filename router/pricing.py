@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from relay_protocol.settings import Settings
 from relay_protocol.step_time import SLOWDOWN, Timing
+from relay_protocol.views import Blocks
 from router.fleet import Fleet, Prompt
 from router.index import Overlaps
 from router.member import Member
 
 _LATE = 4.0  # what a second past a target costs, beyond itself
 _CAPACITY = 1.0  # what a second of computing costs the requests that come later
+_LINK = 0.25  # and a second of a link
 _REUSE = 0.25  # the chance that an evicted block would have been wanted again
 _LEAST_SHARE = 1 / 16  # of its time, that a decode worker gives to prefill
 
@@ -48,18 +50,13 @@ class Prices:
 
     def offer(self, holders: list[Member]) -> None:
         """Let plans fetch the prefix from one of these, as far as it is really there yet."""
-        hashes = self._prompt.hashes
-
-        def stored(member: Member) -> int:
-            return bisect_left(hashes, True, key=lambda block: block not in member.stored)
-
-        offers = [(member, stored(member)) for member in holders]
+        offers = [(member, self._stored(member)) for member in holders]
         self._source = max(offers, key=lambda o: (o[1], -self._reaction(o[0])), default=None)
 
     def active_blocks(self, member: Member) -> int:
         """With this request. Bookings know of prompts on their way, and the worker of outputs."""
-        in_use = member.load.blocks.in_use if member.load else 0
-        held = max(self._fleet.booked_blocks(member), in_use)
+        blocks = member.load.blocks if member.load else Blocks()
+        held = max(self._fleet.booked_blocks(member), blocks.in_use) + blocks.quarantined
         return held + self._prompt.blocks - self.active.of(member.number)
 
     def local(self, decode: Member) -> Quote:
@@ -68,22 +65,28 @@ class Prices:
     def receive(self, decode: Member) -> Quote:
         """Decode's part in a remote plan."""
         host, lacking = self._host(decode), self._prompt.blocks - self.cached.of(decode.number)
-        last_chunk = decode.hello.limits.max_prefill_tokens // self._fleet.block_size + 1
-        unhidden = self._write_time(self._fleet.timing, decode, min(lacking, last_chunk))
-        return host._replace(cost=host.cost + self._eviction(decode, lacking) + unhidden)
+        writes = self._write_time(self._fleet.timing, decode, lacking)
+        return host._replace(cost=host.cost + self._eviction(decode, lacking) + _LINK * writes)
 
     def remote(self, prefill: Member, receive: Quote) -> Quote:
-        return self._compute(prefill, receive, self._reaction(receive.member))
+        decode, timing = receive.member, self._timing(prefill)
+        plan = self._compute(prefill, receive, self._reaction(decode))
+        lacking = self._prompt.blocks - self.cached.of(decode.number)
+        chunk = prefill.hello.limits.max_prefill_tokens // self._fleet.block_size + 1
+        last_write = self._write_time(timing, decode, min(lacking, chunk))
+        unhidden = max(last_write, self._write_time(timing, decode, lacking) - plan.seconds)
+        return plan._replace(cost=plan.cost + unhidden + _LATE * max(0.0, unhidden - self._gap))
 
     def _host(self, decode: Member) -> Quote:
         """Decoding there: its own token gaps, what it adds to others', and any wait for room."""
         step, output = self._timing(decode).step, self._fleet.output_tokens
-        added = step.per_row + step.per_context * (self._prompt.length + output / 2)
+        context, choices = self._prompt.length + output / 2, self._prompt.choices
+        added = choices * (step.per_row + step.per_context * context)
         gap = self._decode_step(decode) + added
-        gaps = gap + decode.requests * added + _LATE * max(0.0, gap - self._gap)
+        gaps = gap + decode.streams * added + _LATE * max(0.0, gap - self._gap)
         fullness = max(
             self.active_blocks(decode) / decode.hello.blocks,
-            (decode.requests + 1) / decode.hello.limits.max_batch_size,
+            (decode.streams + choices) / decode.hello.limits.max_batch_size,
         )
         wait = max(0.0, fullness - 1) * output * gap
         return Quote(decode, self._target * gaps / self._gap, wait)
@@ -93,6 +96,8 @@ class Prices:
         if self._prompt.scored:
             return self._quote(member, host, manifest, 0, None)
         cached = self.cached.of(member.number)
+        if cached and member.arriving:  # its own prefill would not wait for what is on its way
+            cached = self._stored(member)
         quote = self._quote(member, host, manifest, cached, None)
         if self._source is None or self._source[1] <= cached:
             return quote
@@ -129,6 +134,10 @@ class Prices:
         )
         return Quote(member, cost, wait, seconds, reused, source)
 
+    def _stored(self, member: Member) -> int:
+        """The leading blocks that it has reported, leaving out those only routed to it."""
+        return bisect_left(self._prompt.hashes, True, key=lambda block: block not in member.stored)
+
     def _eviction(self, member: Member, blocks: int) -> float:
         """Recomputing what these blocks push out, which is fresher in a cache that churns."""
         tokens = blocks * self._fleet.block_size * _REUSE * self._fleet.churn(member)
@@ -150,7 +159,7 @@ class Prices:
 
     @staticmethod
     def _streams(member: Member) -> int:
-        return member.requests if member.hello.role == "decode" else 0
+        return member.streams if member.hello.role == "decode" else 0
 
     @staticmethod
     def _write_time(sender: Timing, receiver: Member, blocks: int) -> float:

@@ -93,7 +93,7 @@ class Routing:
         for member, blocks in preview.lacking.items():
             self._turns[member.hello.role] += 1
             fleet.count_booking(member, blocks)
-        tokens = prompt.length - plan.reused * fleet.block_size
+        tokens = max(1, prompt.length - plan.reused * fleet.block_size)
         computing = Booking(fleet, plan.member, prompt, tokens, plan.seconds)
         if plan.member is preview.decode:
             return Admitted(preview.route, plan, computing, None)

@@ -15,7 +15,7 @@ from kvrelay.commands import hardware, traffic
 from load_test.search import SHARE
 from load_test.traffic import mean_rate
 
-_REQUESTS_A_GPU = 125  # unless --requests says
+_REQUESTS_A_GPU = 125  # at least, unless --requests says
 
 
 class Split(msgspec.Struct, frozen=True):
@@ -35,7 +35,9 @@ def run(args: argparse.Namespace) -> None:
     from load_test import planning  # the cores are slow to import
 
     settings, profiles = hardware.cluster(args)
-    args.requests = args.requests or _REQUESTS_A_GPU * args.gpus
+    if args.requests is None:
+        args.requests = _REQUESTS_A_GPU * args.gpus
+        args.requests = planning.window(settings, profiles, traffic.calls(args), args.gpus)
     calls, stderr = traffic.calls(args), Console(stderr=True)
     offered = mean_rate(calls) if args.trace or args.rate or len(calls) < 2 else None
     tried = [planning.split(settings, args.gpus, n) for n in planning.prefill_counts(args.gpus)]

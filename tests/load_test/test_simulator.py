@@ -104,12 +104,18 @@ def test_a_bad_profile_is_refused(tmp_path, capsys, text, cause):
 
 def test_plan_names_the_split_that_sustains_the_most(capsys):
     # Remote prefill is forced and replies are short, so the answer is known.
-    flags = "--gpus 3 --workload long-document --requests 60 --length-scale 0.05 --disagg always"
+    flags = "--gpus 3 --workload long-document --length-scale 0.03 --disagg always"
     answer = as_json(capsys, "plan", *flags.split())
     rates = {(split["prefill"], split["decode"]): split["rate"] for split in answer["splits"]}
     assert list(rates) == [(0, 3), (1, 2), (2, 1)]
     assert rates[2, 1] > 1.5 * rates[1, 2] > 0
     assert answer["best"]["rate"] == max(rates.values())
+
+
+def test_plan_refuses_a_window_that_any_rate_would_pass(capsys):
+    flags = "plan --gpus 1 --length-scale 0.2 --ttft-target 5000 --requests 30"
+    assert main(flags.split()) == 1
+    assert "more --requests" in capsys.readouterr().err
 
 
 def test_a_large_cluster_is_tried_at_a_few_splits():

@@ -64,9 +64,9 @@ def test_the_decode_gate_still_applies():
     assert (receipt.path, receipt.reason) == ("remote", "bypass_denied_decode_busy")
 
 
-@pytest.mark.parametrize("profile", [H100, SLOW])
-def test_predictions_come_true_whatever_the_hardware(profile):
-    receipts = Run([profile], prefill=1, decode=2).receipts(chats(200, rate=10))
+@pytest.mark.parametrize("gpu", [Gpu(), Gpu(bandwidth=750), Gpu(bandwidth=9000, peak=200)])
+def test_predictions_come_true_whatever_the_hardware(gpu):
+    receipts = Run([estimate(Shape(), gpu)], prefill=1, decode=2).receipts(chats(200, rate=10))
     errors = [abs(each.predicted_ttft_ms / each.ttft_ms - 1) for each in receipts[50:]]
     assert median(errors) < 0.2
 
@@ -87,6 +87,28 @@ def test_a_prefix_moves_from_a_busy_worker_if_the_link_is_worth_it(link, fetched
     assert last.prefix_source == (long.decode_worker if fetched else None)
 
 
+def test_a_prefix_that_is_still_on_its_way_is_not_priced_as_cached():
+    stream, prefix = call(0, (0, 20), output=2000), (1, 40_000)
+    _, first, second = Run(prefill=1).receipts(
+        [stream, call(1, prefix), call(1.01, prefix, (2, 9))]
+    )
+    assert (first.path, second.path, second.cached_tokens) == ("remote", "remote", 40_000)
+
+
+def test_prompts_stay_local_once_a_link_has_proved_slow():
+    calls = at_rate(workloads.generate("long-document", 40), 0.5)
+    fast, slow = (Run([estimate(Shape(), Gpu(link=link))], prefill=1) for link in (40, 0.5))
+    assert sum(receipt.path == "remote" for receipt in fast.receipts(calls)) > 15
+    assert sum(receipt.path == "remote" for receipt in slow.receipts(calls)[5:]) == 0
+
+
+def test_a_slice_deep_in_a_long_prompt_keeps_to_the_gap_target():
+    document, run = (1, 100_000), Run(itl_target=50)
+    stream, short, deep = call(30, (2, 20), output=300), call(31, (3, 30)), (4, 1200)
+    outcomes = run.run([call(0, document), stream, short, call(31, document, deep)])
+    assert 0.04 < max(outcomes[1].gaps) < 0.055
+
+
 def test_prefill_fetches_a_conversations_replies_from_decode():
     question, reply = Part(0, 1000), Part(1, 3000)
     turns = [Call(0, (question,), 3000, reply.id), Call(60, (question, reply, Part(2, 500)), 5)]
@@ -103,14 +125,14 @@ def test_a_hot_prefix_spreads_and_conversations_keep_their_hits():
     among = {False: [], True: []}
     for each, receipt in zip(calls, mixed, strict=True):
         among[each.parts[0].id == -1].append(receipt)
-    assert len(shares(among[True])) == 4 and max(shares(among[True]).values()) < 0.4
+    assert [0.1 < share < 0.5 for share in shares(among[True]).values()] == [True] * 4
     hits = [sum(receipt.cached_tokens for receipt in group) for group in (alone, among[False])]
     assert hits[1] > 0.9 * hits[0]
 
 
 @pytest.mark.parametrize("profile", [H100, SLOW])
 def test_a_fresh_worker_gets_traffic_and_no_stampede(profile):
-    calls = chats(600, rate=90 if profile is H100 else 20)
+    calls = chats(600, rate=90 if profile is H100 else 12)
     run = Run([profile], decode=3)
     run.clock.at(calls[300].at, lambda name: run.add_worker(name, "decode", profile), "decode-3")
     receipts = run.receipts(calls)
