@@ -31,6 +31,7 @@ from model_engine.checkpoint import locate
 from model_engine.config import ModelConfig
 from model_engine.cpu.packing import huge_pages
 from relay_protocol.messages import Endpoint, Failed, Hello, KvFormat, Manifest
+from relay_protocol.settings import StepLimits
 from relay_protocol.views import Role
 
 TRANSPORTS = {"cma": "all", "tcp": "tcp"}  # as UCX_TLS
@@ -53,7 +54,7 @@ class End:
             device="cpu",
             blocks=POOL_BLOCKS,
             max_context=POOL_BLOCKS * BLOCK,
-            max_prefill_tokens=PROMPT_TOKENS,
+            limits=StepLimits(1, PROMPT_TOKENS, PROMPT_TOKENS),
             format=KvFormat("none", "bfloat16", BLOCK, "none", block_bytes),
             endpoint=agent.endpoint,
         )

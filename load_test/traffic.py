@@ -1,6 +1,7 @@
 """Traffic as a list of calls, whether it came from a trace or a generator."""
 
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -38,9 +39,18 @@ def mean_rate(calls: list[Call]) -> float:
 
 
 def at_rate(calls: list[Call], rate: float) -> list[Call]:
-    """The same traffic, bursts and all, with time stretched to `rate` requests a second."""
+    """The same traffic, bursts and all, with time stretched to `rate` requests a second.
+
+    Calls with the same time are spread up to the next, or a trace's coarse clock would make bursts
+    that no rate thins out.
+    """
     stretch = mean_rate(calls) / rate if len(calls) > 1 else 0
-    return [structs.replace(call, at=call.at * stretch) for call in calls]
+    ticks = [list(tick) for _, tick in itertools.groupby(calls, lambda call: call.at)]
+    return [
+        structs.replace(call, at=stretch * (call.at + (later[0].at - call.at) * place / len(tick)))
+        for tick, later in zip(ticks, ticks[1:] + ticks[-1:], strict=True)
+        for place, call in enumerate(tick)
+    ]
 
 
 def resized(calls: list[Call], scale: float) -> list[Call]:

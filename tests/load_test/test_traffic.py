@@ -74,3 +74,8 @@ def test_a_search_ends_just_under_the_limit(limit):
 
 def test_a_search_ends_when_nothing_holds():
     assert highest_rate(lambda rate: False, guess=1) == 0
+
+
+def test_a_rate_spreads_calls_that_a_coarse_clock_put_together():
+    calls = [Call(at, (Part(0, 1),), 1) for at in (0, 0, 0, 3, 3, 5)]
+    assert [call.at for call in at_rate(calls, 0.5)] == [0, 2, 4, 6, 8, 10]
