@@ -1,8 +1,10 @@
-"""A NIXL agent over one KV pool.
+"""NIXL over one KV pool: an agent that is written to, and one that writes.
 
 This calls NIXL's bindings directly, because its Python wrapper cannot be told to sleep between
 polls, and spins a whole core when idle.
 """
+
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -31,18 +33,16 @@ class Agent:
     """Calls can block for a whole copy, so only the data plane's thread makes them."""
 
     def __init__(self, name: str, pool: torch.Tensor) -> None:
-        config = nixl.nixlAgentConfig()
-        config.useProgThread = True
-        config.pthrDelay = _IDLE_WAIT_US
-        config.syncMode = nixl.NIXL_THREAD_SYNC_RW
         self._pool = pool  # registration keeps no reference
         self._block_bytes = pool[0].nbytes
-        self._agent = nixl.nixlAgent(name, config)
-        self._agent.createBackend("UCX", {})
         gpu = pool.device.index if pool.is_cuda else None
         region = (pool.data_ptr(), pool.nbytes, gpu or 0, "")
-        self._agent.registerMem(nixl.nixlRegDList(_memory_kind(gpu), [region]))
-        self.endpoint = Endpoint(name, self._agent.getLocalMD(), pool.data_ptr(), len(pool), gpu)
+        memory = nixl.nixlRegDList(_memory_kind(gpu), [region])
+        # Incoming writes need a progress thread. Outgoing ones are polled anyway, and beside such a
+        # thread they run at half the speed.
+        self._inbound = _open(name, memory, progress_thread=True)
+        self._agent = _open(f"{name}/out", memory, progress_thread=False)
+        self.endpoint = Endpoint(name, self._inbound.getLocalMD(), pool.data_ptr(), len(pool), gpu)
         self._local = self._prepare(nixl.NIXL_INIT_AGENT, self.endpoint)
         self._remote: dict[str, int] = {}
 
@@ -103,7 +103,7 @@ class Agent:
         return True
 
     def notices(self) -> list[Landed]:
-        by_sender = self._agent.getNotifs({})
+        by_sender = self._inbound.getNotifs({})
         return [_decode_notice(raw) for batch in by_sender.values() for raw in batch]
 
     def _prepare(self, name: str, pool: Endpoint) -> int:
@@ -115,6 +115,17 @@ class Agent:
         descriptors = nixl.nixlXferDList(_memory_kind(pool.gpu), blocks)
         handle: int = self._agent.prepXferDlist(name, descriptors)
         return handle
+
+
+def _open(name: str, memory: object, progress_thread: bool) -> Any:
+    config = nixl.nixlAgentConfig()
+    config.useProgThread = progress_thread
+    config.pthrDelay = _IDLE_WAIT_US
+    config.syncMode = nixl.NIXL_THREAD_SYNC_RW
+    agent = nixl.nixlAgent(name, config)
+    agent.createBackend("UCX", {})
+    agent.registerMem(memory)
+    return agent
 
 
 def _memory_kind(gpu: int | None) -> object:

@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 
 # NIXL has nothing to block on, so writes and notifications are polled: often while any is due,
 # and otherwise just enough to drain the notifications of abandoned transfers.
-_BUSY_POLL_S = 0.001
+_WRITING_POLL_S = 0.0001
+_EXPECTING_POLL_S = 0.0005
 _IDLE_POLL_S = 1.0
 
 
@@ -41,9 +42,9 @@ class DataPlane:
     def run(self) -> None:
         self.agent.bind_thread()
         while True:
-            busy = self._pending or self._expecting
+            pause = _EXPECTING_POLL_S if self._expecting else _IDLE_POLL_S
             try:
-                order = self._orders.get(timeout=_BUSY_POLL_S if busy else _IDLE_POLL_S)
+                order = self._orders.get(timeout=_WRITING_POLL_S if self._pending else pause)
             except queue.Empty:
                 pass
             else:
