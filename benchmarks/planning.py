@@ -6,9 +6,12 @@ No model runs. Prompts differ in length, so every step has rows that need a new 
 """
 
 import argparse
+import gc
 import random
 import statistics
+import sys
 import time
+from typing import Any
 
 from benchmarks.figures import print_header, print_row, spread
 from decode_worker.scheduler import DecodeScheduler
@@ -69,6 +72,20 @@ class Bench:
         self._core.take_report()
         return 1e3 * planning, 1e3 * (time.perf_counter() - began)
 
+    def lines(self) -> int:
+        """Lines of Python run to plan one step: its work, without the memory's part in its time."""
+        count = 0
+
+        def trace(frame: object, event: str, argument: object) -> Any:
+            nonlocal count
+            count += event == "line"
+            return trace
+
+        sys.settrace(trace)
+        self._core.plan(now=0.0)
+        sys.settrace(None)
+        return count
+
     def round(self) -> tuple[float, float, float]:
         """Mean times: planning decodes, planning them with a new prompt, and absorbing."""
         plain = [self.step() for _ in range(STEPS)]
@@ -82,12 +99,16 @@ class Bench:
 
 def main(sizes: list[int], rounds: int) -> None:
     benches = [Bench(size, 2 * STEPS * rounds) for size in sizes]
+    gc.freeze()  # as a worker does once it has started
     timings = [[bench.round() for bench in benches] for _ in range(rounds)]
-    print_header("Running", "Plan, ms", "µs a request", "With a new prompt, ms", "Absorb, ms")
-    for size, results in zip(sizes, zip(*timings, strict=True), strict=True):
+    print_header(
+        "Running", "Plan, ms", "µs a request", "With a new prompt, ms", "Absorb, ms", "Lines"
+    )
+    for size, bench, results in zip(sizes, benches, zip(*timings, strict=True), strict=True):
         plain, mixed, absorb = zip(*results, strict=True)
         each = f"{1e3 * statistics.median(plain) / size:.2f}"
-        print_row(size, spread(plain, ".2f"), each, spread(mixed, ".2f"), spread(absorb, ".2f"))
+        others = spread(mixed, ".2f"), spread(absorb, ".2f"), f"{bench.lines() / size:.1f}"
+        print_row(size, spread(plain, ".2f"), each, *others)
 
 
 if __name__ == "__main__":

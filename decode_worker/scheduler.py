@@ -73,11 +73,15 @@ class DecodeScheduler:
 
     def _ready_to_decode(self) -> list[Stream]:
         """The running streams that have a token to feed and a block to put it in."""
-        size = self._block_size
+        size, admission = self._block_size, self._admission
         due = [s for s in self._roster.decoding if s.planned < s.last_position]
-        for stream in [s for s in due if s.planned == len(s.table.blocks) * size]:
-            if stream.phase is Phase.DECODING:  # not preempted for an earlier one
-                self._admission.grow(stream)
+        preemptions, all_grew = admission.preemptions, True
+        for s in due:
+            # The first test spares most streams a look at their table, which is a cache miss.
+            if s.planned % size == 0 and s.planned == len(s.table.blocks) * size:
+                all_grew &= s.phase is Phase.DECODING and admission.grow(s)
+        if all_grew and admission.preemptions == preemptions:
+            return due
         return [s for s in due if s.planned < len(s.table.blocks) * size]
 
     def _plan_chunks(self, plan: Plan[Stream], decodes: list[Stream], now: float) -> None:

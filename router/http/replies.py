@@ -32,7 +32,8 @@ class Answer:
         self._call = call
         self._shape = shape
         self._head = head | {"created": int(time.time())}
-        self._headers = {"X-Request-Id": head["id"]}
+        self._id: str = head["id"]
+        self._headers = {"X-Request-Id": self._id}
         self._generations = generations
         self._sampling = generations[0].order.request.sampling
 
@@ -124,7 +125,7 @@ class StreamedAnswer(Answer):
         try:
             await together(self._relay(n, response) for n in range(len(self._generations)))
         except KvRelayError as error:
-            self._intake.relay.observer.refused("http", str(status_of(error)), self._head["id"])
+            self._intake.relay.observer.refused("http", str(status_of(error)), self._id)
             events = [error_body(error)]
         else:
             events = [self._last]
