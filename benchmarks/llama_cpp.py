@@ -113,11 +113,14 @@ def main(args: argparse.Namespace) -> None:
     # llama.cpp divides its context among its slots, so long prompts leave room for fewer.
     slots = min(PEER_SLOTS, PEER_CONTEXT // (args.prompt_tokens + OUTPUT_TOKENS))
     peer_flags = shlex.split(f"-t {threads} -np {slots} -c {PEER_CONTEXT} {args.llama_flags}")
-    flags = shlex.split(f"--device cpu --dtype bfloat16 --decode 1 {args.kvrelay_flags}")
+    flags = shlex.split("--device cpu --dtype bfloat16 --decode 1 --disagg always")
     contenders = {PEER: servers.llama_server(args.llama_server, args.gguf, *peer_flags)} | {
         f"kvrelay {count} + 1": servers.kvrelay(args.model, "--prefill", str(count), *flags)
         for count in args.prefill
     }
+    for more in args.also:
+        aggregated = "--prefill", "0", *flags, *shlex.split(more)
+        contenders[f"kvrelay 0 + 1, {more}"] = servers.kvrelay(args.model, *aggregated)
     with contextlib.ExitStack() as stack:
         running = {}
         for name, contender in contenders.items():
@@ -159,6 +162,6 @@ if __name__ == "__main__":
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--prefill", type=int, nargs="+", default=[0, 1], help="a row for each")
-    parser.add_argument("--kvrelay-flags", default="", help="as --kvrelay-flags='--scheduler fifo'")
+    parser.add_argument("--also", action="append", default=[], help="as --also='--scheduler fifo'")
     parser.add_argument("--llama-flags", default="")
     main(parser.parse_args())

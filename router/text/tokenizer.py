@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from relay_protocol.errors import InvalidRequestError, SettingsError
 from relay_protocol.options import Chat
 from router.text.vocabulary import Vocabulary
+from router.text.words import Words, splits_at_spaces
 
 # Template variables share a namespace with the arguments of the call that renders them.
 _RESERVED = {
@@ -17,6 +18,7 @@ _RESERVED = {
     "messages",
 }
 _CUT_SLACK = 256  # far more tokens than cutting a text in mid-word can add
+_MOST_BY_WORD = 2**13  # characters: going word by word holds the GIL, and the library does not
 
 
 class Tokenizer:
@@ -35,6 +37,8 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.vocabulary = Vocabulary(self._backend, vocab_size)
+        self._words = Words(self._backend) if splits_at_spaces(self._backend) else None
+        self._adds_tokens = self._backend.num_special_tokens_to_add(is_pair=False) > 0
         self.eos_token_id: int | None = self._loaded.eos_token_id
 
     def encode(self, prompt: str | Chat, most: int, add_special: bool | None) -> list[int] | None:
@@ -77,6 +81,9 @@ class Tokenizer:
         return text
 
     def _encode(self, text: str, add_special: bool) -> list[int]:
+        by_word = len(text) <= _MOST_BY_WORD and not (add_special and self._adds_tokens)
+        if by_word and self._words is not None:
+            return self._words.encode(text)
         # Unlike `encode`, this releases the GIL and computes no offsets.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special)
         tokens: list[int] = encoding.ids

@@ -48,9 +48,8 @@ def test_a_preview_sees_the_cache_and_a_reservation_keeps_its_route(client, path
         PROMPT, reservation=booked.id, cache_salt=options["cache_salt"], **GREEDY
     )
     assert (output.receipt.path, output.receipt.reason) == (path, booked.route.reason)
-    assert {each.cached_tokens for each in client.preview_route(PROMPT, **options).candidates} == {
-        16
-    }
+    warm = client.preview_route(PROMPT, **options).candidates
+    assert [each.cached_tokens for each in warm] == [16, 16 if path == "remote" else 0]
 
 
 def test_abort_and_cancel_reach_the_workers(client, pins):

@@ -41,7 +41,7 @@ def test_an_open_door_with_no_key_is_warned_of(caplog, monkeypatch):
 
 
 def test_errors_have_openais_codes_and_the_callers_id(doors, caplog):
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.INFO, "router")
     for fields, code in [
         ({"model": "other", "prompt": "a"}, "model_not_found"),
         ({"model": MODEL, "prompt": [1] * CONTEXT}, "context_length_exceeded"),
