@@ -1,6 +1,5 @@
 """The workers as the router knows them: what each has cached, and what is booked on it."""
 
-import itertools
 import math
 from dataclasses import dataclass
 
@@ -30,10 +29,11 @@ class Prompt:
 class Fleet:
     def __init__(self, expected: int) -> None:
         self._expected = expected
-        self._numbers = itertools.count()
+        self._by_number: list[Member] = []
         self._by_name: dict[str, Member] = {}
         self.by_incarnation: dict[str, Member] = {}  # the live ones
         self.live: dict[Role, list[Member]] = {"prefill": [], "decode": []}
+        self.masks: dict[Role, int] = {"prefill": 0, "decode": 0}  # the same, a bit for each
         self.cached = PrefixIndex()  # what workers report, and what was just routed to them
         self.active = PrefixIndex()  # what booked requests hold
         self.max_context = 0
@@ -57,8 +57,8 @@ class Fleet:
                 raise SettingsError(f"a worker named {hello.worker} is already serving")
             if mismatch := hello.format.mismatch(other.hello.format):
                 raise SettingsError(f"it does not match {other.hello.worker}: {mismatch}")
-        number = next(self._numbers)
-        member = Member(hello, number, 1 << number)
+        self._by_number.append(member := Member(hello, len(self._by_number)))
+        self.masks[hello.role] |= 1 << member.number
         self._by_name[hello.worker] = self.by_incarnation[hello.incarnation] = member
         self.live[hello.role].append(member)
         self._capacity += hello.blocks
@@ -72,6 +72,7 @@ class Fleet:
         member.alive = False
         del self.by_incarnation[member.hello.incarnation]
         self.live[member.hello.role].remove(member)
+        self.masks[member.hello.role] ^= 1 << member.number
         self._capacity -= member.hello.blocks
         self._clear(member)
         return KvBatch(
@@ -86,6 +87,16 @@ class Fleet:
                 f"no live {role} worker is named {name[:80]!r} (there are: {known})"
             )
         return member
+
+    def some_of(self, mask: int, most: int, turn: int) -> list[Member]:
+        """Workers whose bits are set, counting down from a place that moves with `turn`."""
+        found: list[Member] = []
+        below = mask & ((1 << turn * most % len(self._by_number)) - 1)
+        for part in (below, mask ^ below):
+            while part and len(found) < most:
+                found.append(self._by_number[part.bit_length() - 1])
+                part ^= 1 << found[-1].number
+        return found
 
     def hash(self, request: Request) -> Prompt:
         tokens, size = request.prompt, self.block_size

@@ -40,8 +40,7 @@ class Backlog:
 @dataclass(slots=True, eq=False)
 class Member:
     hello: Hello
-    number: int  # in the indexes
-    bit: int  # and in their masks
+    number: int  # its bit in the indexes
     alive: bool = True
     peers: set[str] = field(default_factory=set)  # incarnations that it has been introduced to
     # What it has reported.

@@ -41,6 +41,7 @@ class Prices:
         self._typical = fleet.timing.step
         self.cached = fleet.cached.overlaps(prompt.hashes)
         self.active: Overlaps = fleet.active.overlaps(prompt.hashes)
+        self._hosts: dict[Member, Quote] = {}
         self._source: tuple[Member, int] | None = None
         if settings.ttft_target is None:
             chunk = fleet.live["decode"][0].hello.limits.max_prefill_tokens
@@ -60,13 +61,15 @@ class Prices:
         return held + self._prompt.blocks - self.active.of(member.number)
 
     def local(self, decode: Member) -> Quote:
-        return self._compute(decode, self._host(decode), 0.0)
+        host = self._hosts[decode] = self._host(decode)
+        return self._compute(decode, host, 0.0)
 
     def receive(self, decode: Member) -> Quote:
-        """Decode's part in a remote plan."""
-        host, lacking = self._host(decode), self._prompt.blocks - self.cached.of(decode.number)
+        """Decode's part in a remote plan, once its local plan has been priced."""
+        host, lacking = self._hosts[decode], self._prompt.blocks - self.cached.of(decode.number)
         writes = self._write_time(self._fleet.timing, decode, lacking)
-        return host._replace(cost=host.cost + self._eviction(decode, lacking) + _LINK * writes)
+        cost = host.cost + self._eviction(decode, lacking) + _LINK * writes
+        return Quote(decode, cost, host.first_token)
 
     def remote(self, prefill: Member, receive: Quote) -> Quote:
         decode, timing = receive.member, self._timing(prefill)
@@ -115,14 +118,15 @@ class Prices:
         start = min(reused * fleet.block_size, prompt.length - 1)
         streams = self._streams(member)
         if streams:  # each step keeps to their gap, and has this share left for a slice
-            share = max(_LEAST_SHARE, 1 - self._decode_step(member) / self._gap)
+            decoding = self._decode_step(member)
+            share = max(_LEAST_SHARE, 1 - decoding / self._gap)
             work = step.arithmetic(start, prompt.length)
-            seconds = max(work / share, work + self._decode_step(member))
+            seconds = max(work / share, work + decoding)
         else:
             work = seconds = step.prefill(
                 start, prompt.length, member.hello.limits.max_prefill_tokens
             )
-        ready += host.first_token + self._reaction(member) * (not member.booked_tokens)
+        ready += host.first_token + (0.0 if member.booked_tokens else self._reaction(member))
         wait = max(ready, member.backlog.left(fleet.now)) + seconds
         cost = (
             host.cost

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -17,7 +16,11 @@ from router.fleet import Fleet, Prompt
 from router.member import Member
 from router.pricing import Prices, Quote
 
-_SHORTLIST = 3  # of each kind, so that a decision's time hardly grows with the cluster
+# In a large role only a shortlist is priced, so that a decision's time does not grow with it.
+_ALL_PRICED = 8
+_SHORTLIST = 2  # each of: the prompt's best holders, the freest, and the lightest
+_SAMPLE = 32  # workers, in rotation, among which the last two kinds are found
+_EQUALS = 8  # holders of the same prefix, likewise
 
 
 class Pick(NamedTuple):
@@ -63,16 +66,15 @@ class Routing:
         decodes = self._eligible("decode", placement.decode_worker, prices)
         prefills = self._eligible("prefill", placement.prefill_worker, prices)
         if self._settings.routing == "auto":
-            prices.offer(self._holders(prices, [*self._fleet.by_incarnation.values()]))
-        decode = local = self._pick(decodes, prompt, prices, prices.local)
-        plan, remote = local.quote, None
+            prices.offer(self._holders(prices, sum(self._fleet.masks.values())))
+        local = self._pick(decodes, prompt, prices, prices.local)
+        plan, decoder, remote = local.quote, local.quote.member, None
         if prefills:
-            host = self._pick(decodes, prompt, prices, prices.receive)
-            remote = self._pick(prefills, prompt, prices, lambda m: prices.remote(m, host.quote))
+            host = self._host(decodes, local, prices)
+            remote = self._pick(prefills, prompt, prices, lambda m: prices.remote(m, host))
         reason = reason or self._decide(prompt, placement, local, remote)
         if remote and reason in disagg.REMOTE:
-            plan, decode = remote.quote, host
-        decoder = decode.quote.member
+            plan, decoder = remote.quote, host.member
         route = Route(
             path="local" if plan.member is decoder else "remote",
             reason=reason.value,
@@ -124,41 +126,52 @@ class Routing:
         if pin is not None:
             return [self._fleet.named(pin, role)]
         members = self._fleet.live[role]
-        if self._settings.routing != "auto" or len(members) <= 3 * _SHORTLIST:
+        if self._settings.routing != "auto" or len(members) <= _ALL_PRICED:
             return members
-        turn = self._turns[role] % len(members)  # so that idle workers take turns on the list
-        lightest = sorted(members[turn:] + members[:turn], key=attrgetter("context"))
+        start = self._turns[role] * _SAMPLE % len(members)
+        sample = (members[start : start + _SAMPLE] + members[:_SAMPLE])[:_SAMPLE]
+        lightest = sorted(sample, key=attrgetter("context"))
         freest = sorted(lightest, key=attrgetter("booked_tokens"))
-        shortlist = self._holders(prices, freest) + freest[:_SHORTLIST] + lightest[:_SHORTLIST]
-        return list(dict.fromkeys(shortlist))
+        holders = self._holders(prices, self._fleet.masks[role])
+        return list(dict.fromkeys(holders + freest[:_SHORTLIST] + lightest[:_SHORTLIST]))
 
-    def _holders(self, prices: Prices, members: list[Member]) -> list[Member]:
-        """The first few of `members` that have the most of the prompt."""
-        found = (
-            member
-            for _, workers in prices.cached.levels[:_SHORTLIST]
-            for member in members
-            if workers & member.bit
-        )
-        return list(islice(found, _SHORTLIST))
+    def _holders(self, prices: Prices, among: int) -> list[Member]:
+        """A few of the workers in this mask that have the most of the prompt."""
+        found: list[Member] = []
+        for _, workers in prices.cached.levels:
+            equals = self._fleet.some_of(workers & among, _EQUALS, self._turns["decode"])
+            found += sorted(equals, key=attrgetter("booked_tokens"))
+            if len(found) >= _SHORTLIST:
+                break
+        return found[:_SHORTLIST]
 
     def _pick(
         self, members: list[Member], prompt: Prompt, prices: Prices, ask: Callable[[Member], Quote]
     ) -> Pick:
-        routing, turn = self._settings.routing, self._turns[members[0].hello.role]
+        routing, role = self._settings.routing, members[0].hello.role
         quotes = list(map(ask, members)) if routing == "auto" else [None] * len(members)
         candidates = [
             self._candidate(member, prompt, prices, quote)
             for member, quote in zip(members, quotes, strict=True)
         ]
         if routing == "round-robin":
-            index = turn % len(members)
+            index = self._turns[role] % len(members)
         else:
-            lowest = min(candidate.cost for candidate in candidates)
-            tied = [i for i, candidate in enumerate(candidates) if candidate.cost == lowest]
-            # Random, but keyed by the turn, so that a preview leaves no trace and comes true.
-            index = tied[xxh3_64_intdigest(turn.to_bytes(8), self._seed) % len(tied)]
+            index = self._cheapest([candidate.cost for candidate in candidates], role)
         return Pick(quotes[index] or ask(members[index]), candidates[index], candidates)
+
+    def _host(self, decodes: list[Member], local: Pick, prices: Prices) -> Quote:
+        """Where a remote prompt would decode. Only under `auto` can it differ from `local`."""
+        if self._settings.routing != "auto":
+            return prices.receive(local.quote.member)
+        quotes = list(map(prices.receive, decodes))
+        return quotes[self._cheapest([_ms(quote.cost) for quote in quotes], "decode")]
+
+    def _cheapest(self, costs: list[float], role: Role) -> int:
+        """Ties fall at random, keyed by the turn, so that a preview leaves no trace and holds."""
+        lowest = min(costs)
+        tied = [index for index, cost in enumerate(costs) if cost == lowest]
+        return tied[xxh3_64_intdigest(self._turns[role].to_bytes(8), self._seed) % len(tied)]
 
     def _candidate(
         self, member: Member, prompt: Prompt, prices: Prices, quote: Quote | None
