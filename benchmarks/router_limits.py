@@ -87,7 +87,7 @@ def main() -> None:
             else:
                 await follow_memory(session, client, args.requests)
 
-    for time_scale in (5, 0):  # slow enough for the first stream to outlast the last one's start
+    for time_scale in (20, 0):  # slow enough for the first stream to outlast the last one's start
         with kvrelay.Cluster(MODEL, simulated_time_scale=time_scale, **SETTINGS) as cluster:
             uvloop.run(run(cluster, slow=time_scale > 0))
 
