@@ -32,13 +32,17 @@ async def resident_mib(session: aiohttp.ClientSession) -> float:
 
 
 async def ask(
-    session: aiohttp.ClientSession, client: kvrelay.AsyncClient, number: int, tokens: int
+    session: aiohttp.ClientSession,
+    client: kvrelay.AsyncClient,
+    number: int,
+    length: int,
+    tokens: int,
 ) -> None:
     """Doors take turns. Anything but a whole reply is an error."""
     if number % 2:
-        got = len((await client.generate(prompt(40), max_tokens=tokens)).token_ids)
+        got = len((await client.generate(prompt(length), max_tokens=tokens)).token_ids)
     else:
-        body = {"prompt": prompt(40), "max_tokens": tokens, "stream": True}
+        body = {"prompt": prompt(length), "max_tokens": tokens, "stream": True}
         async with session.post("/v1/completions", json=body) as response:
             got = (await response.read()).count(b'"text":')
     if got != tokens:
@@ -48,14 +52,16 @@ async def ask(
 async def hold_streams(
     session: aiohttp.ClientSession, client: kvrelay.AsyncClient, streams: int
 ) -> None:
-    running = asyncio.gather(*(ask(session, client, number, 64) for number in range(streams)))
-    most = 0
+    running = asyncio.gather(*(ask(session, client, n, 2, 120) for n in range(streams)))
+    held = decoding = 0
     while not running.done():
-        most = max(most, sum(worker.decoding for worker in (await client.cluster()).workers))
+        view = await client.cluster()
+        held = max(held, view.in_flight)
+        decoding = max(decoding, sum(worker.decoding for worker in view.workers))
         await asyncio.sleep(0.2)
     await running
-    print_header("streams, all completed", "most decoding at once", "router MiB")
-    print_row(streams, most, f"{await resident_mib(session):.1f}")
+    print_header("streams, all completed", "most held", "most decoding", "router MiB")
+    print_row(streams, held, decoding, f"{await resident_mib(session):.1f}")
 
 
 async def follow_memory(
@@ -63,7 +69,7 @@ async def follow_memory(
 ) -> None:
     async def one_after_another(numbers: Iterator[int]) -> None:
         for number in numbers:
-            await ask(session, client, number, 4)
+            await ask(session, client, number, 40, 4)
 
     print_header("requests", "router MiB")
     for sample in range(1, SAMPLES + 1):
@@ -87,7 +93,7 @@ def main() -> None:
             else:
                 await follow_memory(session, client, args.requests)
 
-    for time_scale in (20, 0):  # slow enough for the first stream to outlast the last one's start
+    for time_scale in (8, 0):  # slow enough for the first stream to outlast the last one's start
         with kvrelay.Cluster(MODEL, simulated_time_scale=time_scale, **SETTINGS) as cluster:
             uvloop.run(run(cluster, slow=time_scale > 0))
 
