@@ -42,6 +42,13 @@ class Stream(Sequence):
         self.draw = 0  # its place among the draws of the last step that it was in
 
 
+def resumed(stream: Stream, choice: int, output: list[int]) -> Stream:
+    """Its reader is waiting in mid-reply, so it goes before all of its priority that are new."""
+    stream.choices, stream.tokens = (choice,), stream.tokens + output
+    stream.rank = (stream.request.priority, stream.job - 2**64)
+    return stream
+
+
 class Roster:
     def __init__(self) -> None:
         # Dicts serve as ordered sets.
@@ -62,6 +69,9 @@ class Roster:
     @property
     def seated(self) -> int:
         return len(self.incoming) + len(self.prefilling) + len(self.decoding)
+
+    def jobs(self) -> list[int]:
+        return list(self._jobs)
 
     def of_job(self, job: int) -> list[Stream]:
         return list(self._jobs.get(job, ()))

@@ -2,7 +2,7 @@
 
 from decode_worker.admission import Admission
 from decode_worker.policy import POLICIES, Policy
-from decode_worker.roster import Phase, Roster, Stream
+from decode_worker.roster import Phase, Roster, Stream, resumed
 from model_engine.step import Row, StepResult, padded_rows
 from relay_protocol.messages import Cancel, Prefilled, Receive, Serve
 from relay_protocol.requests import Token
@@ -26,8 +26,7 @@ class DecodeScheduler:
             case Serve(job, request, resume) if resume:
                 for choice, output in resume.items():
                     stream = Stream(job, request, self._state.new_table(request))
-                    stream.choices, stream.tokens = (choice,), request.prompt + output
-                    self._roster.add(stream)
+                    self._roster.add(resumed(stream, choice, output))
             case Serve(job, request):
                 self._roster.add(Stream(job, request, self._state.new_table(request)))
             case Receive(job, request, sender):
@@ -35,6 +34,7 @@ class DecodeScheduler:
             case Prefilled(job, _, first):
                 for stream in self._roster.of_job(job):
                     stream.first = first
+                self._state.receiver.expect_soon(job, now)
             case Cancel(job, choice):
                 for stream in self._roster.of_job(job):
                     stream.choices = tuple(kept for kept in stream.choices if kept != choice)
@@ -61,6 +61,9 @@ class DecodeScheduler:
     def drop(self, job: int) -> None:
         for stream in self._roster.of_job(job):
             self._admission.end(stream)
+
+    def jobs(self) -> list[int]:
+        return self._roster.jobs()
 
     def census(self) -> Census:
         roster = self._roster

@@ -1,15 +1,30 @@
 """The thread that moves blocks, so that no step ever waits for a peer."""
 
+import contextlib
 import logging
 import queue
 import time
 from collections.abc import Callable
+from typing import Protocol
 
-from kv_transfer.agent import Agent, WriteError
+from msgspec import structs
+
 from kv_transfer.sender import Sender
-from kv_transfer.writes import Listen, PlaneNews, PlaneOrder, Write, Wrote
+from kv_transfer.writes import (
+    Landed,
+    Listen,
+    PlaneNews,
+    PlaneOrder,
+    Renew,
+    Retire,
+    Seal,
+    Spoiled,
+    Write,
+    WriteError,
+    Wrote,
+)
 from relay_protocol.logs import fields
-from relay_protocol.messages import Hello, PeerLost
+from relay_protocol.messages import Disconnected, Endpoint, Hello, PeerLost, Retired
 
 log = logging.getLogger(__name__)
 
@@ -20,15 +35,33 @@ _EXPECTING_POLL_S = 0.0005
 _IDLE_POLL_S = 1.0
 
 
+class Transport(Protocol):
+    """`Agent` says what each of these means."""
+
+    def bind_thread(self) -> None: ...
+    def connect(self, peer: Endpoint) -> None: ...
+    def disconnect(self, name: str) -> None: ...
+    def post(self, write: Write) -> int: ...
+    def poll(self, handle: int) -> bool: ...
+    def notices(self) -> list[Landed]: ...
+    def checksum(self, blocks: list[int]) -> int: ...
+    def renew(self) -> Endpoint: ...
+    def retire(self, name: str) -> None: ...
+    def fence(self) -> None: ...
+
+
 class DataPlane:
-    def __init__(self, agent: Agent, me: Hello, tell: Callable[[PlaneNews], None]) -> None:
+    def __init__(
+        self, agent: Transport, me: Hello, tell: Callable[[PlaneNews], None], verify: bool = False
+    ) -> None:
         self.agent = agent
+        self._incarnation = me.incarnation
         self._sender = Sender(me)
         self._tell = tell
+        self._verify = verify
         self._orders: queue.SimpleQueue[PlaneOrder | None] = queue.SimpleQueue()
         self._pending: dict[int, Write] = {}  # by handle
-        self._agents: dict[str, str] = {}  # of peers, by incarnation
-        self._leaving: set[str] = set()  # agents to drop once no write to them is pending
+        self._stale: set[str] = set()  # connections to drop once no write on them is pending
         self._expecting = False
         self._timed_from = 0.0
 
@@ -43,57 +76,78 @@ class DataPlane:
         self.agent.bind_thread()
         while True:
             pause = _EXPECTING_POLL_S if self._expecting else _IDLE_POLL_S
-            try:
+            with contextlib.suppress(queue.Empty):
                 order = self._orders.get(timeout=_WRITING_POLL_S if self._pending else pause)
-            except queue.Empty:
-                pass
-            else:
                 if order is None:
                     return
-                self._carry_out(order)
-            self._poll()
+                self.carry_out(order, time.monotonic())
+            self.poll(time.monotonic)
 
-    def _carry_out(self, order: PlaneOrder) -> None:
+    def carry_out(self, order: PlaneOrder, now: float) -> None:
         match order:
             case Listen():
                 self._expecting = order.expecting
-                return
+            case Renew():
+                self._tell(self.agent.renew())
+            case Retire(agent):
+                self.agent.retire(agent)
+                self._tell(Retired(self._incarnation, agent))
             case Hello():
-                self._connect(order)
-            case PeerLost(incarnation) if incarnation in self._agents:
-                self._leaving.add(self._agents.pop(incarnation))
-        for write in self._sender.obey(order):
-            self._post(write)
+                self._sender.meet(order)
+                self._connect_early(order)
+            case Retired() | PeerLost() | Disconnected():
+                known = set(self._sender.peers)
+                self._sender.obey(order)
+                self._stale |= known - self._sender.peers.keys()
+            case _:
+                for write in self._sender.obey(order):
+                    self._post(write, now)
 
-    def _connect(self, peer: Hello) -> None:
-        self._agents[peer.incarnation] = peer.endpoint.agent
+    def poll(self, clock: Callable[[], float]) -> None:
+        for handle in list(self._pending):
+            try:
+                if self.agent.poll(handle):
+                    self._finish(self._pending.pop(handle), clock())
+            except WriteError as error:
+                self._fail(self._pending.pop(handle), error)
+        for name in self._stale - {write.agent for write in self._pending.values()}:
+            self._stale.remove(name)
+            self.agent.disconnect(name)
+        if self._sender.needs_fence and not self._pending:
+            self.agent.fence()
+            self._sender.fenced()
+        for news in (*map(self._checked, self.agent.notices()), *self._sender.take_news()):
+            self._tell(news)
+
+    def _connect_early(self, peer: Hello) -> None:
         try:
             self.agent.connect(peer.endpoint)
         except WriteError as error:
             log.warning("cannot reach a peer", extra=fields(peer=peer.worker, cause=str(error)))
 
-    def _post(self, write: Write) -> None:
+    def _post(self, write: Write, now: float) -> None:
         if not self._pending:
-            self._timed_from = time.monotonic()
+            self._timed_from = now
+        if self._verify:
+            seal = Seal(write.destinations, self.agent.checksum(write.sources))
+            write = structs.replace(write, notice=structs.replace(write.notice, seal=seal))
         try:
+            if peer := self._sender.peers.get(write.agent):
+                self.agent.connect(peer.endpoint)
             self._pending[self.agent.post(write)] = write
         except WriteError as error:
-            self._sender.failed(write, str(error), error.posted)
+            self._fail(write, error)
 
-    def _finish(self, write: Write) -> None:
-        began, self._timed_from = self._timed_from, time.monotonic()
-        self._tell(Wrote(len(write.sources), self._timed_from - began))
+    def _finish(self, write: Write, now: float) -> None:
+        began, self._timed_from = self._timed_from, now
+        self._tell(Wrote(len(write.sources), now - began))
         self._sender.finished(write)
 
-    def _poll(self) -> None:
-        for handle in list(self._pending):
-            try:
-                if self.agent.poll(handle):
-                    self._finish(self._pending.pop(handle))
-            except WriteError as error:
-                self._sender.failed(self._pending.pop(handle), str(error), error.posted)
-        for name in self._leaving - {write.agent for write in self._pending.values()}:
-            self._leaving.remove(name)
-            self.agent.disconnect(name)
-        for news in (*self.agent.notices(), *self._sender.take_news()):
-            self._tell(news)
+    def _fail(self, write: Write, error: WriteError) -> None:
+        self._stale.add(write.agent)
+        self._sender.failed(write, str(error), error.posted)
+
+    def _checked(self, notice: Landed) -> Landed | Spoiled:
+        if notice.seal and notice.seal.checksum != self.agent.checksum(notice.seal.blocks):
+            return Spoiled(notice.job)
+        return notice

@@ -1,60 +1,74 @@
-"""The receiving end of transfers: counting blocks in, and the quarantine."""
+"""The receiving end of transfers: counting blocks in, and noticing when they stop coming."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kv_cache.pool import BlockPool
+from kv_transfer.quarantine import Quarantine
 from kv_transfer.writes import Landed
-from relay_protocol.messages import Manifest, Stopped
+from relay_protocol.messages import Hello, Manifest
+
+_SLOWEST_LINK = 5e7  # bytes a second, below which a transfer counts as stalled
 
 
 @dataclass(slots=True)
 class _Incoming:
     sender: str
-    blocks: list[int]
-    missing: set[int]  # indices into `blocks`: notifications reorder, and may repeat
+    manifest: Manifest
+    missing: set[int]  # indices into its blocks: notifications reorder, and may repeat
+    due: float = math.inf
 
 
 class Receiver:
-    """Failed is not stopped: blocks that a write may still reach are given to no one else."""
-
-    def __init__(self, pool: BlockPool) -> None:
-        self._pool = pool
+    def __init__(self, pool: BlockPool, me: Hello, patience: float) -> None:
+        self.quarantine = Quarantine(pool, me.endpoint.agent)
+        self._block_seconds = me.format.block_bytes / _SLOWEST_LINK
+        self._patience = patience
         self._incoming: dict[int, _Incoming] = {}
-        self._quarantine: dict[int, _Incoming] = {}
 
     @property
     def transfers(self) -> int:
-        return len(self._incoming) + len(self._quarantine)
+        return len(self._incoming) + len(self.quarantine)
 
     @property
     def expecting(self) -> bool:
         return bool(self._incoming)
 
     @property
-    def quarantined(self) -> int:
-        return sum(len(transfer.blocks) for transfer in self._quarantine.values())
+    def agents_in_use(self) -> set[str]:
+        return {transfer.manifest.agent for transfer in self._incoming.values()}
 
     def expect(self, manifest: Manifest, sender: str) -> None:
-        blocks = manifest.blocks
-        self._incoming[manifest.job] = _Incoming(sender, blocks, set(range(len(blocks))))
+        self._incoming[manifest.job] = _Incoming(sender, manifest, set(range(len(manifest.blocks))))
+
+    def expect_soon(self, job: int, now: float) -> None:
+        """The sender has all of this job's blocks. Others' may be ahead of them on the link."""
+        if transfer := self._incoming.get(job):
+            missing = sum(len(each.missing) for each in self._incoming.values())
+            transfer.due = min(transfer.due, now + self._patience + missing * self._block_seconds)
 
     def land(self, notice: Landed) -> None:
         if transfer := self._incoming.get(notice.job):
             transfer.missing.difference_update(range(notice.first, notice.first + notice.count))
 
+    def is_expected(self, job: int) -> bool:
+        return job in self._incoming
+
     def is_complete(self, job: int) -> bool:
         return not self._incoming[job].missing
 
+    def stalled(self, now: float) -> Iterator[int]:
+        """Each such job, once."""
+        for job, transfer in self._incoming.items():
+            if transfer.missing and transfer.due < now:
+                transfer.due = math.inf
+                yield job
+
     def close(self, job: int) -> None:
-        """End a transfer. If it is not complete, its blocks stay held until `stopped`."""
+        """End a transfer. If it is not complete, its blocks go into quarantine."""
         transfer = self._incoming.pop(job)
         if transfer.missing:
-            self._pool.hold(transfer.blocks)
-            self._quarantine[job] = transfer
-
-    def stopped(self, word: Stopped) -> None:
-        """Only the very incarnation that was given the manifest can vouch for its writes."""
-        transfer = self._quarantine.get(word.job)
-        if transfer is not None and transfer.sender == word.sender:
-            del self._quarantine[word.job]
-            self._pool.release(transfer.blocks)
+            self.quarantine.add(
+                job, transfer.sender, transfer.manifest.agent, transfer.manifest.blocks
+            )

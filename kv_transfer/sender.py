@@ -5,8 +5,17 @@ from dataclasses import dataclass
 from kv_cache.hashes import blocks_for
 from kv_cache.table import FULL_ATTENTION
 from kv_transfer.batch_rows import BatchRows, Staged
-from kv_transfer.writes import Landed, PlaneNews, Released, Send, Write
-from relay_protocol.messages import Failed, Hello, Manifest, PeerLost, Stop, Stopped
+from kv_transfer.writes import Landed, PlaneNews, Released, Send, SenderOrder, Write
+from relay_protocol.messages import (
+    Disconnected,
+    Failed,
+    Hello,
+    Manifest,
+    PeerLost,
+    Retired,
+    Stop,
+    Stopped,
+)
 
 
 @dataclass(slots=True)
@@ -21,19 +30,21 @@ class _Outgoing:
 class Sender:
     """Every transfer ends in one `Released`, and only when none of its writes is pending.
 
-    Nothing cancels a posted write. So a `Stop` is answered only when every write has finished,
-    and never if one broke in flight: its bytes may still be in some buffer on the way.
+    Nothing cancels a posted write. So a `Stop` is answered only when every write has finished. If
+    one broke in flight, the agent that posted it is destroyed first, and the answer is not clean.
     """
 
     def __init__(self, me: Hello) -> None:
         self._incarnation = me.incarnation
         self._format = me.format
-        self._peers: dict[str, Hello] = {}
+        self.peers: dict[str, Hello] = {}  # by agent
         self._outgoing: dict[int, _Outgoing] = {}
-        self._unprovable: dict[int, str] = {}  # job -> receiver
+        self._newest_broken = 0  # of jobs with a broken write. All up to it count as such
+        self._fenced = True  # since that write
+        self.needs_fence = False
         self._news: list[PlaneNews] = []
 
-    def obey(self, order: Hello | PeerLost | Send | Staged | Stop) -> list[Write]:
+    def obey(self, order: SenderOrder) -> list[Write]:
         """The writes to post for an order."""
         match order:
             case Staged():
@@ -44,16 +55,18 @@ class Sender:
                 self.stop(order)
             case Hello():
                 self.meet(order)
-            case PeerLost():
-                self.forget(order.incarnation)
+            case Retired():
+                self.peers.pop(order.agent, None)
+            case PeerLost(lost):
+                self.peers = {a: peer for a, peer in self.peers.items() if peer.incarnation != lost}
+            case Disconnected():
+                self.peers = {}
+                for job in list(self._outgoing):
+                    self.stop(Stop(job, None))
         return []
 
     def meet(self, peer: Hello) -> None:
-        self._peers[peer.incarnation] = peer
-
-    def forget(self, incarnation: str) -> None:
-        self._unprovable = {job: to for job, to in self._unprovable.items() if to != incarnation}
-        self._peers.pop(incarnation, None)
+        self.peers[peer.endpoint.agent] = peer
 
     def open(self, send: Send) -> None:
         manifest = send.manifest
@@ -90,11 +103,14 @@ class Sender:
 
     def failed(self, write: Write, error: str, posted: bool) -> None:
         job = write.notice.job
-        out = self._outgoing[job]
-        out.writes -= 1
-        if posted and out.manifest.incarnation in self._peers:
-            self._unprovable[job] = out.manifest.incarnation
+        self._outgoing[job].writes -= 1
+        if posted:
+            self._newest_broken, self._fenced = max(self._newest_broken, job), False
         self._fail(job, f"a KV write failed: {error}")
+
+    def fenced(self) -> None:
+        """The agent that posted every write so far is gone."""
+        self._fenced, self.needs_fence = True, False
 
     def stop(self, stop: Stop) -> None:
         if out := self._outgoing.get(stop.job):
@@ -109,7 +125,7 @@ class Sender:
 
     def _fail(self, job: int, error: str) -> None:
         self._outgoing[job].posting = False
-        self._news.append(Failed(job, error))
+        self._news.append(Failed(job, error, "link"))
         self._settle(job)
 
     def _settle(self, job: int) -> None:
@@ -122,13 +138,18 @@ class Sender:
             self._acknowledge(out.stop)
 
     def _acknowledge(self, stop: Stop) -> None:
-        if stop.job not in self._unprovable and stop.receiver in self._peers:
-            self._news.append(Stopped(stop.job, self._incarnation, stop.receiver))
+        if stop.receiver is None:
+            return
+        clean = stop.job > self._newest_broken
+        if clean or self._fenced:
+            self._news.append(Stopped(stop.job, self._incarnation, stop.receiver, clean))
+        else:
+            self.needs_fence = True  # the receiver will ask again
 
     def _fault_in(self, send: Send) -> str | None:
         manifest, size = send.manifest, self._format.block_size
-        peer = self._peers.get(manifest.incarnation)
-        if peer is None or peer.endpoint.agent != manifest.agent:
+        peer = self.peers.get(manifest.agent)
+        if peer is None or peer.incarnation != manifest.incarnation:
             return f"agent {manifest.agent} is not a known peer"
         if mismatch := self._format.mismatch(peer.format):
             return mismatch

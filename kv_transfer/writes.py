@@ -3,7 +3,30 @@
 from msgspec import Struct
 
 from kv_transfer.batch_rows import Staged
-from relay_protocol.messages import Failed, Hello, Manifest, PeerLost, Stop, Stopped
+from relay_protocol.messages import (
+    Disconnected,
+    Endpoint,
+    Failed,
+    Hello,
+    Manifest,
+    PeerLost,
+    Retired,
+    Stop,
+    Stopped,
+)
+
+
+class WriteError(Exception):
+    def __init__(self, cause: object, posted: bool) -> None:
+        super().__init__(str(cause))
+        self.posted = posted  # some of its bytes may have left
+
+
+class Seal(Struct, frozen=True, array_like=True):
+    """The checksum that these blocks of the receiver's should have."""
+
+    blocks: list[int]
+    checksum: int
 
 
 class Landed(Struct, frozen=True, array_like=True):
@@ -12,6 +35,13 @@ class Landed(Struct, frozen=True, array_like=True):
     job: int
     first: int
     count: int
+    seal: Seal | None = None
+
+
+class Spoiled(Struct, frozen=True):
+    """In place of a `Landed` whose blocks do not match its seal."""
+
+    job: int
 
 
 class Write(Struct, frozen=True):
@@ -34,6 +64,16 @@ class Listen(Struct, frozen=True):
     expecting: bool
 
 
+class Renew(Struct, frozen=True):
+    """Open an agent of the next epoch, beside the present one. The answer is its `Endpoint`."""
+
+
+class Retire(Struct, frozen=True):
+    """Destroy an earlier agent, and with it any bytes on their way. The answer is `Retired`."""
+
+    agent: str
+
+
 class Released(Struct, frozen=True):
     """The data plane will not read this job's blocks again."""
 
@@ -47,5 +87,6 @@ class Wrote(Struct, frozen=True):
     seconds: float
 
 
-PlaneOrder = Hello | PeerLost | Send | Staged | Stop | Listen
-PlaneNews = Landed | Wrote | Released | Stopped | Failed
+SenderOrder = Hello | Retired | PeerLost | Disconnected | Send | Staged | Stop
+PlaneOrder = SenderOrder | Listen | Renew | Retire
+PlaneNews = Landed | Spoiled | Wrote | Released | Stopped | Failed | Endpoint | Retired

@@ -4,13 +4,14 @@ import argparse
 import sys
 from importlib.metadata import version
 
-from kvrelay.commands import bench, chat, plan, serve, simulate, status
+from kvrelay.commands import bench, chat, drain, plan, serve, simulate, status
 from relay_protocol.errors import KvRelayError
 
 _COMMANDS = {
     "serve": serve,
     "chat": chat,
     "status": status,
+    "drain": drain,
     "bench": bench,
     "simulate": simulate,
     "plan": plan,

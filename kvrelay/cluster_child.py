@@ -10,7 +10,7 @@ import msgspec
 
 from kvrelay.cluster import Started
 from kvrelay.deployment import deploy
-from kvrelay.signals import interrupt_once
+from kvrelay.signals import ignore_ending, interrupt_once
 from relay_protocol import logs
 from relay_protocol.errors import KvRelayError
 from relay_protocol.settings import Settings
@@ -32,7 +32,8 @@ def main() -> None:
         with deploy(settings) as deployment:
             started = Started(deployment.http_url, deployment.grpc_address)
             os.write(parent, msgspec.json.encode(started) + b"\n")
-            deployment.supervise()
+            deployment.wait()
+            ignore_ending()
     except KvRelayError as error:
         os.write(parent, msgspec.json.encode(Started(error=str(error))) + b"\n")
 

@@ -1,24 +1,26 @@
-"""Starting a cluster's actors, watching them, and taking them down."""
+"""Starting a cluster's actors, keeping them running, and taking them down."""
 
 import contextlib
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NoReturn
 
 import psutil
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 
-from kvrelay.actors import RouterActor, WorkerActor
+from kvrelay.actors import Post
 from kvrelay.config import join_host
+from kvrelay.keepers import ROUND_SECONDS, RouterKeeper, WorkerKeeper
 from kvrelay.private_ray import private_ray
+from kvrelay.processes import get, is_done
 from kvrelay.seats import seat_for
 from model_engine.checkpoint import locate
 from model_engine.config import ModelConfig
-from relay_protocol.errors import KvRelayError, UnavailableError
-from relay_protocol.logs import fields
+from relay_protocol.errors import UnavailableError
 from relay_protocol.settings import Settings
 from relay_protocol.views import ClusterView, Role
 
@@ -51,38 +53,35 @@ class Deployment:
         cores = min(int(resources.get("CPU", 1)), psutil.cpu_count(logical=False) or 1)
         seat = seat_for(settings, cores, int(resources.get("GPU", 0)))
         self.settings = settings
-        self.router = _start_actor(RouterActor, settings)
-        address = self.router.link_address.remote()
-        self._ports = self.router.open.remote(model)
-        gpus = 0 if seat.gpu is None else seat.gpu_share
-        self.workers: dict[str, Any] = {}
-        self._serving: dict[Any, str] = {}  # each worker's `serve` call
+        self.router = RouterKeeper(settings, model)
         counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
-        for role, count in counts.items():
-            for name in (f"{role}-{index}" for index in range(count)):
-                # `serve` takes one of the actor's threads for good.
-                worker = _start_actor(WorkerActor, num_gpus=gpus, max_concurrency=2)
-                self.workers[name] = worker
-                self._serving[worker.serve.remote(name, role, model, settings, seat, address)] = (
-                    name
-                )
+        posts = [
+            Post(f"{role}-{index}", role, model, settings, seat)
+            for role, count in counts.items()
+            for index in range(count)
+        ]
+        self.workers = {post.name: WorkerKeeper(post, self.router) for post in posts}
+        self._closing = threading.Event()
+        self._supervisor = ThreadPoolExecutor(1, "supervisor")
+        self._supervising: Future[None] = Future()
 
     @property
     def http_url(self) -> str:
         scheme = "https" if self.settings.tls_cert else "http"
-        return f"{scheme}://{join_host(self.settings.host, _get(self._ports).http)}"
+        return f"{scheme}://{join_host(self.settings.host, self.router.ports.http)}"
 
     @property
     def grpc_address(self) -> str:
-        return join_host(self.settings.host, _get(self._ports).grpc)
+        return join_host(self.settings.host, self.router.ports.grpc)
 
     def view(self) -> ClusterView:
-        view: ClusterView = _get(self.router.cluster.remote())
+        view: ClusterView = get(self.router.process.actor.cluster.remote())
         return view
 
     def wait_until_ready(self, progress: Progress) -> None:
+        """Until now any failure is raised. From now on, what fails is replaced."""
         progress("Starting the router and the workers")
-        _get(self._ports)
+        self.router.settle()
         joined: set[str] = set()
         while True:
             view = self.view()
@@ -91,42 +90,31 @@ class Deployment:
                     joined.add(worker.id)
                     progress(f"{worker.id} has joined, on {worker.device}")
             if view.ready and all(worker.blocks.total for worker in view.workers):
-                return
-            for ended in ray.wait(list(self._serving), timeout=0)[0]:
-                _get(ended)
-                raise UnavailableError(f"{self._serving[ended]} stopped while starting")
+                break
+            for keeper in self.workers.values():
+                if is_done(keeper.serving):
+                    get(keeper.serving)
+                    raise UnavailableError(f"{keeper.name} stopped while starting")
             time.sleep(0.1)
+        self._supervising = self._supervisor.submit(self._supervise)
 
-    def supervise(self) -> NoReturn:
-        """Report workers as they stop, until none is left that can decode."""
-        while any(name.startswith("decode") for name in self._serving.values()):
-            (ended,), _ = ray.wait(list(self._serving))
-            name = self._serving.pop(ended)
-            try:
-                _get(ended)
-                cause = "it lost the router"
-            except KvRelayError as error:
-                cause = str(error)
-            log.error("%s stopped", name, extra=fields(cause=cause))
-            ray.kill(self.workers.pop(name))
-        raise UnavailableError("no decode worker is left")
+    def wait(self) -> None:
+        """Until the cluster has been drained."""
+        self._supervising.result()
+
+    def drain(self) -> None:
+        self.router.draining = True
 
     def close(self) -> None:
+        self._closing.set()
+        self._supervisor.shutdown()
         with contextlib.suppress(RayError):
-            ray.get(self.router.close.remote(), timeout=_CLOSE_TIMEOUT_S)
+            ray.get(self.router.process.actor.close.remote(), timeout=_CLOSE_TIMEOUT_S)
 
-
-def _start_actor(kind: type, *args: object, **options: float) -> Any:
-    """It claims no cores from Ray: workers that share a machine split them by thread count."""
-    actor: Any = ray.remote(kind)
-    return actor.options(num_cpus=0, **options).remote(*args)
-
-
-def _get(result: Any) -> Any:
-    """An actor's result, or its error without Ray's wrapping."""
-    try:
-        return ray.get(result)
-    except RayError as error:
-        if isinstance(error, RayTaskError) and isinstance(error.cause, KvRelayError):
-            raise error.cause from None
-        raise UnavailableError(str(error)) from None
+    def _supervise(self) -> None:
+        router = self.router
+        while not self._closing.wait(ROUND_SECONDS):
+            for keeper in (router, *self.workers.values()):
+                keeper.tend()
+            if router.pulse.drained if router.pulse else router.draining and not router.is_up:
+                return

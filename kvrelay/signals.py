@@ -6,14 +6,22 @@ from typing import NoReturn
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+class Terminated(KeyboardInterrupt):
+    """By SIGTERM, which asks for a drain first."""
+
+
 def interrupt_once() -> None:
     """Make the first ending signal a KeyboardInterrupt, and let no later one cut clean-up short."""
 
-    def interrupt(*_: object) -> NoReturn:
-        for number in ENDING:
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
+    def interrupt(number: int, _: object) -> NoReturn:
+        ignore_ending()
+        raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
     for number in ENDING:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
             signal.signal(number, interrupt)
+
+
+def ignore_ending() -> None:
+    for number in ENDING:
+        signal.signal(number, signal.SIG_IGN)

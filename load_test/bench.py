@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 import uvloop
 
+from load_test.chaos import Chaos, Verdict
 from load_test.client import Endpoint
 from load_test.outcomes import Outcome, Targets
 from load_test.runner import Manner, Play
@@ -41,6 +42,7 @@ class Bench:
         self.unloaded: dict[int, float] = {}  # first-token seconds, by the prompt's tokens
         self.latest: Play | None = None
         self.trials: list[tuple[float, Play]] = []  # those that ended, with their rates
+        self.verdict: Verdict | None = None
         self._say = say
         self._loop = asyncio.Runner(loop_factory=uvloop.new_event_loop)
 
@@ -66,6 +68,22 @@ class Bench:
         self.latest = play = Play(self.endpoint, calls, self.manner, self.targets)
         loop = play.closed_loop(concurrency) if concurrency else play.open_loop()
         self._watch("Running", play, loop)
+
+    def run_with_faults(
+        self, calls: list[Call], concurrency: int | None, chaos: Chaos, faults: int
+    ) -> None:
+        """The traffic repeats until the cluster has recovered from the last fault."""
+        self._loop.run(chaos.check_reach())
+        self.latest = play = Play(self.endpoint, calls, self.manner, self.targets)
+
+        async def both() -> None:
+            dealing = asyncio.create_task(chaos.deal(faults))
+            play.go_round = lambda: not dealing.done()
+            await (play.closed_loop(concurrency) if concurrency else play.open_loop())
+            await dealing
+
+        self._watch("Running", play, both(), lambda: f"{len(chaos.faults)} of {faults} faults, ")
+        self.verdict = self._loop.run(chaos.verdict(self._say))
 
     def search(self, calls: list[Call]) -> None:
         def trial(rate: float) -> bool:
@@ -104,14 +122,21 @@ class Bench:
         lengths, seconds = np.log(sorted(self.unloaded.items())).T
         return math.exp(np.interp(math.log(tokens), lengths, seconds))
 
-    def _watch(self, title: str, play: Play, playing: Coroutine[None, None, None]) -> None:
+    def _watch(
+        self,
+        title: str,
+        play: Play,
+        playing: Coroutine[None, None, None],
+        lead: Callable[[], str] = str,
+    ) -> None:
         async def tell() -> None:
             self._say(title)
             while True:
                 await asyncio.sleep(_PROGRESS_SECONDS)
                 ended, slow = len(play.outcomes), play.missed - play.failed
+                of = "" if play.go_round else f" of {len(play.calls):,}"
                 self._say(
-                    f"{title}: {ended:,} of {len(play.calls):,} done,"
+                    f"{title}: {lead()}{ended:,}{of} done,"
                     f" {play.sent - ended:,} running, {slow:,} slow, {play.failed:,} failed"
                 )
 

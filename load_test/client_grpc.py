@@ -1,14 +1,16 @@
 """kvrelay's gRPC door as a load test's endpoint."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from pathlib import Path
 
 from load_test.client import CONNECT_SECONDS, Ask, Reply
 from load_test.outcomes import Outcome
 from relay_protocol.client import AsyncClient
+from relay_protocol.client_calls import GenerateOptions
 from relay_protocol.errors import KvRelayError, SettingsError, UnavailableError
+from relay_protocol.outputs import Output
 from relay_protocol.requests import FinishReason
 
 _WHOLE = (FinishReason.MAX_TOKENS, FinishReason.EOS, FinishReason.STOP)
@@ -32,13 +34,7 @@ class GrpcEndpoint:
             raise UnavailableError(f"kvrelay at {self.address} does not answer") from None
 
     async def stream(self, ask: Ask, outcome: Outcome, clock: Callable[[], float]) -> Reply:
-        assert self._client is not None
-        outputs = self._client.stream(
-            ask.prompt,
-            max_tokens=ask.max_tokens,
-            ignore_eos=ask.ignore_eos,
-            skip_special_tokens=not ask.ignore_eos,
-        )
+        outputs = self._outputs(ask)
         texts, finish, usage, receipt = [], None, None, None
         async with aclosing(outputs):
             async for output in outputs:
@@ -57,3 +53,15 @@ class GrpcEndpoint:
     async def close(self) -> None:
         if self._client is not None:
             await self._client.close()
+
+    def _outputs(self, ask: Ask) -> AsyncGenerator[Output, None]:
+        assert self._client is not None
+        return self._client.stream(ask.prompt, **options_for(ask))
+
+
+def options_for(ask: Ask) -> GenerateOptions:
+    return {
+        "max_tokens": ask.max_tokens,
+        "ignore_eos": ask.ignore_eos,
+        "skip_special_tokens": not ask.ignore_eos,
+    }

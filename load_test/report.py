@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, structs
 from numpy.typing import NDArray
 
 from load_test.bench import Bench, held
+from load_test.chaos import Verdict
 from load_test.outcomes import Outcome, Spread, Summary, summarize
 from load_test.runner import Play
 from load_test.search import SHARE
@@ -72,6 +73,7 @@ class Report(Summary, frozen=True, kw_only=True):
     trials: list[Trial]
     highest_rate: float | None  # None without a search, and 0 if no rate held
     notes: list[str]
+    chaos: Verdict | None = None
 
     @property
     def name(self) -> str:
@@ -96,6 +98,8 @@ class Report(Summary, frozen=True, kw_only=True):
             if not self.highest_rate:
                 found = "none. The figures are the last trial's"
             yield f"Highest rate with {SHARE:.0%} of requests within both: {found}."
+        if self.chaos:
+            yield from self.chaos.about(self.requests - self.completed)
         yield from self.notes
 
 
@@ -129,6 +133,7 @@ def make_report(bench: Bench, setup: Setup, interrupted: bool) -> Report | None:
         trials=trials,
         highest_rate=max(good, default=0.0) if setup.search else None,
         notes=list(_notes(play, lag, trials, interrupted)),
+        chaos=bench.verdict,
     )
 
 

@@ -9,6 +9,8 @@ from array import array
 from collections.abc import Callable, Coroutine, Iterator
 from typing import NamedTuple
 
+from msgspec import structs
+
 from load_test.client import Ask, Endpoint, Prompt, stopwatch
 from load_test.outcomes import Outcome, Targets
 from load_test.table import printable
@@ -53,12 +55,13 @@ class Play:
         self._replies = {call.reply for call in calls}
         self._causes: dict[str, str] = {}
         self._clock = stopwatch()
+        self.go_round: Callable[[], bool] | None = None  # repeat the calls while this holds
 
     async def open_loop(self, give_up_after: float = math.inf) -> None:
         """Send each call when it is due, until more than `give_up_after` have missed a target."""
 
         async def send(group: asyncio.TaskGroup) -> None:
-            for call in self.calls:
+            for call in self._due():
                 await self._sleep_until(call.at)
                 if self.missed > give_up_after:
                     return
@@ -74,11 +77,22 @@ class Play:
                 await self._request(call, self._clock())
 
         async def send(group: asyncio.TaskGroup) -> None:
-            calls = iter(self.calls)
+            calls = self._due()
             for _ in range(min(concurrency, len(self.calls))):
                 group.create_task(user(calls))
 
         await self._timed(send)
+
+    def _due(self) -> Iterator[Call]:
+        if self.go_round is None:
+            yield from self.calls
+            return
+        period = self.calls[-1].at * len(self.calls) / max(1, len(self.calls) - 1)
+        for lap in itertools.count():
+            for call in self.calls:
+                if not self.go_round():
+                    return
+                yield structs.replace(call, at=call.at + lap * period)
 
     async def _timed(
         self, send: Callable[[asyncio.TaskGroup], Coroutine[None, None, None]]

@@ -55,7 +55,7 @@ class Simulation:
         self.workers[name] = VirtualWorker(
             hello, profile, self._settings, self.clock, self.workers, self._hear, self._seed
         )
-        self.router.join(hello)
+        self.router.join(hello, self.clock.now)
         self._flush()
 
     def run(

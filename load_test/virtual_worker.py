@@ -10,7 +10,7 @@ from msgspec import structs
 
 from decode_worker.scheduler import DecodeScheduler
 from kv_transfer.sender import Sender
-from kv_transfer.writes import Listen, PlaneNews, Write, Wrote
+from kv_transfer.writes import Listen, PlaneNews, Renew, Retire, Write, Wrote
 from model_engine.step import Step, StepResult
 from prefill_worker.planner import PrefillPlanner
 from relay_protocol.messages import Command, Endpoint, Hello, KvFormat, Report
@@ -96,7 +96,7 @@ class VirtualWorker:
 
     def _act(self) -> None:
         for order in self._core.take_plane_orders():
-            if not isinstance(order, Listen):
+            if not isinstance(order, Listen | Renew | Retire):
                 for write in self._sender.obey(order):
                     self._link_free = max(self._link_free, self._clock.now) + self._seconds(write)
                     self._clock.at(self._link_free, self._land, write)

@@ -81,6 +81,9 @@ class PrefillPlanner:
         self._waiting.pop(job, None)
         self._computing.pop(job, None)
 
+    def jobs(self) -> list[int]:
+        return [*self._waiting, *self._computing]
+
     def census(self) -> Census:
         return Census(len(self._waiting), len(self._computing), sending=len(self._admitted))
 

@@ -99,6 +99,10 @@ class Client:
         """What each worker has cached: a snapshot, then every change."""
         return self._stream(self._stub.WatchKvEvents, pb.WatchKvEventsRequest(), calls.kv_batch)
 
+    def drain(self, worker: str | None = None) -> None:
+        """Empty a worker, which is then replaced; or with none named, empty and end the cluster."""
+        self._call(self._stub.Drain, pb.DrainRequest(worker=worker), None)
+
     def close(self) -> None:
         self._channel.close()
 
@@ -187,6 +191,9 @@ class AsyncClient:
 
     def watch_kv_events(self) -> AsyncGenerator[KvBatch, None]:
         return self._stream(self._stub.WatchKvEvents, pb.WatchKvEventsRequest(), calls.kv_batch)
+
+    async def drain(self, worker: str | None = None) -> None:
+        await self._call(self._stub.Drain, pb.DrainRequest(worker=worker), None)
 
     async def close(self) -> None:
         await self._channel.close()

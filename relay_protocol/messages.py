@@ -2,7 +2,12 @@
 
 A *job* is one attempt at a request. Its number also names its KV transfer, and is never used
 again, so whatever arrives late for an old attempt matches nothing.
+
+When a stream breaks, both ends drop every job that was on it, and nothing is sent again. Only the
+cache and the quarantine outlive it, and the worker tells of both.
 """
+
+from typing import Literal
 
 from msgspec import Struct, structs
 
@@ -44,7 +49,7 @@ class Endpoint(Struct, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    """A worker's first message, and how the router introduces it to its peers."""
+    """A worker's first message, said again for each new agent. The router tells its peers."""
 
     worker: str
     incarnation: str  # new at every start
@@ -85,6 +90,14 @@ class Stopped(Message, frozen=True):
     job: int
     sender: str
     receiver: str
+    clean: bool = True  # False if a write broke, or the sender died: bytes may still be on the way
+
+
+class Retired(Message, frozen=True):
+    """A worker has destroyed one of its agents."""
+
+    incarnation: str
+    agent: str
 
 
 # From a worker to the router.
@@ -107,9 +120,23 @@ class Scored(Message, frozen=True):
 class Failed(Message, frozen=True):
     job: int
     error: str
+    fault: Literal["step", "link", "none"]  # what is to blame
 
 
-Event = Manifest | Prefilled | Stopped | Promoted | Scored | Failed
+class Quarantined(Message, frozen=True):
+    """The receiver still waits for this job's `Stopped`. It says so until that comes."""
+
+    job: int
+    sender: str
+
+
+class Leaving(Message, frozen=True):
+    """The worker was told to end, and asks to be drained."""
+
+
+JobEvent = Manifest | Prefilled | Promoted | Scored | Failed
+PeerEvent = Hello | Retired | Quarantined | Stopped
+Event = JobEvent | PeerEvent
 
 
 class Stored(Message, frozen=True):
@@ -198,7 +225,7 @@ class Stop(Message, frozen=True):
     """To a sender: drop the job, and say `Stopped` once no write of it can land."""
 
     job: int
-    receiver: str
+    receiver: str | None  # None if no one waits for the answer
 
 
 class PeerLost(Message, frozen=True):
@@ -209,6 +236,14 @@ class PeerLost(Message, frozen=True):
 
 class SendSnapshot(Message, frozen=True):
     """The router missed KV events, and needs the whole cache again."""
+
+
+class Exit(Message, frozen=True):
+    """The worker is drained."""
+
+
+class Disconnected(Message, frozen=True):
+    """From a worker's own end of the stream, after the last command of one that has broken."""
 
 
 Command = (
@@ -222,6 +257,9 @@ Command = (
     | Stop
     | Stopped
     | Hello
+    | Retired
     | PeerLost
     | SendSnapshot
+    | Exit
+    | Disconnected
 )

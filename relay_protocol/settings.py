@@ -91,6 +91,21 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = None
     speculative: Annotated[Literal["off"], _doc("speculative decoding")] = "off"
 
+    # Faults
+    worker_timeout: Annotated[
+        Annotated[float, Meta(ge=1, le=3600)],
+        _doc("seconds of silence after which a worker or a transfer is given up"),
+    ] = 5.0
+    step_timeout: Annotated[
+        Annotated[float, Meta(ge=1, le=1e9)], _doc("seconds after which a step counts as hung")
+    ] = 120.0
+    drain_timeout: Annotated[
+        Threshold, _doc("seconds that a drain lets requests finish where they are")
+    ] = 30.0
+    verify_transfers: Annotated[
+        bool, _doc("checksum KV blocks at both ends, and recompute any that differ")
+    ] = False
+
     # Serving
     host: Annotated[str, _doc("address of both front doors")] = "127.0.0.1"
     http_port: Annotated[Port, _doc("0 takes any free port")] = 8000

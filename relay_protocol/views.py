@@ -9,6 +9,7 @@ from relay_protocol.settings import StepLimits
 from relay_protocol.step_time import StepTime
 
 Role = Literal["prefill", "decode"]
+State = Literal["ready", "resting", "draining", "lost"]
 
 
 class Blocks(Struct, frozen=True):
@@ -30,6 +31,7 @@ class Load(Struct, frozen=True):
     preemptions: int = 0
     sent_bytes: int = 0
     send_seconds: float = 0.0  # with a write under way
+    mismatches: int = 0  # writes to it that failed their checksum
 
 
 class Profile(Struct, frozen=True, kw_only=True):
@@ -47,7 +49,7 @@ class Profile(Struct, frozen=True, kw_only=True):
 class WorkerView(Struct, frozen=True, kw_only=True):
     id: str
     role: Role
-    state: Literal["ready", "lost"]
+    state: State
     pid: int
     incarnation: str
     device: str
@@ -64,6 +66,7 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     sent_bytes: int
     send_seconds: float
     profile: Profile | None  # once it has run a step
+    mismatches: int = 0
 
 
 class ClusterView(Struct, frozen=True, kw_only=True):
@@ -72,6 +75,20 @@ class ClusterView(Struct, frozen=True, kw_only=True):
     in_flight: int
     max_context: int  # prompt and output together
     workers: list[WorkerView]
+    dtype: str = ""  # of the KV
+
+    @property
+    def clean(self) -> bool:
+        """No request, block, transfer or booking is left."""
+        return self.in_flight == 0 and not any(
+            w.blocks.in_use
+            or w.blocks.quarantined
+            or w.transfers
+            or w.requests
+            or w.booked_tokens
+            or w.booked_blocks
+            for w in self.workers
+        )
 
 
 class Candidate(Struct, frozen=True, kw_only=True):

@@ -1,7 +1,5 @@
 """The router with no sockets or clock: requests, reports and the time go in, commands come out."""
 
-from msgspec import structs
-
 from relay_protocol import messages as m
 from relay_protocol.errors import (
     InvalidRequestError,
@@ -14,40 +12,67 @@ from relay_protocol.settings import Settings
 from relay_protocol.views import ClusterView, Route
 from router.fleet import Fleet, Prompt
 from router.flight import Flight
-from router.jobs import Jobs
-from router.routing import Admitted, Routing
+from router.jobs import Actions, Jobs
+from router.member import Member
+from router.routing import Admitted, Preview, Routing
 
 
 class RouterCore:
-    def __init__(self, settings: Settings, first_job: int = 1) -> None:
+    def __init__(self, settings: Settings, first_job: int = 1, restarted: bool = False) -> None:
+        """After a restart it serves with whichever workers come back."""
         self.settings = settings
-        self.fleet = Fleet(settings.prefill + settings.decode)
+        self.fleet = Fleet(1 if restarted else settings.prefill + settings.decode)
+        self.closing = False  # the whole cluster is draining
         self._routing = Routing(settings, self.fleet, seed=first_job)
         self._jobs = Jobs(self.fleet, self._routing, first_job)
         self._reserved: dict[str, tuple[Request, Admitted]] = {}
+        self._draining: list[Member] = []  # and not yet told to exit
         self.flights = self._jobs.flights
-        self.take_actions = self._jobs.take_actions
         self.end_choice = self._jobs.end_choice
         self.cut_short = self._jobs.cut_short
 
-    def view(self) -> ClusterView:
+    @property
+    def ready(self) -> bool:
+        return self.fleet.assembled and bool(self.fleet.live["decode"]) and not self.closing
+
+    def view(self, now: float = 0.0) -> ClusterView:
         return ClusterView(
             model=self.settings.model_name,
-            ready=self.fleet.ready,
-            in_flight=len(self._jobs.running),
+            ready=self.ready,
+            in_flight=len(self._jobs.running) + len(self._jobs.waiting),
             max_context=self.fleet.max_context,
-            workers=self.fleet.views(),
+            workers=self.fleet.views(max(now, self.fleet.now)),
+            dtype=self.fleet.format.dtype if self.fleet.format else "",
         )
+
+    def take_actions(self) -> Actions:
+        """What has been decided, with whatever the latest events have cleared the way for."""
+        self._jobs.start_waiting()
+        if self._draining:
+            needed = {member for job in self._jobs.running.values() for member in job.members}
+            for member in self._draining:
+                if member not in needed:
+                    self._jobs.send(member, m.Exit())
+            self._draining = [member for member in self._draining if member in needed]
+        return self._jobs.take_actions()
+
+    def check_open(self) -> None:
+        if self.closing:
+            raise UnavailableError("the cluster is draining, and takes no new requests")
+        if not self.fleet.assembled:
+            raise UnavailableError("the cluster has no workers ready to serve")
 
     # Requests
 
     def preview(self, request: Request, placement: Placement, now: float) -> Route:
         self.fleet.now = now
-        return self._routing.preview(self._checked(request), placement).route
+        return self._preview(self._checked(request), placement).route
 
     def reserve(self, name: str, request: Request, placement: Placement, now: float) -> Route:
         self.fleet.now = now
-        booked = self._admit(self._checked(request), placement)
+        prompt = self._checked(request)
+        self._check_room()
+        booked = self._routing.admit(self._preview(prompt, placement))
         self._reserved[name] = request, booked
         return booked.route
 
@@ -62,41 +87,40 @@ class RouterCore:
         if request.id in self.flights:
             raise InvalidRequestError(f"request id {request.id!r} is in use", "request_id")
         prompt = self._checked(request)
-        if placement.reservation is None:
-            booked = self._admit(prompt, placement)
-        else:
-            booked = self._redeem(placement.reservation, request, prompt, placement)
-        room = self.fleet.max_context - prompt.length
-        if request.sampling.max_tokens > room:
-            sampling = structs.replace(request.sampling, max_tokens=room)
-            request = structs.replace(request, sampling=sampling)
-        flight = Flight(
-            request, prompt, placement.decode_worker, self.settings.engine == "simulated"
-        )
+        booked = self._redeem(request, placement) or self._admit_if_possible(prompt, placement)
+        flight = Flight(request, prompt, placement, self.settings.engine == "simulated")
+        flight.fit_to(self.fleet.max_context)
         self._jobs.start(flight, booked)
         return flight
 
     # Workers
 
-    def join(self, hello: m.Hello) -> None:
-        """Prefill workers meet decode workers now. Other pairs meet if a prefix is to move."""
-        member, live = self.fleet.join(hello), self.fleet.live
-        if hello.role == "decode":
-            for prefill in live["prefill"]:
-                self._jobs.introduce(prefill, member)
-        else:
-            for decode in live["decode"]:
-                self._jobs.introduce(member, decode)
+    def join(self, hello: m.Hello, now: float = 0.0) -> None:
+        self.fleet.now = now
+        self._jobs.peers.welcome(self.fleet.join(hello))
 
     def lose(self, incarnation: str, now: float) -> None:
+        """Its stream has ended. It may be dead, frozen or cut off, and it may come back."""
         self.fleet.now = now
         member = self.fleet.by_incarnation[incarnation]
         self._jobs.actions.kv_batches.append(self.fleet.lose(member))
-        self._jobs.lose(member)
-        for other in self.fleet.by_incarnation.values():
-            if incarnation in other.peers:
-                other.peers.remove(incarnation)
-                self._jobs.send(other, m.PeerLost(incarnation))
+        self._jobs.take_off(member)
+        self._jobs.peers.lose(member)
+
+    def bury(self, incarnations: list[str]) -> None:
+        """These are all the workers whose processes are known to have ended."""
+        self._jobs.peers.dead = set(incarnations)
+
+    def drain(self, member: Member) -> None:
+        """It gets nothing new, and is told to exit once no job needs it."""
+        if member.state == "ready":
+            self.fleet.withdraw(member)
+            self._draining.append(member)
+
+    def evacuate(self, member: Member, now: float) -> None:
+        """Move what a draining worker still has."""
+        self.fleet.now = now
+        self._jobs.take_off(member)
 
     def hear(self, report: m.Report, now: float) -> None:
         self.fleet.now = now
@@ -108,11 +132,17 @@ class RouterCore:
         elif report.kv_events and member.in_step:
             batch = member.hello.worker, report.incarnation, report.kv_sequence, report.kv_events
             self._jobs.actions.kv_batches.append(m.KvBatch(*batch))
+        self._count_step(member, report)
         self._jobs.hear(member, report)
 
+    def _count_step(self, member: Member, report: m.Report) -> None:
+        if any(isinstance(event, m.Failed) and event.fault == "step" for event in report.events):
+            self.fleet.breakers.failed(member, self.fleet.now)
+        elif report.tokens or any(isinstance(event, m.Prefilled) for event in report.events):
+            self.fleet.breakers.worked(member)
+
     def _checked(self, request: Request) -> Prompt:
-        if not self.fleet.ready:
-            raise UnavailableError("no worker can serve yet: they are starting, or were lost")
+        self.check_open()
         length, limit = len(request.prompt), self.fleet.max_context
         if not length:
             raise InvalidRequestError("the prompt is empty", "prompt")
@@ -124,12 +154,27 @@ class RouterCore:
             )
         return self.fleet.hash(request)
 
-    def _admit(self, prompt: Prompt, placement: Placement) -> Admitted:
+    def _check_room(self) -> None:
         if len(self.flights) + len(self._reserved) >= self.settings.max_requests:
             raise OverloadedError(f"the queue is full, at {self.settings.max_requests} requests")
-        return self._routing.admit(self._routing.preview(prompt, placement))
 
-    def _redeem(self, name: str, request: Request, prompt: Prompt, pins: Placement) -> Admitted:
+    def _preview(self, prompt: Prompt, pins: Placement) -> Preview:
+        if not self.fleet.live["decode"]:
+            raise UnavailableError("no decode worker is serving: a replacement is on its way")
+        return self._routing.preview(prompt, pins)
+
+    def _admit_if_possible(self, prompt: Prompt, pins: Placement) -> Admitted | None:
+        self._check_room()
+        if self.fleet.live["decode"] or pins.decode_worker is not None:
+            return self._routing.admit(self._preview(prompt, pins))
+        if pins.prefill_worker is not None:
+            self.fleet.named(pins.prefill_worker, "prefill")
+        return None
+
+    def _redeem(self, request: Request, pins: Placement) -> Admitted | None:
+        """None if there is no reservation, or if one of its workers has gone."""
+        if (name := pins.reservation) is None:
+            return None
         if name not in self._reserved:
             raise NotFoundError(f"reservation {name[:80]!r} is unknown, used or expired")
         reserved_for, booked = self._reserved[name]
@@ -138,7 +183,7 @@ class RouterCore:
         for pin in ("prefill_worker", "decode_worker"):
             if getattr(pins, pin) not in (None, getattr(booked.route, pin)):
                 raise InvalidRequestError(f"the reservation is for another {pin}", pin)
-        if booked.decode.member.alive and (not booked.prefill or booked.prefill.member.alive):
+        if booked.decode.member.state == booked.plan.member.state == "ready":
             return self._reserved.pop(name)[1]
         self.release(name)
-        return self._admit(prompt, pins)
+        return None

@@ -22,6 +22,10 @@ class Reason(StrEnum):
     NOT_BUSY = "bypass_allowed_decode_not_busy"
     PREFILL_FAILED = "remote_prefill_failed"
     DECODE_LOST = "decode_worker_lost"
+    STEP_FAILED = "decode_step_failed"
+    DRAINED = "worker_drained"
+    RETRIED = "remote_prefill_retried"
+    PREFILL_RESTING = "prefill_resting"
 
 
 REMOTE = frozenset(

@@ -7,10 +7,11 @@ from msgspec import structs
 
 from kv_cache.hashes import blocks_for, chain_hashes, root_hash
 from relay_protocol.errors import NotFoundError, SettingsError
-from relay_protocol.messages import Cleared, Hello, KvBatch, Removed, Report, Stored
+from relay_protocol.messages import Cleared, Hello, KvBatch, KvFormat, Removed, Report, Stored
 from relay_protocol.requests import Request
 from relay_protocol.step_time import TYPICAL_ON_CPU, TYPICAL_ON_GPU, LinkFit, Timing
 from relay_protocol.views import Load, Role, WorkerView
+from router.breakers import Breakers, Part
 from router.index import PrefixIndex
 from router.member import Member
 
@@ -29,16 +30,17 @@ class Prompt:
 class Fleet:
     def __init__(self, expected: int) -> None:
         self._expected = expected
-        self._by_number: list[Member] = []
+        self.members: list[Member] = []  # by number: each name's latest
         self._by_name: dict[str, Member] = {}
-        self.by_incarnation: dict[str, Member] = {}  # the live ones
-        self.live: dict[Role, list[Member]] = {"prefill": [], "decode": []}
+        self.by_incarnation: dict[str, Member] = {}  # those with a link
+        self.live: dict[Role, list[Member]] = {"prefill": [], "decode": []}  # and not draining
         self.masks: dict[Role, int] = {"prefill": 0, "decode": 0}  # the same, a bit for each
         self.cached = PrefixIndex()  # what workers report, and what was just routed to them
         self.active = PrefixIndex()  # what booked requests hold
+        self.breakers = Breakers()
         self.max_context = 0
         self.block_size = 0
-        self._revision = ""
+        self.format: KvFormat | None = None  # for good, so that no reply is half another model's
         self.now = 0.0  # of the latest event
         # The latest that any worker has measured. It stands in for those that have not yet run.
         self.timing = Timing(TYPICAL_ON_GPU, LinkFit().bytes_per_second)
@@ -48,31 +50,41 @@ class Fleet:
         self._written = 0.0  # blocks routed to any pool that lacked them, in units of `_capacity`
 
     @property
-    def ready(self) -> bool:
-        return len(self._by_name) >= self._expected and bool(self.live["decode"])
+    def assembled(self) -> bool:
+        """Every worker has joined, whatever has become of it since."""
+        return len(self._by_name) >= self._expected and self.max_context > 0
 
     def join(self, hello: Hello) -> Member:
-        for other in self.by_incarnation.values():
-            if other.hello.worker == hello.worker:
-                raise SettingsError(f"a worker named {hello.worker} is already serving")
-            if mismatch := hello.format.mismatch(other.hello.format):
-                raise SettingsError(f"it does not match {other.hello.worker}: {mismatch}")
-        self._by_number.append(member := Member(hello, len(self._by_number)))
+        """A replacement takes over its predecessor's name and number."""
+        before = self._by_name.get(hello.worker)
+        if before and before.state != "lost":
+            raise SettingsError(f"a worker named {hello.worker} is already serving")
+        if self.format and (mismatch := hello.format.mismatch(self.format)):
+            raise SettingsError(f"it does not match {self.members[0].hello.worker}: {mismatch}")
+        if self.format is None and hello.device == "cpu":
+            self.timing = structs.replace(self.timing, step=TYPICAL_ON_CPU)
+        member = Member(hello, before.number if before else len(self.members))
+        self.members[member.number : member.number + 1] = [member]
         self.masks[hello.role] |= 1 << member.number
         self._by_name[hello.worker] = self.by_incarnation[hello.incarnation] = member
         self.live[hello.role].append(member)
         self._capacity += hello.blocks
-        if member.number == 0 and hello.device == "cpu":
-            self.timing = structs.replace(self.timing, step=TYPICAL_ON_CPU)
-        self.block_size, self._revision = hello.format.block_size, hello.format.model_revision
-        self.max_context = min(m.hello.max_context for m in self.by_incarnation.values())
+        self.format, self.block_size = hello.format, hello.format.block_size
+        self.max_context = min(m.hello.max_context for m in self.members)
         return member
 
+    def withdraw(self, member: Member) -> None:
+        """Route nothing more to it."""
+        if member.state == "ready":
+            member.state = "draining"
+            self.live[member.hello.role].remove(member)
+            self.masks[member.hello.role] ^= 1 << member.number
+
     def lose(self, member: Member) -> KvBatch:
-        member.alive = False
+        self.withdraw(member)
+        member.state = "lost"
         del self.by_incarnation[member.hello.incarnation]
-        self.live[member.hello.role].remove(member)
-        self.masks[member.hello.role] ^= 1 << member.number
+        self.breakers.forget(member)
         self._capacity -= member.hello.blocks
         self._clear(member)
         return KvBatch(
@@ -91,17 +103,20 @@ class Fleet:
     def some_of(self, mask: int, most: int, turn: int) -> list[Member]:
         """Workers whose bits are set, counting down from a place that moves with `turn`."""
         found: list[Member] = []
-        below = mask & ((1 << turn * most % len(self._by_number)) - 1)
+        below = mask & ((1 << turn * most % len(self.members)) - 1)
         for part in (below, mask ^ below):
             while part and len(found) < most:
-                found.append(self._by_number[part.bit_length() - 1])
+                found.append(self.members[part.bit_length() - 1])
                 part ^= 1 << found[-1].number
         return found
 
     def hash(self, request: Request) -> Prompt:
+        assert self.format is not None
         tokens, size = request.prompt, self.block_size
         scored = request.sampling.prompt_logprobs is not None
-        hashes = chain_hashes(tokens, size, root_hash(self._revision, request.cache_salt))
+        hashes = chain_hashes(
+            tokens, size, root_hash(self.format.model_revision, request.cache_salt)
+        )
         return Prompt(
             len(tokens), blocks_for(len(tokens), size), hashes, request.sampling.n, scored
         )
@@ -159,17 +174,18 @@ class Fleet:
             for name, m in self.by_incarnation.items()
         ]
 
-    def views(self) -> list[WorkerView]:
+    def views(self, now: float) -> list[WorkerView]:
         members = sorted(self._by_name.values(), key=_prefill_first)
-        return [self._view(member) for member in members]
+        resting = self.breakers.resting(now)
+        return [self._view(member, resting) for member in members]
 
-    def _view(self, member: Member) -> WorkerView:
+    def _view(self, member: Member, resting: set[Part]) -> WorkerView:
         hello = member.hello
-        load = member.load if member.alive and member.load else Load()
+        load = member.load if member.state != "lost" and member.load else Load()
         return WorkerView(
             id=hello.worker,
             role=hello.role,
-            state="ready" if member.alive else "lost",
+            state="resting" if member in resting and member.state == "ready" else member.state,
             pid=hello.pid,
             incarnation=hello.incarnation,
             device=hello.device,

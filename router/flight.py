@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from relay_protocol.errors import KvRelayError
-from relay_protocol.requests import FinishReason, Logprobs, Receipt, Request, Token
+from relay_protocol.requests import FinishReason, Logprobs, Placement, Receipt, Request, Token
 from relay_protocol.views import Route
 from router.fleet import Prompt
 from router.member import Member
 from router.routing import Admitted
+
+_PROOF_OF_HEALTH = 8  # tokens, beyond each choice's first in an attempt
 
 
 @dataclass(slots=True)
@@ -27,10 +29,10 @@ class Attempt:
 class Flight:
     """It keeps every token delivered, which is all that another worker needs to carry on."""
 
-    def __init__(self, request: Request, prompt: Prompt, pin: str | None, simulated: bool) -> None:
+    def __init__(self, request: Request, prompt: Prompt, pins: Placement, simulated: bool) -> None:
         self.request = request
         self.prompt = prompt
-        self.pin = pin  # the decode worker that its caller asked for
+        self.pins = pins
         self.receipt = Receipt(
             path="local", reason="", prefill_worker=None, decode_worker="", simulated=simulated
         )
@@ -45,10 +47,29 @@ class Flight:
         self.prompt_logprobs: list[Logprobs] = []
         self.cut_short: FinishReason | None = None
         self.error: KvRelayError | None = None
+        self._strikes = 0
+        self._forgiven_at = 0  # tokens generated
 
     @property
     def ended(self) -> bool:
         return not self.outputs
+
+    @property
+    def strikes(self) -> int:
+        """Failures that it may have caused, since it last ran well."""
+        return self._strikes if self.generated < self._forgiven_at else 0
+
+    def strike(self) -> None:
+        self._strikes = self.strikes + 1
+        self._forgiven_at = self.generated + len(self.outputs) + _PROOF_OF_HEALTH
+
+    def fit_to(self, context: int) -> bool:
+        """Cut `max_tokens` to the room that the prompt leaves. False if none of that is left."""
+        room = context - self.prompt.length
+        if self.request.sampling.max_tokens > room:
+            sampling = structs.replace(self.request.sampling, max_tokens=room)
+            self.request = structs.replace(self.request, sampling=sampling)
+        return all(len(output) < room for output in self.outputs.values())
 
     def begin(self, route: Route, now: float) -> None:
         self.receipt = structs.replace(
@@ -94,3 +115,8 @@ class Job:
     receiver: Member  # decode; or for a fetch, whoever will compute the prompt
     sender: Member | None  # until the receiver has promoted the job
     fetching: bool = False
+
+    @property
+    def members(self) -> tuple[Member | None, ...]:
+        """Those that it still needs."""
+        return self.booked.decode.member, self.receiver, self.sender

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from model_engine.config import ModelConfig
-from relay_protocol.errors import InvalidRequestError, OverloadedError, UnavailableError
+from relay_protocol.errors import InvalidRequestError, OverloadedError
 from relay_protocol.options import Chat, Options, Prompt
 from relay_protocol.requests import Placement, Request, Sampling
 from router.checks import check_chat, check_token_ids
@@ -78,8 +78,7 @@ class Intake:
         return Generation(order, reply, self.vocabulary)
 
     def max_context(self) -> int:
-        if not self.relay.ready:
-            raise UnavailableError("the cluster has no workers ready to serve")
+        self.relay.core.check_open()
         return self.relay.max_context
 
     async def tokenize(

@@ -8,16 +8,16 @@ from typing import NamedTuple
 from relay_protocol import messages as m
 from relay_protocol.errors import KvRelayError, UnavailableError
 from relay_protocol.logs import fields
-from relay_protocol.requests import FinishReason, Placement, Token
+from relay_protocol.requests import FinishReason, Token
 from router.disagg import Reason
+from router.failover import MAX_STRIKES, Failover
 from router.fleet import Fleet
 from router.flight import Flight, Job
 from router.member import Member
-from router.routing import Admitted, Routing
+from router.peers import Peers
+from router.routing import Admitted, Routing, Setback
 
 log = logging.getLogger(__name__)
-
-_MAX_MIGRATIONS = 3  # so that a request which kills workers cannot kill them all
 
 
 class Actions(NamedTuple):
@@ -27,12 +27,16 @@ class Actions(NamedTuple):
 
 
 class Jobs:
+    """Each flight has a job in `running`, or else is in `waiting`."""
+
     def __init__(self, fleet: Fleet, routing: Routing, first_job: int) -> None:
         self.flights: dict[str, Flight] = {}
         self.running: dict[int, Job] = {}
         self.actions = Actions(defaultdict(list), {}, [])
+        self.peers = Peers(fleet, self.send)
         self._fleet = fleet
-        self._routing = routing
+        self._failover = Failover(fleet, routing)
+        self.waiting = self._failover.waiting
         self._numbers = itertools.count(first_job)
 
     def take_actions(self) -> Actions:
@@ -40,59 +44,80 @@ class Jobs:
         return actions
 
     def send(self, member: Member, command: m.Command) -> None:
-        self.actions.commands[member.hello.incarnation].append(command)
+        if member.state != "lost":  # the same incarnation may be back, on another stream
+            self.actions.commands[member.hello.incarnation].append(command)
 
-    def introduce(self, sender: Member, receiver: Member) -> None:
-        if receiver.hello.incarnation not in sender.peers:
-            sender.peers.add(receiver.hello.incarnation)
-            self.send(sender, receiver.hello)
-
-    def start(self, flight: Flight, booked: Admitted) -> None:
+    def start(self, flight: Flight, booked: Admitted | None) -> None:
+        """With no booking, it waits for a decode worker."""
         self.flights[flight.request.id] = flight
+        if booked is None:
+            self.waiting[flight] = None
+            return
         flight.begin(booked.route, self._fleet.now)
         plan = booked.plan
-        if plan.source is None or not plan.source.alive:
+        if plan.source is None or plan.source.state != "ready":
             flight.receipt.prefix_source = None
             self._compute(flight, booked)
             return
         job = self._open(flight, booked, plan.member, plan.source)
         job.fetching = True
         hashes = flight.prompt.hashes[: plan.reused]
-        self.introduce(plan.source, plan.member)
+        self.peers.introduce(plan.source, plan.member)
         self.send(plan.member, m.Fetch(job.number, hashes, plan.source.hello.incarnation))
+
+    def start_waiting(self) -> None:
+        if not self.waiting:
+            return
+        limit = self._fleet.max_context  # which a replacement with a smaller pool has lowered
+        for flight in [flight for flight in self.waiting if not flight.fit_to(limit)]:
+            error = UnavailableError(f"the maximum context length has fallen to {limit} tokens")
+            self.cut_short(flight, FinishReason.ERROR, error)
+        for flight, booked in self._failover.placed():
+            self.start(flight, booked)
 
     def end_choice(self, flight: Flight, choice: int) -> None:
         if flight.outputs.pop(choice, None) is not None:
             flight.last_finish = FinishReason.STOP
-            job = self.running[flight.job]
-            self.send(job.booked.decode.member, m.Cancel(job.number, choice))
-            self._changed(job)
+            if job := self.running.get(flight.job):
+                self.send(job.booked.decode.member, m.Cancel(job.number, choice))
+            self._changed(flight)
 
     def cut_short(
         self, flight: Flight, reason: FinishReason, error: KvRelayError | None = None
     ) -> None:
-        if not flight.ended:
-            flight.outputs.clear()
-            flight.cut_short, flight.error = reason, error
-            job = self.running[flight.job]
+        if flight.ended:
+            return
+        if reason is FinishReason.TIMEOUT and flight in self.waiting:
+            reason, error = (
+                FinishReason.ERROR,
+                UnavailableError("no decode worker came back in time"),
+            )
+        flight.outputs.clear()
+        flight.cut_short, flight.error = reason, error
+        if job := self.running.get(flight.job):
             self._abandon(job)
-            self._changed(job)
+        self._changed(flight)
 
-    def lose(self, member: Member) -> None:
-        cause = f"{member.hello.worker} was lost"
-        for job in list(self.running.values()):
-            if member is job.booked.decode.member:
-                self._retry(job, Reason.DECODE_LOST, cause)
-            elif job.sender and member is job.booked.plan.member:
-                self._retry(job, Reason.PREFILL_FAILED, cause)
-            elif member is job.sender:
+    def take_off(self, member: Member) -> None:
+        """Move every job that needs a worker which is lost, or has had its time to drain."""
+        lost = member.state == "lost"
+        cause = f"{member.hello.worker} was {'lost' if lost else 'drained'}"
+        for job in [job for job in self.running.values() if member in job.members]:
+            if job.fetching and member is job.sender and member is not job.booked.decode.member:
                 self._end_fetch(job, fetched=False)
+            elif not lost:
+                self._retry(job, Setback(Reason.DRAINED, member), cause, strike=False)
+            elif member is job.booked.decode.member:
+                self._retry(job, Setback(Reason.DECODE_LOST, member), cause, strike=True)
+            else:
+                self._retry(job, Setback(Reason.PREFILL_FAILED, member), cause, strike=True)
 
     def hear(self, member: Member, report: m.Report) -> None:
         for event in report.events:
-            if isinstance(event, m.Stopped):
-                self.actions.commands[event.receiver].append(event)
+            if isinstance(event, m.PeerEvent):
+                self.peers.hear(member, event)
             elif job := self.running.get(event.job):
+                self._count_transfer(job, event)
                 if job.fetching:
                     self._on_fetch_event(job, event)
                 else:
@@ -101,24 +126,31 @@ class Jobs:
             if job := self.running.get(token.job):
                 self._on_token(job, token)
 
-    def _on_fetch_event(self, job: Job, event: m.Event) -> None:
-        if isinstance(event, m.Manifest) and job.sender:
+    def _count_transfer(self, job: Job, event: m.JobEvent) -> None:
+        match event:
+            case m.Promoted() if job.sender:
+                self._fleet.breakers.worked((job.sender, job.receiver))
+            case m.Failed(fault="link") if job.sender:
+                self._fleet.breakers.failed((job.sender, job.receiver), self._fleet.now)
+
+    def _on_fetch_event(self, job: Job, event: m.JobEvent) -> None:
+        if not isinstance(event, m.Manifest):
+            self._end_fetch(job, fetched=isinstance(event, m.Promoted))
+        elif job.sender and not job.flight.receipt.blocks_fetched:
             job.flight.receipt.blocks_fetched = len(event.blocks)
             hashes = job.flight.prompt.hashes[: job.booked.plan.reused]
             self.send(job.sender, m.Share(hashes, event))
-        else:
-            self._end_fetch(job, fetched=isinstance(event, m.Promoted))
 
-    def _on_event(self, job: Job, member: Member, event: m.Event) -> None:
+    def _on_event(self, job: Job, member: Member, event: m.JobEvent) -> None:
         flight, decode, prefill = job.flight, job.booked.decode, job.booked.prefill
         attempt, now = flight.attempts[-1], self._fleet.now
         match event:
-            case m.Manifest() if prefill:
+            case m.Manifest() if prefill and attempt.reserved is None:
                 attempt.reserved = now
                 flight.receipt.blocks_transferred = len(event.blocks)
                 self.send(prefill.member, m.Prefill(flight.request, event))
             case m.Scored(_, start, logprobs):
-                flight.prompt_logprobs[start - 1 :] = logprobs
+                flight.prompt_logprobs[start - 1 : start - 1 + len(logprobs)] = logprobs
             case m.Prefilled(_, cached_tokens, first) if (prefill or decode).awaits_prompt:
                 flight.prefilled(cached_tokens, now)
                 if prefill:
@@ -131,17 +163,17 @@ class Jobs:
                 decode.prompt_done()
                 if flight.ended:
                     self._close(job)
-            case m.Failed(_, error) if member is decode.member:
-                self.cut_short(flight, FinishReason.ERROR, KvRelayError(error))
-            case m.Failed(_, error) if job.sender:
-                self._retry(job, Reason.PREFILL_FAILED, error)
+            case m.Failed(_, error, fault) if job.sender:
+                self._retry(job, Setback(Reason.PREFILL_FAILED, job.sender), error, fault == "step")
+            case m.Failed(_, error, "step") if member is decode.member:
+                self._retry(job, Setback(Reason.STEP_FAILED, member), error, strike=True)
 
     def _on_token(self, job: Job, token: Token) -> None:
         if job.booked.decode.awaits_prompt and not job.sender:
             job.booked.decode.prompt_done()
         if job.flight.outputs:
             job.flight.accept(token)
-            self._changed(job)
+            self._changed(job.flight)
 
     def _open(
         self, flight: Flight, booked: Admitted, receiver: Member, sender: Member | None
@@ -174,37 +206,39 @@ class Jobs:
         else:
             self._compute(flight, job.booked)
 
-    def _retry(self, job: Job, reason: Reason, cause: str) -> None:
-        """Go on from the tokens delivered, prefilling on a decode worker."""
+    def _retry(self, job: Job, setback: Setback, cause: str, strike: bool) -> None:
+        """It will go on from the tokens delivered."""
         flight = job.flight
-        log.warning("an attempt failed", extra=fields(request=flight.request.id, cause=cause))
+        self._abandon(job)
         if flight.ended:
-            self._abandon(job)
-        elif len(flight.attempts) > _MAX_MIGRATIONS or not self._fleet.live["decode"]:
-            self.cut_short(flight, FinishReason.ERROR, UnavailableError(cause))
+            return
+        log.warning("an attempt failed", extra=fields(request=flight.request.id, cause=cause))
+        if strike:
+            flight.strike()
+        if flight.strikes > MAX_STRIKES:
+            error = KvRelayError(f"the request failed {flight.strikes} times in a row: {cause}")
+            self.cut_short(flight, FinishReason.ERROR, error)
         else:
-            self._abandon(job)
-            flight.pin = None if reason is Reason.DECODE_LOST else flight.pin
-            preview = self._routing.preview(flight.prompt, Placement(None, flight.pin), reason)
-            self.start(flight, self._routing.admit(preview))
+            self.waiting[flight] = setback
 
     def _call_off(self, job: Job) -> None:
         """The receiver hears first, so its blocks are in quarantine before `Stopped` can come."""
         self.send(job.receiver, m.Cancel(job.number))
         if job.sender:
-            self.send(job.sender, m.Stop(job.number, job.receiver.hello.incarnation))
+            asker = None if job.receiver.state == "lost" else job.receiver.hello.incarnation
+            self.send(job.sender, m.Stop(job.number, asker))
 
     def _abandon(self, job: Job) -> None:
         self._call_off(job)
         self._close(job)
 
-    def _changed(self, job: Job) -> None:
-        flight = job.flight
+    def _changed(self, flight: Flight) -> None:
         self.actions.changed[flight] = None
         if not flight.outputs:
             del self.flights[flight.request.id]
+            self.waiting.pop(flight, None)
             self._fleet.count_output(max(1, flight.generated / flight.request.sampling.n))
-            if not job.sender:
+            if (job := self.running.get(flight.job)) and not job.sender:
                 self._close(job)
 
     def _close(self, job: Job) -> None:

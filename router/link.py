@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import logging
 import secrets
 from collections.abc import AsyncIterator
 
@@ -10,28 +11,39 @@ import msgspec
 
 from relay_protocol import link
 from relay_protocol.errors import SettingsError
-from relay_protocol.messages import Command, Hello, Report
+from relay_protocol.logs import fields
+from relay_protocol.messages import Command, Hello, Leaving, Report
+from router.drain import drain_worker
 from router.relay import Relay
 
-_decode_hello = msgspec.msgpack.Decoder(Hello).decode
-_decode_reports = msgspec.msgpack.Decoder(list[Report]).decode
+log = logging.getLogger(__name__)
 
-# A router that falls behind leaves reports with the worker, which then sends them in one message.
-# So a backlog makes each token cheaper, where a large buffer would only make it later.
-_SMALL_WINDOW = (("grpc.http2.lookahead_bytes", 4096), ("grpc.http2.bdp_probe", 0))
+_decode_hello = msgspec.msgpack.Decoder(Hello).decode
+_decode_news = msgspec.msgpack.Decoder(list[Report | Leaving]).decode
+
+_OPTIONS = (
+    *link.OPTIONS,
+    # A router that falls behind leaves reports with the worker, which then sends them in one
+    # message. So a backlog makes each token cheaper, where a large buffer would only make it later.
+    ("grpc.http2.lookahead_bytes", 4096),
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.max_ping_strikes", 0),  # workers ping as they please
+    ("grpc.so_reuseport", 0),
+)
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class LinkServer:
-    def __init__(self, relay: Relay) -> None:
+    def __init__(self, relay: Relay, address: link.LinkAddress | None) -> None:
+        """A restarted router takes the last one's `address`, where the workers are knocking."""
         self._relay = relay
         attach: grpc.RpcMethodHandler[bytes, bytes]
         attach = grpc.stream_stream_rpc_method_handler(self._attach)
         handler = grpc.method_handlers_generic_handler(link.SERVICE, {link.METHOD: attach})
-        self._server = grpc.aio.server(handlers=[handler], options=link.OPTIONS + _SMALL_WINDOW)
-        port = self._server.add_insecure_port("127.0.0.1:0")
-        self.address = link.LinkAddress(f"127.0.0.1:{port}", secrets.token_hex(32))
+        self._server = grpc.aio.server(handlers=[handler], options=_OPTIONS)
+        port = self._server.add_insecure_port(address.target if address else "127.0.0.1:0")
+        self.address = address or link.LinkAddress(f"127.0.0.1:{port}", secrets.token_hex(32))
 
     async def start(self) -> None:
         await self._server.start()
@@ -45,18 +57,49 @@ class LinkServer:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong cluster secret")
         messages = aiter(messages)
         hello = _decode_hello(await anext(messages))
-        outbox = _Outbox()
+        if hello.incarnation in self._relay.core.fleet.by_incarnation:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "its last stream has yet to time out")
         try:
-            self._relay.join(hello, outbox.send)
+            await _Stream(self._relay, hello).attend(messages, context)
         except SettingsError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        writer = asyncio.create_task(outbox.write_to(context))
+
+
+class _Stream:
+    def __init__(self, relay: Relay, hello: Hello) -> None:
+        self._relay = relay
+        self._hello = hello
+        self._missed_beats = 0
+
+    async def attend(self, messages: AsyncIterator[bytes], context: Context) -> None:
+        """Join the worker, and lose it when its stream ends or falls silent."""
+        outbox = _Outbox()
+        self._relay.join(self._hello, outbox.send)
+        parts = self._read(messages), outbox.write_to(context), self._wait_for_silence()
+        tasks = list(map(asyncio.create_task, parts))
         try:
-            async for message in messages:
-                self._relay.hear(_decode_reports(message))
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                task.result()
         finally:
-            writer.cancel()
-            self._relay.lose(hello.incarnation)
+            for task in tasks:
+                task.cancel()
+            self._relay.lose(self._hello.incarnation)
+
+    async def _read(self, messages: AsyncIterator[bytes]) -> None:
+        async for message in messages:
+            self._missed_beats, news = 0, _decode_news(message)
+            self._relay.hear([each for each in news if isinstance(each, Report)])
+            if Leaving() in news:
+                fleet = self._relay.core.fleet
+                drain_worker(self._relay, fleet.by_incarnation[self._hello.incarnation])
+
+    async def _wait_for_silence(self) -> None:
+        """It counts its own sleeps, so that a pause of the router's is not blamed on workers."""
+        patience = self._relay.core.settings.worker_timeout
+        while self._missed_beats * link.BEAT_SECONDS <= patience:
+            await asyncio.sleep(link.BEAT_SECONDS)
+            self._missed_beats += 1
+        log.warning("%s is silent", self._hello.worker, extra=fields(seconds=patience))
 
 
 class _Outbox:

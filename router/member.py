@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from relay_protocol.messages import Hello
 from relay_protocol.step_time import Timing
-from relay_protocol.views import Load, Profile
+from relay_protocol.views import Load, Profile, State
 
 
 class Backlog:
@@ -41,8 +41,8 @@ class Backlog:
 class Member:
     hello: Hello
     number: int  # its bit in the indexes
-    alive: bool = True
-    peers: set[str] = field(default_factory=set)  # incarnations that it has been introduced to
+    state: State = "ready"
+    known_to: dict["Member", None] = field(default_factory=dict)  # those that may write to it
     # What it has reported.
     load: Load | None = None
     timing: Timing | None = None

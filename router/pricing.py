@@ -34,6 +34,7 @@ class Quote(NamedTuple):
 
 class Prices:
     def __init__(self, settings: Settings, fleet: Fleet, prompt: Prompt) -> None:
+        self.resting = fleet.breakers.resting(fleet.now)
         self._fleet = fleet
         self._timing = fleet.timing_of
         self._prompt = prompt
@@ -105,6 +106,8 @@ class Prices:
         if self._source is None or self._source[1] <= cached:
             return quote
         source, blocks = self._source
+        if (source, member) in self.resting:
+            return quote
         fetching = manifest + 2 * self._reaction(member) + self._reaction(source)
         fetching += self._write_time(self._timing(source), member, blocks - cached)
         fetched = self._quote(member, host, fetching, blocks, source)

@@ -76,9 +76,9 @@ class Reply:
 
 
 class Relay:
-    def __init__(self, settings: Settings) -> None:
-        self.core = RouterCore(settings, first_job=time.time_ns())  # above any earlier router's
-        self.observer = Observer(settings, self.core.view)
+    def __init__(self, settings: Settings, restarted: bool = False) -> None:
+        self.core = RouterCore(settings, time.time_ns(), restarted)  # jobs above the last router's
+        self.observer = Observer(settings, self.cluster)
         self._request_timeout = settings.request_timeout
         self._replies: dict[str, tuple[Reply, Stopwatch, asyncio.TimerHandle]] = {}
         self._links: dict[str, Callable[[list[Command]], None]] = {}
@@ -89,7 +89,7 @@ class Relay:
 
     @property
     def ready(self) -> bool:
-        return self.core.fleet.ready
+        return self.core.ready
 
     @property
     def max_context(self) -> int:
@@ -97,7 +97,7 @@ class Relay:
         return self.core.fleet.max_context
 
     def cluster(self) -> ClusterView:
-        return self.core.view()
+        return self.core.view(time.monotonic())
 
     def preview(self, request: Request, placement: Placement = ANYWHERE) -> Route:
         """Say where a request would go now. Books nothing."""
@@ -183,7 +183,7 @@ class Relay:
     # For the workers' links.
 
     def join(self, hello: Hello, send: Callable[[list[Command]], None]) -> None:
-        self.core.join(hello)
+        self.core.join(hello, time.monotonic())
         self._links[hello.incarnation] = send
         self.flush()
 

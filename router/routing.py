@@ -12,6 +12,7 @@ from relay_protocol.settings import Settings
 from relay_protocol.views import Candidate, Role, Route
 from router import disagg
 from router.booking import Booking
+from router.breakers import Part
 from router.fleet import Fleet, Prompt
 from router.member import Member
 from router.pricing import Prices, Quote
@@ -21,6 +22,15 @@ _ALL_PRICED = 8
 _SHORTLIST = 2  # each of: the prompt's best holders, the freest, and the lightest
 _SAMPLE = 32  # workers, in rotation, among which the last two kinds are found
 _EQUALS = 8  # holders of the same prefix, likewise
+
+
+class Setback(NamedTuple):
+    """Why a request is routed again, and what that rules out."""
+
+    reason: disagg.Reason
+    failed: Member  # passed over, if there is a choice
+    barred: frozenset[Member] = frozenset()
+    local: bool = False
 
 
 class Pick(NamedTuple):
@@ -58,23 +68,25 @@ class Routing:
         self._seed = seed
         self._turns: dict[Role, int] = {"prefill": 0, "decode": 0}  # admissions so far
 
-    def preview(
-        self, prompt: Prompt, placement: Placement, reason: disagg.Reason | None = None
-    ) -> Preview:
-        """With a `reason`, the path is already decided."""
+    def preview(self, prompt: Prompt, pins: Placement, setback: Setback | None = None) -> Preview:
         prices = Prices(self._settings, self._fleet, prompt)
-        decodes = self._eligible("decode", placement.decode_worker, prices)
-        prefills = self._eligible("prefill", placement.prefill_worker, prices)
+        decodes = self._eligible("decode", pins.decode_worker, prices, setback)
+        prefills = self._eligible("prefill", pins.prefill_worker, prices, setback)
         if self._settings.routing == "auto":
             prices.offer(self._holders(prices, sum(self._fleet.masks.values())))
         local = self._pick(decodes, prompt, prices, prices.local)
         plan, decoder, remote = local.quote, local.quote.member, None
         if prefills:
             host = self._host(decodes, local, prices)
+            if prices.resting and pins.prefill_worker is None:
+                prefills = [m for m in prefills if (m, host.member) not in prices.resting]
+        if prefills:
             remote = self._pick(prefills, prompt, prices, lambda m: prices.remote(m, host))
-        reason = reason or self._decide(prompt, placement, local, remote)
+        reason = self._decide(prompt, pins, local, remote)
         if remote and reason in disagg.REMOTE:
             plan, decoder = remote.quote, host.member
+        if setback:
+            reason = setback.reason if plan.member is decoder else disagg.Reason.RETRIED
         route = Route(
             path="local" if plan.member is decoder else "remote",
             reason=reason.value,
@@ -105,7 +117,10 @@ class Routing:
         self, prompt: Prompt, placement: Placement, local: Pick, remote: Pick | None
     ) -> disagg.Reason:
         settings = self._settings
-        if forced := disagg.forced(settings, bool(remote), placement.prefill_worker is not None):
+        has_prefill = bool(self._fleet.live["prefill"])
+        if has_prefill and not remote and settings.disagg != "never":
+            return disagg.Reason.PREFILL_RESTING
+        if forced := disagg.forced(settings, has_prefill, placement.prefill_worker is not None):
             return forced
         assert remote is not None
         prefill, threshold = remote.quote.member, settings.prefill_busy_threshold
@@ -122,18 +137,34 @@ class Routing:
             wanted = disagg.wants_bypass(settings, prompt.length, cached, prefill_busy)
         return disagg.decide(settings, wanted, local.chosen)
 
-    def _eligible(self, role: Role, pin: str | None, prices: Prices) -> list[Member]:
+    def _eligible(
+        self, role: Role, pin: str | None, prices: Prices, setback: Setback | None
+    ) -> list[Member]:
         if pin is not None:
             return [self._fleet.named(pin, role)]
-        members = self._fleet.live[role]
+        members, mask = self._fleet.live[role], self._fleet.masks[role]
+        if setback or prices.resting:
+            members = self._sound(role, prices.resting, setback)
+            mask = sum(1 << member.number for member in members)
         if self._settings.routing != "auto" or len(members) <= _ALL_PRICED:
             return members
         start = self._turns[role] * _SAMPLE % len(members)
         sample = (members[start : start + _SAMPLE] + members[:_SAMPLE])[:_SAMPLE]
         lightest = sorted(sample, key=attrgetter("context"))
         freest = sorted(lightest, key=attrgetter("booked_tokens"))
-        holders = self._holders(prices, self._fleet.masks[role])
+        holders = self._holders(prices, mask)
         return list(dict.fromkeys(holders + freest[:_SHORTLIST] + lightest[:_SHORTLIST]))
+
+    def _sound(self, role: Role, resting: set[Part], setback: Setback | None) -> list[Member]:
+        """A prompt can do without a prefill worker, but must take what decode worker there is."""
+        members = self._fleet.live[role]
+        if setback:
+            if setback.local and role == "prefill":
+                return []
+            members = [member for member in members if member not in setback.barred]
+            resting = resting | {setback.failed}
+        sound = [member for member in members if member not in resting]
+        return sound if sound or role == "prefill" else members
 
     def _holders(self, prices: Prices, among: int) -> list[Member]:
         """A few of the workers in this mask that have the most of the prompt."""

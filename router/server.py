@@ -10,10 +10,11 @@ import uvloop
 from msgspec import Struct
 
 from relay_protocol.errors import UnavailableError
-from relay_protocol.link import LinkAddress
+from relay_protocol.link import LinkAddress, Pulse
 from relay_protocol.settings import Settings
 from relay_protocol.views import ClusterView
 from router.doors import open_doors
+from router.drain import drain_cluster
 from router.link import LinkServer
 from router.relay import Relay
 
@@ -28,14 +29,14 @@ class Ports(Struct, frozen=True):
 class RouterServer:
     """Workers can join as soon as it exists, while `open` is still loading the tokenizer."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, predecessor: LinkAddress | None = None) -> None:
         self._settings = settings
-        self.relay = Relay(settings)
+        self.relay = Relay(settings, restarted=predecessor is not None)
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="router", daemon=True)
         self._thread.start()
         self._closers: list[Callable[[], Awaitable[None]]] = []
-        self._address = self.call(self._start_link())
+        self._address = self.call(self._start_link(predecessor))
 
     def link_address(self) -> LinkAddress:
         return self._address
@@ -51,6 +52,19 @@ class RouterServer:
 
         return self.call(view())
 
+    def pulse(self, dead: list[str], drain: bool) -> Pulse:
+        """It runs on the event loop, so no answer comes if that is stuck."""
+
+        async def take() -> Pulse:
+            core = self.relay.core
+            core.bury(dead)
+            if drain:
+                drain_cluster(self.relay)
+            attached = {m.hello.incarnation: m.state != "lost" for m in core.fleet.members}
+            return Pulse(attached, core.closing and not core.flights)
+
+        return self.call(take())
+
     def close(self) -> None:
         """Tell every open request why it ends, then close the doors and the links."""
         self.call(self._close())
@@ -60,8 +74,8 @@ class RouterServer:
     def call(self, work: Coroutine[object, object, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _start_link(self) -> LinkAddress:
-        links = LinkServer(self.relay)
+    async def _start_link(self, address: LinkAddress | None) -> LinkAddress:
+        links = LinkServer(self.relay, address)
         await links.start()
         self._closers.append(links.close)
         return links.address

@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from kv_transfer.writes import Landed, Listen, PlaneNews, PlaneOrder, Released, Wrote
+from kv_transfer.writes import Landed, Listen, PlaneNews, PlaneOrder, Released, Spoiled, Wrote
 from model_engine.step import Step, StepResult
 from relay_protocol.messages import (
     Cancel,
     Command,
+    Disconnected,
+    Endpoint,
     Failed,
     Fetch,
     Hello,
     PeerLost,
     Report,
+    Retired,
     SendSnapshot,
     Share,
     Stop,
@@ -20,6 +23,7 @@ from relay_protocol.messages import (
 )
 from relay_protocol.step_time import LinkFit, Timing
 from relay_protocol.views import Blocks, Load
+from worker_runtime.inbound import Inbound
 from worker_runtime.mover import PrefixMover
 from worker_runtime.plan import Plan
 from worker_runtime.state import WorkerState
@@ -45,6 +49,8 @@ class Role(Protocol):
     def drop(self, job: int) -> None:
         """Stop computing a job, if this role has it."""
 
+    def jobs(self) -> list[int]: ...
+
     def census(self) -> Census: ...
 
 
@@ -56,6 +62,7 @@ class WorkerCore:
         self.state = state
         self.role = role(state)
         self._mover = PrefixMover(state)
+        self._inbound = Inbound(state)
         self._link = LinkFit()
         self._refitted = False
         self._steps = 0
@@ -75,14 +82,16 @@ class WorkerCore:
 
     def obey(self, command: Command, now: float) -> None:
         match command:
-            case Hello() | PeerLost():
+            case Hello() | Retired() | PeerLost():
                 self.state.plane_orders.append(command)
+            case Disconnected():
+                self._start_afresh()
             case Stopped():
-                self.state.receiver.stopped(command)
+                self.state.receiver.quarantine.stopped(command)
             case SendSnapshot():
                 self.state.pool.snapshot()
             case Fetch():
-                self._mover.fetch(command, spare=self.role.census().decoding)
+                self._mover.fetch(command, self.role.census().decoding, now)
             case Share():
                 self._mover.share(command)
             case Cancel(job, None):
@@ -101,6 +110,8 @@ class WorkerCore:
             case Landed():
                 self.state.receiver.land(news)
                 self._mover.settle(news.job)
+            case Spoiled() | Endpoint() | Retired():
+                self._inbound.hear(news)
             case Released(job) if self._mover.is_sharing(job):
                 self._mover.release(job)
             case Wrote(blocks, seconds):
@@ -113,6 +124,7 @@ class WorkerCore:
 
     def plan(self, now: float) -> Step | None:
         """The step to launch now. Each must come back through `absorb` or `fail`, in order."""
+        self._inbound.make_round(now)
         plan = self.role.plan(now)
         if not plan.sequences:
             return None
@@ -131,7 +143,7 @@ class WorkerCore:
         """The oldest step failed, and so do its rows, and no others."""
         for job in dict.fromkeys(sequence.job for sequence in self._land().sequences):
             self.role.drop(job)
-            self.state.events.append(Failed(job, error))
+            self.state.events.append(Failed(job, error, "step"))
 
     def take_plane_orders(self) -> list[PlaneOrder]:
         state = self.state
@@ -160,6 +172,17 @@ class WorkerCore:
         self._reported_load = load
         return report
 
+    def _start_afresh(self) -> None:
+        """The router has moved every job, or is gone. The next one to listen knows nothing."""
+        for job in self._mover.jobs():
+            self._mover.cancel(job)
+        for job in self.role.jobs():
+            self.role.drop(job)
+        self.state.plane_orders.append(Disconnected())
+        self.state.events.append(self.state.hello)
+        self.state.pool.snapshot()
+        self._refitted = self._steps > 0
+
     def _land(self) -> Plan[Any]:
         plan = self.state.in_flight.popleft()
         for blocks in plan.releases:
@@ -169,7 +192,7 @@ class WorkerCore:
 
     def _load(self) -> Load:
         pool, receiver, census = self.state.pool, self.state.receiver, self.role.census()
-        quarantined = receiver.quarantined
+        quarantined = receiver.quarantine.blocks
         return Load(
             Blocks(pool.total, pool.total - pool.free - quarantined, pool.idle, quarantined),
             waiting=census.waiting,
@@ -180,4 +203,5 @@ class WorkerCore:
             preemptions=census.preemptions,
             sent_bytes=self._sent_bytes,
             send_seconds=self._send_seconds,
+            mismatches=self._inbound.mismatches,
         )

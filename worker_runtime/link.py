@@ -1,52 +1,101 @@
 """A worker's end of its stream to the router."""
 
-import contextlib
+import logging
 import queue
-from collections.abc import Callable, Iterator
+import threading
+import time
+from collections.abc import Iterator
 
 import grpc
 import msgspec
 
 from relay_protocol import link
 from relay_protocol.errors import SettingsError
-from relay_protocol.messages import Command, Hello, Report
+from relay_protocol.messages import Command, Disconnected, Exit, Leaving, Report
+from worker_runtime.step_loop import StepLoop
+
+log = logging.getLogger(__name__)
+
+_REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.FAILED_PRECONDITION)
+_decode_commands = msgspec.msgpack.Decoder(list[Command]).decode
+
+Outbox = queue.SimpleQueue[Report | Leaving | None]
 
 
 class RouterLink:
-    def __init__(self, address: link.LinkAddress, hello: Hello) -> None:
-        """Join the cluster, or raise the router's reason for refusing."""
-        self._outbox: queue.SimpleQueue[Report | None] = queue.SimpleQueue()
-        self._channel = grpc.insecure_channel(address.target, link.OPTIONS)
-        attach: grpc.StreamStreamMultiCallable[bytes, list[Command]] = self._channel.stream_stream(
-            f"/{link.SERVICE}/{link.METHOD}",
-            response_deserializer=msgspec.msgpack.Decoder(list[Command]).decode,
-        )
-        self._stream = attach(self._messages(hello), metadata=((link.SECRET_KEY, address.secret),))
-        try:
-            self._welcome = next(self._stream)
-        except grpc.RpcError as error:
-            self.close()
-            raise SettingsError(f"{hello.worker} could not join: {error.details()}") from None
+    """It beats from a thread of its own, so a long step is not taken for a death. A hung one is."""
+
+    def __init__(self, loop: StepLoop) -> None:
+        self._loop = loop
+        self._state = loop.core.state
+        self._outbox = Outbox()  # each stream has its own
+        self._last_stream = threading.Event()
 
     def send(self, report: Report) -> None:
         self._outbox.put(report)
 
-    def run(self, deliver: Callable[[list[Command]], None]) -> None:
-        """Deliver commands until either end closes the stream."""
-        deliver(self._welcome)
-        with contextlib.suppress(grpc.RpcError):
-            for commands in self._stream:
-                deliver(commands)
+    def leave(self) -> None:
+        """From any thread: ask the router for a drain, after which `run` returns."""
+        self._last_stream.set()
+        self._outbox.put(Leaving())
 
     def close(self) -> None:
+        self._last_stream.set()
         self._outbox.put(None)
-        self._channel.close()
 
-    def _messages(self, hello: Hello) -> Iterator[bytes]:
+    def run(self, address: link.LinkAddress) -> None:
+        """Deliver commands, and join again whenever the stream breaks. A refusal is raised."""
+        while not self._last_stream.is_set():
+            try:
+                if self._attend(address):
+                    return
+            except grpc.RpcError as error:
+                if error.code() in _REFUSALS:
+                    name = self._state.hello.worker
+                    raise SettingsError(f"{name} could not join: {error.details()}") from None
+            broken, self._outbox = self._outbox, Outbox()
+            broken.put(None)
+            self._loop.tell([Disconnected()])
+            self._last_stream.wait(link.BEAT_SECONDS)
+            while self._is_hung() and not self._last_stream.wait(link.BEAT_SECONDS):
+                pass
+
+    def _attend(self, address: link.LinkAddress) -> bool:
+        """One stream, to its end. True if that is because the worker is drained."""
+        with grpc.insecure_channel(address.target, self._options()) as channel:
+            attach: grpc.StreamStreamMultiCallable[bytes, list[Command]] = channel.stream_stream(
+                f"/{link.SERVICE}/{link.METHOD}", response_deserializer=_decode_commands
+            )
+            secret = ((link.SECRET_KEY, address.secret),)
+            for commands in attach(self._messages(self._outbox), metadata=secret):
+                if Exit() in commands:
+                    return True
+                self._loop.tell(commands)
+        return False
+
+    def _messages(self, outbox: Outbox) -> Iterator[bytes]:
         """Reports that gather while one message is being written all leave in the next."""
-        yield msgspec.msgpack.encode(hello)
-        while True:
-            reports = [self._outbox.get() for _ in range(self._outbox.qsize() or 1)]
-            if None in reports:
+        yield msgspec.msgpack.encode(self._state.hello)
+        while not self._is_hung():
+            try:
+                news = [outbox.get(timeout=link.BEAT_SECONDS) for _ in range(outbox.qsize() or 1)]
+            except queue.Empty:
+                news = []
+            if None in news:
                 return
-            yield msgspec.msgpack.encode(reports)
+            yield msgspec.msgpack.encode(news)
+        log.error("a step has taken over --step-timeout, so this worker gives up its requests")
+
+    def _is_hung(self) -> bool:
+        return time.monotonic() - self._loop.turned > self._state.settings.step_timeout
+
+    def _options(self) -> tuple[tuple[str, int], ...]:
+        """Pings find a router that has gone without closing the connection."""
+        patience = int(2000 * self._state.settings.worker_timeout)
+        return (
+            *link.OPTIONS,
+            ("grpc.keepalive_time_ms", patience),
+            ("grpc.keepalive_timeout_ms", patience),
+            ("grpc.http2.ping_timeout_ms", patience),
+            ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits the last's backoff
+        )

@@ -19,17 +19,22 @@ class PrefixMover:
     def sharing(self) -> int:
         return len(self._sharing)
 
-    def fetch(self, order: Fetch, spare: int) -> None:
+    def jobs(self) -> list[int]:
+        """Those that it fetches for."""
+        return list(self._fetching)
+
+    def fetch(self, order: Fetch, spare: int, now: float) -> None:
         state, hello = self._state, self._state.hello
         cached = state.pool.match(order.hashes)
         lacking = state.pool.take(len(order.hashes) - len(cached), cached, spare)
         if lacking is None:
-            state.events.append(Failed(order.job, "there is no room for the prefix"))
+            state.events.append(Failed(order.job, "there is no room for the prefix", "none"))
             return
         prefix = len(cached) * state.pool.block_size
         manifest = Manifest(order.job, hello.incarnation, hello.endpoint.agent, prefix, lacking)
         self._fetching[order.job] = cached + lacking, order.hashes
         state.receiver.expect(manifest, order.sender)
+        state.receiver.expect_soon(order.job, now)
         if lacking:
             state.events.append(manifest)
         self.settle(order.job)
@@ -51,7 +56,7 @@ class PrefixMover:
         state, job = self._state, order.manifest.job
         blocks = state.pool.match(order.hashes)
         if len(blocks) < len(order.hashes):
-            state.events.append(Failed(job, "the prefix has been evicted"))
+            state.events.append(Failed(job, "the prefix has been evicted", "none"))
             return
         state.pool.hold(blocks)
         self._sharing[job] = blocks

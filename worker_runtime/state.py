@@ -21,7 +21,7 @@ class WorkerState:
         self.settings = settings
         self.limits = limits
         self.pool = BlockPool(hello.blocks, hello.format.block_size)
-        self.receiver = Receiver(self.pool)
+        self.receiver = Receiver(self.pool, hello, settings.worker_timeout)
         self.step_time = StepTimeFit(TYPICAL_ON_CPU if hello.device == "cpu" else TYPICAL_ON_GPU)
         self.in_flight: deque[Plan[Any]] = deque()  # launched, and not yet read
         # Actions, until the shell takes them.

@@ -1,5 +1,6 @@
 """The thread that drives a worker's core with a real engine."""
 
+import contextlib
 import logging
 import queue
 import time
@@ -10,6 +11,7 @@ from kv_transfer.writes import PlaneNews, PlaneOrder
 from model_engine.step import Engine, Launched, Step
 from relay_protocol.messages import Command, Report
 from worker_runtime.core import WorkerCore
+from worker_runtime.inbound import ROUND_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ class StepLoop:
         self._ahead = int(overlap)
         self._launched: deque[Launched] = deque()
         self._inbox: queue.SimpleQueue[list[Command] | PlaneNews | None] = queue.SimpleQueue()
+        self.turned = time.monotonic()  # when it last came round, as it does even when idle
 
     def tell(self, message: list[Command] | PlaneNews) -> None:
         """From any thread."""
@@ -40,7 +43,8 @@ class StepLoop:
 
         idle = False
         while self._read_inbox(wait=idle):
-            step = self.core.plan(time.monotonic())
+            self.turned = time.monotonic()
+            step = self.core.plan(self.turned)
             idle = step is None and not self._launched
             if step is not None:
                 if self.core.state.events or self.core.state.plane_orders:
@@ -52,11 +56,12 @@ class StepLoop:
 
     def _read_inbox(self, wait: bool) -> bool:
         # Only what is already here, so that a flood of commands cannot hold steps up.
-        for _ in range(max(self._inbox.qsize(), wait)):
-            message = self._inbox.get()
-            if message is None:
-                return False
-            self.core.take(message, time.monotonic())
+        with contextlib.suppress(queue.Empty):
+            for _ in range(max(self._inbox.qsize(), wait)):
+                message = self._inbox.get(timeout=ROUND_SECONDS)
+                if message is None:
+                    return False
+                self.core.take(message, time.monotonic())
         return True
 
     def _launch(self, step: Step) -> None:

@@ -1,7 +1,6 @@
 """A running worker: a core and an engine, with a thread each for steps, blocks and the router."""
 
 import os
-import secrets
 from concurrent import futures
 
 from kv_transfer.agent import Agent
@@ -19,10 +18,14 @@ from worker_runtime.step_loop import StepLoop
 
 class Worker:
     def __init__(
-        self, name: str, role: tuple[views.Role, RoleFactory], engine: Engine, settings: Settings
+        self,
+        name: str,
+        incarnation: str,
+        role: tuple[views.Role, RoleFactory],
+        engine: Engine,
+        settings: Settings,
     ) -> None:
-        incarnation = f"{name}-{secrets.token_hex(6)}"
-        agent = Agent(f"{incarnation}/0", engine.pool)  # a rebuilt agent would take the next epoch
+        agent = Agent(incarnation, engine.pool)
         self.hello = Hello(
             worker=name,
             incarnation=incarnation,
@@ -38,24 +41,24 @@ class Worker:
         core = WorkerCore(WorkerState(self.hello, settings, engine.limits), role[1])
         overlap = engine.pool.is_cuda if settings.overlap is None else settings.overlap
         self.loop = StepLoop(core, engine, overlap)
-        self.plane = DataPlane(agent, self.hello, self.loop.tell)
+        self.plane = DataPlane(agent, self.hello, self.loop.tell, settings.verify_transfers)
+        self.link = RouterLink(self.loop)
 
     def serve(self, address: LinkAddress) -> None:
-        """Serve until the router goes. If one thread fails, all stop, and its error is raised."""
-        link = RouterLink(address, self.hello)
+        """Serve until drained. If one thread fails, all stop, and its error is raised."""
         with futures.ThreadPoolExecutor(3, self.hello.worker) as threads:
             parts = [
-                threads.submit(self._step, link),
+                threads.submit(self._step),
                 threads.submit(self.plane.run),
-                threads.submit(link.run, self.loop.tell),
+                threads.submit(self.link.run, address),
             ]
             futures.wait(parts, return_when=futures.FIRST_COMPLETED)
-            link.close()
+            self.link.close()
             self.loop.close()
             self.plane.close()
         for part in parts:
             part.result()
 
-    def _step(self, link: RouterLink) -> None:
+    def _step(self) -> None:
         self.plane.agent.bind_thread()
-        self.loop.run(link.send, self.plane.order)
+        self.loop.run(self.link.send, self.plane.order)

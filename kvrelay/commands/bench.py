@@ -30,13 +30,15 @@ if TYPE_CHECKING:  # the functions import these, as aiohttp and jinja2 would slo
 
 _LOG_SECONDS = 5.0  # between lines of progress, when they do not go to a terminal
 _MANY_FILES = 2**16
+_FAULTS = 8
 _CLASHES = {
-    "url": "host grpc_port tls",
+    "url": "host grpc_port tls chaos",
+    "chaos": "search",
     "concurrency": "rate burstiness search",
     "compare": (
         "url model host grpc_port api_key tls workload trace requests rate burstiness length_scale"
         " seed concurrency search ttft_target itl_target chat stop_at_eos prompt_seed timeout label"
-        " save"
+        " save chaos"
     ),
 }
 
@@ -52,6 +54,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     count, seconds = traffic.between(int, 1, 100_000), traffic.between(float, 1e-3, 1e6)
     add("--concurrency", type=count, metavar="N", help="closed loop: keep this many running")
     add("--search", action="store_true", help=f"find the highest rate with {SHARE:.0%}% on target")
+    add(
+        "--chaos",
+        type=traffic.between(int, 1, 1000),
+        nargs="?",
+        const=_FAULTS,
+        metavar="N",
+        help=f"kill or freeze workers on this machine N times ({_FAULTS}), and check each answer",
+    )
     add("--chat", action="store_true", help="send chat messages, not plain prompts")
     add("--stop-at-eos", action="store_true", help="let replies end early: send no ignore_eos")
     add("--timeout", type=seconds, metavar="N", help="seconds for a request (default: 600)")
@@ -80,6 +90,8 @@ def run(args: argparse.Namespace) -> None:
     _publish([report], args)
     if not report.completed:
         raise KvRelayError(f"every request failed, such as with: {next(iter(report.errors))}")
+    if report.chaos and (report.errors or report.chaos.wrong or not report.chaos.clean):
+        raise KvRelayError("the cluster did not come through its faults unharmed")
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -96,14 +108,18 @@ def _check(args: argparse.Namespace) -> None:
 
 def _measure(args: argparse.Namespace) -> "Report":
     from load_test.bench import Bench
+    from load_test.chaos import Chaos
     from load_test.report import Setup, make_report
     from load_test.runner import Manner
+    from load_test.witness import Witness
 
     # The cluster's key is not for whichever server --url names.
     key = {} if args.url else config.from_environment()
     settings = config.make_settings(key | config.given_flags(args) | {"model": "any"})
     endpoint, calls = _endpoint(args, settings), traffic.calls(args)
     rate = mean_rate(calls) if args.search or calls[-1].at > 0 else None
+    if args.chaos and not (rate or args.concurrency):
+        raise SettingsError("--chaos repeats the traffic, so it needs a rate or --concurrency")
     setup = Setup(
         label=printable(args.label or (args.save.stem if args.save else traffic.name(args))),
         started=datetime.now().astimezone().isoformat(timespec="seconds"),
@@ -124,6 +140,9 @@ def _measure(args: argparse.Namespace) -> "Report":
             bench.prepare(calls, settings.ttft_target, settings.itl_target)
             if args.search:
                 bench.search(calls)
+            elif isinstance(endpoint, Witness):
+                chaos = Chaos(endpoint, args.seed)
+                bench.run_with_faults(calls, args.concurrency, chaos, args.chaos)
             else:
                 bench.run(calls, args.concurrency)
         except KeyboardInterrupt:
@@ -136,10 +155,11 @@ def _measure(args: argparse.Namespace) -> "Report":
 def _endpoint(args: argparse.Namespace, settings: Settings) -> "Endpoint":
     from load_test.client_grpc import GrpcEndpoint
     from load_test.client_openai import OpenAiEndpoint
+    from load_test.witness import Witness
 
     if args.url is None:
         address = config.join_host(settings.host, settings.grpc_port)
-        return GrpcEndpoint(address, settings.api_key, args.tls)
+        return (Witness if args.chaos else GrpcEndpoint)(address, settings.api_key, args.tls)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each running request has a socket
     most = _MANY_FILES if hard == resource.RLIM_INFINITY else hard
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

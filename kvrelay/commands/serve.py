@@ -1,4 +1,4 @@
-"""Serve a model until Ctrl-C."""
+"""Serve a model until Ctrl-C, or until it is drained."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from kvrelay import config
-from kvrelay.signals import interrupt_once
+from kvrelay.signals import Terminated, ignore_ending, interrupt_once
 from relay_protocol import logs
 from relay_protocol.settings import Settings
 
@@ -37,7 +37,14 @@ def run(args: argparse.Namespace) -> None:
     with deploy(settings, progress) as deployment:
         progress("Ready")
         print(_welcome(settings, deployment.http_url, deployment.grpc_address), flush=True)
-        deployment.supervise()
+        try:
+            deployment.wait()
+        except Terminated:
+            interrupt_once()
+            progress("Draining; another signal stops it at once")
+            deployment.drain()
+            deployment.wait()
+        ignore_ending()
 
 
 def _welcome(settings: Settings, http_url: str, grpc_address: str) -> str:

@@ -9,7 +9,7 @@ Status codes:
   RESOURCE_EXHAUSTED  the queue is full, a message is over 8 MiB, or a watcher fell behind
   UNAVAILABLE         no worker can serve now
   UNAUTHENTICATED     the server has an API key, and `authorization: Bearer KEY` did not match
-  INTERNAL            a worker failed the request
+  INTERNAL            the request failed on each of its attempts
 """
 
 from collections import abc as _abc
@@ -1084,11 +1084,14 @@ class Cluster(_message.Message):
     IN_FLIGHT_FIELD_NUMBER: _builtins.int
     MAX_CONTEXT_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     ready: _builtins.bool
     in_flight: _builtins.int
     max_context: _builtins.int
     """tokens of prompt and output together"""
+    dtype: _builtins.str
+    """of the KV"""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
     def __init__(
@@ -1099,14 +1102,52 @@ class Cluster(_message.Message):
         in_flight: _builtins.int = ...,
         max_context: _builtins.int = ...,
         workers: _abc.Iterable[Global___Worker] | None = ...,
+        dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["in_flight", b"in_flight", "max_context", b"max_context", "model", b"model", "ready", b"ready", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "in_flight", b"in_flight", "max_context", b"max_context", "model", b"model", "ready", b"ready", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Cluster: _TypeAlias = Cluster  # noqa: Y015
+
+@_typing.final
+class DrainRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: _builtins.int
+    worker: _builtins.str
+    """default: the whole cluster"""
+    def __init__(
+        self,
+        *,
+        worker: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_worker", b"_worker", "worker", b"worker"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_worker", b"_worker", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__worker: _TypeAlias = _typing.Literal["worker"]  # noqa: Y015
+    _WhichOneofArgType__worker: _TypeAlias = _typing.Literal["_worker", b"_worker"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__worker) -> _WhichOneofReturnType__worker | None: ...
+
+Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
+
+@_typing.final
+class DrainResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainResponse: _TypeAlias = DrainResponse  # noqa: Y015
 
 @_typing.final
 class Worker(_message.Message):
@@ -1131,11 +1172,12 @@ class Worker(_message.Message):
     SENT_BYTES_FIELD_NUMBER: _builtins.int
     SEND_SECONDS_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
+    MISMATCHES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode" """
     state: _builtins.str
-    """"ready" when it serves"""
+    """"ready" when it serves; or "resting", "draining" or "lost" """
     pid: _builtins.int
     incarnation: _builtins.str
     """new at every start"""
@@ -1157,6 +1199,8 @@ class Worker(_message.Message):
     """of KV, since it started"""
     send_seconds: _builtins.float
     """with a KV write under way, since it started"""
+    mismatches: _builtins.int
+    """KV writes to it that failed their checksum, since it started"""
     @_builtins.property
     def blocks(self) -> Global___Blocks: ...
     @_builtins.property
@@ -1185,10 +1229,11 @@ class Worker(_message.Message):
         sent_bytes: _builtins.int = ...,
         send_seconds: _builtins.float = ...,
         profile: Global___Profile | None = ...,
+        mismatches: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "profile", b"profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "id", b"id", "incarnation", b"incarnation", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "requests", b"requests", "role", b"role", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "id", b"id", "incarnation", b"incarnation", "mismatches", b"mismatches", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "requests", b"requests", "role", b"role", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__profile: _TypeAlias = _typing.Literal["profile"]  # noqa: Y015
     _WhichOneofArgType__profile: _TypeAlias = _typing.Literal["_profile", b"_profile"]  # noqa: Y015

@@ -74,6 +74,11 @@ class RouterStub:
                 request_serializer=relay__protocol_dot_v1_dot_router__pb2.WatchKvEventsRequest.SerializeToString,
                 response_deserializer=relay__protocol_dot_v1_dot_router__pb2.KvBatch.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/kvrelay.v1.Router/Drain',
+                request_serializer=relay__protocol_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
+                response_deserializer=relay__protocol_dot_v1_dot_router__pb2.DrainResponse.FromString,
+                _registered_method=True)
 
 
 class RouterServicer:
@@ -135,6 +140,14 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drain(self, request, context):
+        """Empties one worker, which is then replaced, or else the whole cluster, which then exits.
+        Returns when that is done. Cancelling the call does not stop it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RouterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -177,6 +190,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.WatchKvEvents,
                     request_deserializer=relay__protocol_dot_v1_dot_router__pb2.WatchKvEventsRequest.FromString,
                     response_serializer=relay__protocol_dot_v1_dot_router__pb2.KvBatch.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=relay__protocol_dot_v1_dot_router__pb2.DrainRequest.FromString,
+                    response_serializer=relay__protocol_dot_v1_dot_router__pb2.DrainResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -395,6 +413,33 @@ class Router:
             '/kvrelay.v1.Router/WatchKvEvents',
             relay__protocol_dot_v1_dot_router__pb2.WatchKvEventsRequest.SerializeToString,
             relay__protocol_dot_v1_dot_router__pb2.KvBatch.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Router/Drain',
+            relay__protocol_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
+            relay__protocol_dot_v1_dot_router__pb2.DrainResponse.FromString,
             options,
             channel_credentials,
             insecure,

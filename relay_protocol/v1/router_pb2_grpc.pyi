@@ -9,7 +9,7 @@ Status codes:
   RESOURCE_EXHAUSTED  the queue is full, a message is over 8 MiB, or a watcher fell behind
   UNAVAILABLE         no worker can serve now
   UNAUTHENTICATED     the server has an API key, and `authorization: Bearer KEY` did not match
-  INTERNAL            a worker failed the request
+  INTERNAL            the request failed on each of its attempts
 """
 
 from collections import abc as _abc
@@ -56,6 +56,10 @@ class RouterStub:
     """Lists the workers, with their load and their KV pools."""
     WatchKvEvents: _grpc.UnaryStreamMultiCallable[_router_pb2.WatchKvEventsRequest, _router_pb2.KvBatch]
     """Streams what each worker has cached: a snapshot, then every change."""
+    Drain: _grpc.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainResponse]
+    """Empties one worker, which is then replaced, or else the whole cluster, which then exits.
+    Returns when that is done. Cancelling the call does not stop it.
+    """
 
 @_typing.type_check_only
 class RouterAsyncStub(RouterStub):
@@ -76,6 +80,10 @@ class RouterAsyncStub(RouterStub):
     """Lists the workers, with their load and their KV pools."""
     WatchKvEvents: _aio.UnaryStreamMultiCallable[_router_pb2.WatchKvEventsRequest, _router_pb2.KvBatch]  # type: ignore[assignment]
     """Streams what each worker has cached: a snapshot, then every change."""
+    Drain: _aio.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainResponse]  # type: ignore[assignment]
+    """Empties one worker, which is then replaced, or else the whole cluster, which then exits.
+    Returns when that is done. Cancelling the call does not stop it.
+    """
 
 class RouterServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -141,5 +149,15 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_router_pb2.KvBatch], _abc.AsyncIterator[_router_pb2.KvBatch]]:
         """Streams what each worker has cached: a snapshot, then every change."""
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _router_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.DrainResponse, _abc.Awaitable[_router_pb2.DrainResponse]]:
+        """Empties one worker, which is then replaced, or else the whole cluster, which then exits.
+        Returns when that is done. Cancelling the call does not stop it.
+        """
 
 def add_RouterServicer_to_server(servicer: RouterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -28,8 +28,9 @@ def inspection_routes(relay: Relay) -> list[web.RouteDef]:
         return web.Response(status=302, headers={"Location": "dashboard"})
 
     async def health(request: web.Request) -> web.Response:
+        relay.core.check_open()
         if not relay.ready:
-            raise UnavailableError("the cluster has no workers ready to serve")
+            raise UnavailableError("no decode worker is serving: requests wait for a replacement")
         return json_response({"status": "ok"})
 
     async def cluster(request: web.Request) -> web.Response:

@@ -128,5 +128,5 @@ class OpenAiApi:
             "object": "model",
             "created": self._created,
             "owned_by": "kvrelay",
-            "max_model_len": relay.max_context if relay.ready else None,
+            "max_model_len": relay.max_context if relay.core.fleet.assembled else None,
         }

@@ -18,6 +18,7 @@ from relay_protocol.requests import FinishReason, Placement
 from relay_protocol.settings import Settings
 from relay_protocol.v1 import router_pb2 as pb
 from router.checks import REQUEST_ID, patience
+from router.drain import drain
 from router.generation import Generation, Order, Piece, together
 from router.intake import Intake
 from router.rpc import translate
@@ -109,6 +110,11 @@ class RouterService:
         async with self._statuses(context), aclosing(self._relay.watch_kv_events()) as batches:
             async for batch in batches:
                 await context.write(translate.kv_batch(batch))
+
+    async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:
+        async with self._statuses(context):
+            await drain(self._relay, request.worker if request.HasField("worker") else None)
+            return pb.DrainResponse()
 
     @asynccontextmanager
     async def _statuses(self, context: Context) -> AsyncIterator[None]:

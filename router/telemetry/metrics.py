@@ -28,6 +28,7 @@ _WORKER_COUNTERS = [
     ("preemptions", "Sequences that gave up their blocks, to be recomputed", "preemptions"),
     ("transfer_bytes", "KV bytes written to other workers", "sent_bytes"),
     ("transfer_seconds", "Time with a KV write under way", "send_seconds"),
+    ("transfer_mismatches", "KV writes to it that failed their checksum", "mismatches"),
 ]
 
 
@@ -67,7 +68,7 @@ class _ClusterCollector(Collector):
         yield GaugeMetricFamily("kvrelay_in_flight", "Requests queued or running", view.in_flight)
         up = GaugeMetricFamily("kvrelay_worker_up", "Whether it is serving", labels=labels)
         for worker in view.workers:
-            up.add_metric([worker.id, worker.role], worker.state == "ready")
+            up.add_metric([worker.id, worker.role], worker.state != "lost")
         yield up
         tables = (GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS)
         for kind, table in tables:

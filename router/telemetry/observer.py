@@ -64,11 +64,12 @@ class Observer:
         self.metrics.cache_hit_tokens.inc(flight.receipt.cached_tokens)
 
     def _ended(self, flight: Flight, watch: Stopwatch, now: float) -> None:
-        record, attempt = _record(flight, watch, now), flight.attempts[-1]
+        record = _record(flight, watch, now)
         self.metrics.requests.labels(flight.receipt.path, record.finish_reason.value).inc()
         self.metrics.duration.observe(now - watch.arrived)
-        if attempt.prefilled is not None and attempt.promoted is not None:
-            self.metrics.handoff.observe(attempt.promoted - attempt.prefilled)
+        for attempt in flight.attempts:
+            if attempt.prefilled is not None and attempt.promoted is not None:
+                self.metrics.handoff.observe(attempt.promoted - attempt.prefilled)
         self.recent.append(record)
         self.totals["requests"] += 1
         cause = {} if flight.error is None else {"cause": str(flight.error)}

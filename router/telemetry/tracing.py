@@ -54,9 +54,9 @@ class Tracer:
         )
         if flight.error is not None:
             root.set_status(trace.StatusCode.ERROR, str(flight.error))
-        starts = [attempt.routed for attempt in flight.attempts]
+        starts = [*(attempt.routed for attempt in flight.attempts), now]
         stages = [("route", "router", watch.arrived, starts[0])]
-        for attempt, end in zip(flight.attempts, [*starts[1:], now], strict=True):
+        for attempt, end in zip(flight.attempts, starts[1:], strict=True):
             stages += _stages(attempt, end)
         parent = trace.set_span_in_context(root)
         for name, where, start, end in stages:

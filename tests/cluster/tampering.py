@@ -1,8 +1,10 @@
 """Functions that tests run inside a worker's actor, to interfere with its real transfers."""
 
+import itertools
 import threading
 
-from kv_transfer.agent import WriteError
+from kv_transfer.writes import WriteError
+from relay_protocol.messages import Failed, Prefilled
 
 
 def hold_next_write(actor):
@@ -61,22 +63,95 @@ def fail_next_write(actor):
     agent.post = post
 
 
+def break_second_write(actor):
+    """It is reported broken while its bytes are still on their way."""
+    agent = actor.worker.plane.agent
+    post, writes = agent.post, itertools.count()
+
+    def post_and_break(write):
+        handle = post(write)
+        if next(writes) == 0:
+            return handle
+        del agent.post
+        agent._agent.releaseXferReq(handle)
+        raise WriteError("injected", posted=True)
+
+    agent.post = post_and_break
+
+
+def repeat_completions(actor):
+    """Each report says again every recent `Prefilled`, until `speak_plainly`."""
+    core, said = actor.worker.loop.core, []
+    take_report = core.take_report
+
+    def repeating():
+        if report := take_report():
+            said.extend(event for event in report.events if isinstance(event, Prefilled))
+            report.events.extend(said[-8:])
+        return report
+
+    core.take_report = repeating
+
+
+def speak_plainly(actor):
+    del actor.worker.loop.core.take_report
+
+
+def drop_next_kv_events(actor):
+    core = actor.worker.loop.core
+    take_report = core.take_report
+
+    def dropping():
+        if (report := take_report()) and report.kv_events:
+            del core.take_report
+            report.kv_events.clear()
+        return report
+
+    core.take_report = dropping
+
+
+def refuse_next_prompt(actor):
+    """Decode gives a prompt up when it hears that prefill has computed it."""
+    core = actor.worker.loop.core
+    obey = core.obey
+
+    def refusing(command, now):
+        if not isinstance(command, Prefilled):
+            return obey(command, now)
+        del core.obey
+        return core.state.events.append(Failed(command.job, "refused", "link"))
+
+    core.obey = refusing
+
+
+def cached_hashes(actor):
+    return set(actor.worker.loop.core.state.pool._copies)
+
+
+def agents(actor):
+    """The names of those that it is written through, and of the peers that it is connected to."""
+    agent = actor.worker.plane.agent
+    return list(agent._inbound), list(agent._remote)
+
+
 def drop_the_quarantine(actor):
-    receiver = actor.worker.loop.core.state.receiver
-    receiver.close = receiver._incoming.pop
+    actor.worker.loop.core.state.receiver.quarantine.add = lambda *_: None
 
 
 def restore_the_quarantine(actor):
-    del actor.worker.loop.core.state.receiver.close
+    del actor.worker.loop.core.state.receiver.quarantine.add
 
 
-def pause_steps(actor):
-    engine, actor.resumed = actor.worker.loop.engine, threading.Event()
+def pause_steps(actor, after=0):
+    engine, steps = actor.worker.loop.engine, itertools.count()
+    actor.holding, actor.resumed, plain = threading.Event(), threading.Event(), engine.launch
 
     def launch(step):
-        del engine.launch
-        assert actor.resumed.wait(60)
-        return engine.launch(step)
+        if next(steps) == after:
+            del engine.launch
+            actor.holding.set()
+            assert actor.resumed.wait(60)
+        return plain(step)
 
     engine.launch = launch
 

@@ -7,7 +7,6 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from relay_protocol.messages import Stored
-from tests.support.waiting import is_clean
 
 PROMPT = "A lighthouse keeper has three jobs on a stormy night, and the first of them is always to"
 GREEDY = {"temperature": 0, "max_tokens": 4}
@@ -41,9 +40,9 @@ def test_a_preview_sees_the_cache_and_a_reservation_keeps_its_route(client, path
     options = {"cache_salt": f"grpc-preview-{path}", **pins}
     cold = client.preview_route(PROMPT, **options)
     assert cold.path == path and not any(each.cached_tokens for each in cold.candidates)
-    assert is_clean(client.cluster())
+    assert client.cluster().clean
     booked = client.reserve_route(PROMPT, **options)
-    assert not is_clean(client.cluster())
+    assert not client.cluster().clean
     output = client.generate(
         PROMPT, reservation=booked.id, cache_salt=options["cache_salt"], **GREEDY
     )

@@ -11,10 +11,13 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+import kvrelay
+from relay_protocol.outputs import joined
 from tests.support.models import model_path
 from tests.support.waiting import wait_for
 
@@ -46,20 +49,23 @@ class Served:
         me = psutil.Process(self.process.pid)
         return [me, *me.children(recursive=True)]
 
+    @property
+    def port(self):
+        return re.search(r"gRPC +\S+:(\d+)", self.printed)[1]
+
     def run(self, *arguments, **options):
-        port = re.search(r"gRPC +\S+:(\d+)", self.printed)[1]
-        command = [*KVRELAY, *arguments, "--grpc-port", port]
+        command = [*KVRELAY, *arguments, "--grpc-port", self.port]
         return subprocess.run(command, capture_output=True, text=True, check=True, **options)
 
 
 @contextlib.contextmanager
-def serving(folder, *flags, under=()):
+def serving(folder, *flags, under=(), model=None):
     """With an empty home, and none of this environment's Ray or UCX settings."""
     (home := folder / "home").mkdir()
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "UCX_"))}
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(
-            [*under, *KVRELAY, "serve", str(model_path()), "--device", "cpu", *flags],
+            [*under, *KVRELAY, "serve", str(model or model_path()), "--device", "cpu", *flags],
             env=environment | {"HOME": str(home)},
             stdout=log,
             stderr=log,
@@ -127,18 +133,40 @@ def test_sigterm_leaves_no_process(tmp_path, moment):
         assert survivors(family) == []
 
 
-def test_it_serves_on_without_prefill_and_exits_without_decode(tmp_path):
-    with serving(tmp_path, "--engine", "simulated", *FREE_PORTS) as served:
+@pytest.mark.parametrize("how", ["SIGTERM", "kvrelay drain"])
+def test_a_drain_finishes_open_requests_refuses_new_ones_and_exits(tmp_path, how):
+    flags = "--engine", "simulated", "--prefill", "0", "--drain-timeout", "8", *FREE_PORTS
+    with serving(tmp_path, *flags) as served, ThreadPoolExecutor(1) as threads:
         served.wait_to_print("Ctrl-C stops it")
-        prefill, decode = json.loads(served.run("status", "--json").stdout)["workers"]
         family = served.family()
-        os.kill(prefill["pid"], signal.SIGKILL)
-        served.wait_to_print("prefill-0 stopped")
-        assert "no_prefill_worker" in served.run("chat", "Hello", "--max-tokens", "2").stderr
-        os.kill(decode["pid"], signal.SIGKILL)
-        assert served.process.wait(60) == 1
-        assert served.printed.endswith("kvrelay: no decode worker is left\n")
+        with kvrelay.Client(f"127.0.0.1:{served.port}") as client:
+            lengths = (600, 8000) if how == "SIGTERM" else (600,)  # 7 ms a token
+            short, *endless = [client.stream("Hi", max_tokens=n) for n in lengths]
+            first = next(short)
+            list(map(next, endless))
+            action = served.process.terminate if how == "SIGTERM" else lambda: served.run("drain")
+            draining = threads.submit(action)
+            wait_for(lambda: not client.cluster().ready)
+            with pytest.raises(kvrelay.UnavailableError, match="draining"):
+                client.generate("Hi")
+            assert len(joined([first, *short]).token_ids) == 600
+            for stream in endless:
+                with pytest.raises(kvrelay.UnavailableError, match="waited 8 s"):
+                    list(stream)
+        draining.result()
+        assert served.process.wait(60) == 0
         assert survivors(family) == []
+
+
+def test_bench_chaos_deals_faults_and_compares_every_answer(tmp_path, tiny_model):
+    flags = "--dtype", "float32", "--decode", "2", "--worker-timeout", "2", *FREE_PORTS
+    with serving(tmp_path, *flags, model=tiny_model) as served:
+        served.wait_to_print("Ctrl-C stops it")
+        load = "--length-scale 0.1 --requests 12 --concurrency 3 --ttft-target 1000"
+        report = json.loads(served.run("bench", "--chaos", "2", "--json", *load.split()).stdout)
+    chaos = report["chaos"]
+    assert report["requests"] == report["completed"] == chaos["compared"] > 12
+    assert (len(chaos["faults"]), chaos["wrong"], chaos["clean"]) == (2, 0, True)
 
 
 def test_a_port_in_use_is_one_clear_error(tmp_path):

@@ -2,65 +2,23 @@
 
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
-import ray
 
-from kvrelay import Client
-from kvrelay.config import make_settings
-from kvrelay.deployment import deploy
 from tests.cluster import tampering
+from tests.cluster.rig import REMOTE, TRANSPORTS, rigged
 from tests.support.models import MODEL
 from tests.support.reference import greedy, prompt
 from tests.support.waiting import wait_for, wait_until_clean
 
-REMOTE = {"prefill_worker": "prefill-0"}
 
-
-class Rig:
-    def __init__(self, deployment, client, transport):
-        self.deployment, self.client, self.transport = deployment, client, transport
-
-    def inside(self, worker, function):
-        return ray.get(self.deployment.workers[worker].__ray_call__.remote(function))
-
-    def decode(self):
-        return self.client.cluster().workers[-1]
-
-    def stream(self, tokens, count, **options):
-        salt = uuid.uuid4().hex
-        return self.client.stream(
-            tokens, max_tokens=count, temperature=0, cache_salt=salt, **options
-        )
-
-    def generate(self, tokens, count, **options):
-        salt = uuid.uuid4().hex
-        return self.client.generate(
-            tokens, max_tokens=count, temperature=0, cache_salt=salt, **options
-        )
-
-
-@pytest.fixture(scope="module", params=["cma", "tcp"])
+@pytest.fixture(scope="module", params=TRANSPORTS)
 def running(request):
     """The tcp cluster also overlaps its steps, as one on GPUs does."""
-    settings = {
-        "model": MODEL,
-        "dtype": "float32",
-        "device": "cpu",
-        "kv_blocks": 12,
-    }
-    settings |= {"disagg": "isl-bounding"}
-    settings |= {"http_port": 0, "grpc_port": 0, "bypass_ratio": 2, "max_prefill_tokens": 32}
-    with pytest.MonkeyPatch.context() as environment:
-        environment.setenv("PYTHONPATH", str(Path(__file__).parents[2]))  # for `tampering`
-        environment.setenv("UCX_TLS", {"cma": "sm,tcp", "tcp": "tcp"}[request.param])
-        with (
-            deploy(make_settings(settings | {"overlap": request.param == "tcp"})) as deployment,
-            Client(deployment.grpc_address) as client,
-        ):
-            yield Rig(deployment, client, request.param)
+    overlap = request.param == "tcp"
+    with rigged(request.param, model=MODEL, kv_blocks=12, overlap=overlap) as rig:
+        yield rig
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ from relay_protocol.messages import Cancel, Failed, Manifest, Receive, Serve
 from relay_protocol.requests import Request, Sampling
 from relay_protocol.settings import Settings
 from relay_protocol.step_time import StepTime
-from tests.support.virtual import VirtualWorker, expected_output
+from tests.support.toy import expected_output
+from tests.support.virtual import VirtualWorker
 
 
 class Bench:

@@ -40,7 +40,7 @@ class Rig:
 
     def inside(self, worker, function):
         """Ray copies only a nested function into an actor: it would import any other."""
-        return ray.get(self.deployment.workers[worker].__ray_call__.remote(function))
+        return ray.get(self.deployment.workers[worker].process.actor.__ray_call__.remote(function))
 
     def bytes_of(self, worker, blocks):
         def read(actor):

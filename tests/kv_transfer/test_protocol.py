@@ -3,9 +3,10 @@ import pytest
 from kv_cache.pool import BlockPool
 from kv_cache.table import FULL_ATTENTION
 from kv_transfer.batch_rows import BatchRows, Staged
+from kv_transfer.quarantine import Quarantine
 from kv_transfer.receiver import Receiver
 from kv_transfer.sender import Sender
-from kv_transfer.writes import Landed, Released, Send
+from kv_transfer.writes import Landed, Released, Renew, Retire, Send
 from relay_protocol.messages import Failed, Manifest, Stop, Stopped
 from tests.support.virtual import hello
 
@@ -106,18 +107,21 @@ def test_a_stop_is_answered_only_when_no_write_is_left():
     assert sender.take_news() == [STOPPED]
 
 
-@pytest.mark.parametrize(("posted", "answer"), [(False, [STOPPED]), (True, [])])
-def test_a_write_that_broke_in_flight_is_never_vouched_for(posted, answer):
+@pytest.mark.parametrize("posted", [False, True])
+def test_a_write_that_broke_in_flight_is_never_vouched_for_as_clean(posted):
     sender = sending()
     [write] = sender.feed(chunk(0, 8))
     sender.failed(write, "reset", posted)
-    assert sender.take_news() == [Failed(1, "a KV write failed: reset"), Released(1)]
+    assert sender.take_news() == [Failed(1, "a KV write failed: reset", "link"), Released(1)]
     sender.stop(STOP)
-    assert sender.take_news() == answer
+    assert (sender.take_news(), sender.needs_fence) == ([] if posted else [STOPPED], posted)
+    sender.fenced()
+    sender.stop(STOP)
+    assert sender.take_news() == [Stopped(1, PREFILL, DECODE, clean=not posted)]
 
 
 def test_blocks_are_counted_whatever_the_order_of_notifications():
-    receiver = Receiver(BlockPool(32, 4))
+    receiver = Receiver(BlockPool(32, 4), hello("decode-0"), patience=5)
     receiver.expect(manifest(), PREFILL)
     for notice in (Landed(1, 1, 2), Landed(1, 1, 2), Landed(2, 0, 1)):
         receiver.land(notice)
@@ -126,14 +130,31 @@ def test_blocks_are_counted_whatever_the_order_of_notifications():
     assert receiver.is_complete(1)
 
 
-def test_only_the_senders_own_word_ends_a_quarantine():
+def quarantined():
     pool = BlockPool(3, 4)
-    receiver, blocks = Receiver(pool), pool.take(3)
-    receiver.expect(manifest(blocks=blocks), PREFILL)
-    receiver.close(1)
+    quarantine, blocks = Quarantine(pool, "old"), pool.take(3)
+    quarantine.add(1, PREFILL, "old", blocks)
     pool.release(blocks)
-    receiver.stopped(Stopped(1, "prefill-0-restarted", DECODE))
-    assert (pool.free, receiver.quarantined) == (0, 3)
-    receiver.stopped(STOPPED)
-    receiver.stopped(STOPPED)
-    assert (pool.free, receiver.quarantined) == (3, 0)
+    return pool, quarantine
+
+
+def test_only_the_senders_own_word_ends_a_quarantine():
+    pool, quarantine = quarantined()
+    quarantine.stopped(Stopped(1, "prefill-0-restarted", DECODE))
+    assert (pool.free, quarantine.blocks) == (0, 3)
+    quarantine.stopped(STOPPED)
+    quarantine.stopped(STOPPED)
+    assert (pool.free, quarantine.blocks) == (3, 0)
+
+
+def test_after_a_death_blocks_wait_for_their_agent_to_go_and_that_for_its_other_transfers():
+    pool, quarantine = quarantined()
+    assert list(quarantine.orders(set())) == []
+    quarantine.stopped(Stopped(1, PREFILL, DECODE, clean=False))
+    assert [*quarantine.orders({"old"}), *quarantine.orders({"old"})] == [Renew()]
+    quarantine.renewed("new")
+    assert list(quarantine.orders({"old"})) == []
+    assert [*quarantine.orders({"new"}), *quarantine.orders({"new"})] == [Retire("old")]
+    assert pool.free == 0
+    quarantine.retired("old")
+    assert pool.free == 3

@@ -4,7 +4,8 @@ from kv_transfer.writes import Released
 from relay_protocol.messages import Manifest, Prefill, Prefilled
 from relay_protocol.requests import Request, Sampling
 from relay_protocol.settings import Settings
-from tests.support.virtual import VirtualWorker, expected_output
+from tests.support.toy import expected_output
+from tests.support.virtual import VirtualWorker
 
 
 def planner(prompts, **settings):

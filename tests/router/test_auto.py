@@ -13,7 +13,6 @@ from load_test.simulator import Simulation
 from load_test.traffic import Call, Part, at_rate, resized
 from relay_protocol.settings import Settings
 from router.member import Backlog
-from tests.support.waiting import is_clean
 
 H100 = estimate(Shape(), Gpu())
 SLOW = estimate(Shape(), Gpu(bandwidth=750, peak=200))
@@ -28,7 +27,7 @@ class Run(Simulation):
         flights, submit = [], self.router.submit
         self.router.submit = lambda *given: flights.append(submit(*given)) or flights[-1]
         self.summary = summarize(self.run(calls), self.targets)
-        assert self.summary.completed == len(calls) and is_clean(self.router.view())
+        assert self.summary.completed == len(calls) and self.router.view().clean
         return [flight.receipt for flight in flights]
 
 

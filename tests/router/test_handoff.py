@@ -2,11 +2,11 @@
 
 import pytest
 
-from relay_protocol.errors import InvalidRequestError, OverloadedError, UnavailableError
+from relay_protocol.errors import InvalidRequestError, OverloadedError
 from relay_protocol.messages import Prefilled
 from relay_protocol.requests import FinishReason, Placement, Request, Sampling
-from tests.support.virtual import VirtualCluster, expected_output, output_of
-from tests.support.waiting import is_clean
+from tests.support.toy import expected_output
+from tests.support.virtual import VirtualCluster, output_of
 
 
 def request(prompt, name="r", max_tokens=6, **sampling):
@@ -22,25 +22,25 @@ def test_only_the_blocks_that_decode_lacks_move(length, moved):
     cluster = VirtualCluster(disagg="always")
     cluster.submit(request([1] * 8, "warm", max_tokens=1))
     cluster.run()
-    asked, before = request([1] * length, n=4), cluster.blocks_written
+    asked, before = request([1] * length, n=4), cluster.fabric.blocks_written
     flight = cluster.submit(asked)
     cluster.run()
-    assert cluster.blocks_written - before == flight.receipt.blocks_transferred == moved
+    assert cluster.fabric.blocks_written - before == flight.receipt.blocks_transferred == moved
     assert [output_of(flight, c) for c in range(4)] == [expected_output(asked, c) for c in range(4)]
-    assert is_clean(cluster.router.view())
+    assert cluster.router.view().clean
 
 
 def test_a_request_that_ends_on_its_first_token_waits_for_no_write_and_no_decode_step():
     cluster = VirtualCluster()
-    cluster.hold_writes = True
+    cluster.fabric.hold_all = True
     flight = cluster.submit(request([1] * 9, max_tokens=1))
     cluster.run()
     assert [token.finish for token in flight.unread] == [FinishReason.MAX_TOKENS]
     assert decode_view(cluster).blocks.cached == 0  # nothing is cached before it has landed
-    cluster.hold_writes = False
+    cluster.fabric.hold_all = False
     cluster.run()
     assert (decode_view(cluster).steps, decode_view(cluster).blocks.cached) == (0, 2)
-    assert is_clean(cluster.router.view())
+    assert cluster.router.view().clean
 
 
 def test_a_repeated_completion_is_ignored():
@@ -56,14 +56,14 @@ def test_a_repeated_completion_is_ignored():
     assert output_of(flight) == expected_output(asked)
 
 
-def test_when_prefill_is_lost_the_request_moves_on_and_its_blocks_stay_in_quarantine():
+def test_when_prefill_is_lost_the_request_moves_on_and_its_blocks_wait_for_its_death():
     cluster, asked = VirtualCluster(), request([1] * 9)
-    cluster.hold_writes = True
+    cluster.fabric.hold_all = True
     flight = cluster.submit(asked)
     cluster.run()
-    cluster.kill("prefill-0")
-    cluster.hold_writes = False
-    cluster.run()
+    lost = cluster.kill("prefill-0")
+    cluster.fabric.hold_all = False
+    cluster.settle()
     assert output_of(flight) == expected_output(asked)
     receipt = flight.receipt
     assert (receipt.path, receipt.reason, receipt.migrations) == (
@@ -72,18 +72,39 @@ def test_when_prefill_is_lost_the_request_moves_on_and_its_blocks_stay_in_quaran
         1,
     )
     assert (decode_view(cluster).blocks.quarantined, decode_view(cluster).blocks.in_use) == (3, 0)
+    cluster.bury(lost)
+    cluster.settle()
+    assert cluster.router.view().clean
+    assert list(cluster.workers["decode-0"].agent.inbound) == ["decode-0-i/1"]
 
 
-def test_when_the_last_decode_worker_is_lost_requests_get_an_error_and_prefill_is_clean():
+def test_when_decode_is_lost_prefill_holds_its_blocks_only_while_a_write_is_pending():
     cluster = VirtualCluster()
-    cluster.hold_writes = True
-    flight = cluster.submit(request([1] * 9))
+    cluster.fabric.hold_all = True
+    cluster.submit(request([1] * 9))
     cluster.run()
     cluster.kill("decode-0")
-    cluster.hold_writes = False
     cluster.run()
-    assert isinstance(flight.error, UnavailableError)
-    assert is_clean(cluster.router.view())
+    assert cluster.router.view().workers[0].blocks.in_use == 3
+    cluster.fabric.hold_all = False
+    cluster.run()
+    assert cluster.router.view().workers[0].blocks.in_use == 0
+
+
+def test_a_stalled_transfer_is_recomputed_and_its_blocks_wait_for_the_write():
+    cluster, asked = VirtualCluster(), request([1] * 9)
+    cluster.fabric.hold_all = True
+    flight = cluster.submit(asked)
+    cluster.settle(rounds=4, seconds=1)
+    assert flight.generated == 1
+    cluster.settle(rounds=4, seconds=1)
+    assert (output_of(flight), decode_view(cluster).blocks.quarantined) == (
+        expected_output(asked),
+        3,
+    )
+    cluster.fabric.hold_all = False
+    cluster.settle()
+    assert cluster.router.view().clean
 
 
 def test_output_stops_at_the_context_limit_and_a_prompt_over_it_is_refused():
@@ -105,4 +126,4 @@ def test_reservations_count_against_the_queue_and_are_used_once():
     assert cluster.submit(asked, reservation="held").receipt.decode_worker == route.decode_worker
     assert not cluster.router.release("held")
     cluster.run()
-    assert is_clean(cluster.router.view())
+    assert cluster.router.view().clean

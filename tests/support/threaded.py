@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 from concurrent.futures import ThreadPoolExecutor
 
 from decode_worker.scheduler import DecodeScheduler
@@ -34,7 +35,7 @@ class ThreadedCluster:
         self._make_engine = make_engine
         self._join = join
         self._threads = ThreadPoolExecutor(64)
-        self._serving = []
+        self._serving, self._started = [], []
 
     def __enter__(self):
         self.router = RouterServer(self.settings)
@@ -51,6 +52,8 @@ class ThreadedCluster:
 
     def __exit__(self, *_):
         self.router.close()
+        for worker in self._started:
+            worker.link.close()
         self._threads.shutdown()
         for serving in self._serving:
             serving.result()
@@ -62,11 +65,14 @@ class ThreadedCluster:
         wait_for(lambda: (v := self.view()).ready and all(w.blocks.total for w in v.workers))
 
     def start(self, worker):
+        self._started.append(worker)
         self._serving.append(self._threads.submit(worker.serve, self.router.link_address()))
 
     def make_worker(self, name, role, settings):
         engine = self._make_engine(self._path, settings)
-        self.workers[name] = Worker(name, (role, ROLES[role]), engine, settings)
+        self.workers[name] = Worker(
+            name, f"{name}-{secrets.token_hex(6)}", (role, ROLES[role]), engine, settings
+        )
         return self.workers[name]
 
     def client(self):

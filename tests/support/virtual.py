@@ -1,47 +1,30 @@
-"""The production cores joined by queues that a seeded schedule drains in any order.
-
-The model is a toy whose KV is a hash chain and whose next token depends on every KV entry that
-the row reads, so a single wrong, stale or overwritten block changes the output.
-"""
+"""The production cores and data plane, joined by queues that a seeded schedule drains."""
 
 import random
-from collections import deque
+from collections import Counter, deque
+
+from msgspec import structs
 
 from decode_worker.scheduler import DecodeScheduler
-from kv_transfer.sender import Sender
-from kv_transfer.writes import Listen
-from model_engine.step import StepResult
+from kv_transfer.data_plane import DataPlane
 from prefill_worker.planner import PrefillPlanner
-from relay_protocol.messages import Endpoint, Hello, KvFormat
-from relay_protocol.requests import Logprobs, Placement
+from relay_protocol.messages import Endpoint, Exit, Hello, KvFormat
+from relay_protocol.requests import Placement
 from relay_protocol.settings import Settings, StepLimits
 from router.core import RouterCore
+from tests.support.fabric import Fabric, ToyAgent
 from tests.support.models import FIXED_POLICIES
+from tests.support.toy import ToyDevice
 from worker_runtime.core import WorkerCore
 from worker_runtime.state import WorkerState
 
-VOCABULARY = 50
 CPU_LIMITS = StepLimits(64, 512, 576)
 
 
-def next_token(kv, seed, choice):
-    return hash((tuple(kv), seed, choice)) % VOCABULARY
-
-
-def expected_output(request, choice=0):
-    kv, output, sampling = [], [], request.sampling
-    for token in request.prompt:
-        kv.append(hash((kv[-1] if kv else 0, token)))
-    while not (output and sampling.finish_reason(output[-1], len(output))):
-        output.append(next_token(kv, sampling.seed, choice))
-        kv.append(hash((kv[-1], output[-1])))
-    return output
-
-
-def hello(name, blocks=64, block_size=4, limits=CPU_LIMITS, dtype="toy"):
+def hello(name, blocks=64, block_size=4, limits=CPU_LIMITS, dtype="toy", life="i"):
     return Hello(
         worker=name,
-        incarnation=f"{name}-i",
+        incarnation=f"{name}-{life}",
         role=name.partition("-")[0],
         pid=0,
         device="virtual",
@@ -49,62 +32,36 @@ def hello(name, blocks=64, block_size=4, limits=CPU_LIMITS, dtype="toy"):
         max_context=blocks * block_size,
         limits=limits,
         format=KvFormat("toy", dtype, block_size, "toy", block_size),
-        endpoint=Endpoint(f"{name}-i/0", b"", 0, blocks, None),
+        endpoint=Endpoint(f"{name}-{life}/0", b"", 0, blocks, None),
     )
 
 
-class ToyDevice:
-    """Like a GPU, it runs a step some time after its launch."""
-
-    def __init__(self, blocks, block_size):
-        self.size = block_size
-        self.memory = [[None] * block_size for _ in range(blocks)]
-        self.queued = deque()
-        self.drawn = []
-
-    def launch(self, step):
-        inputs = [
-            (row, row.tokens[row.start : row.stop + 1], list(row.blocks)) for row in step.rows
-        ]
-        self.queued.append((step.copies, inputs))
-
-    def run_oldest(self):
-        copies, inputs = self.queued.popleft()
-        for source, destination in copies:
-            self.memory[destination] = list(self.memory[source])
-        result = StepResult([])
-        for index, (row, tokens, blocks) in enumerate(inputs):
-            fed = tokens[: row.stop - row.start] if row.feed is None else [self.drawn[row.feed]]
-            kv = [self.memory[blocks[at // self.size]][at % self.size] for at in range(row.start)]
-            for at, token in enumerate(fed, row.start):
-                kv.append(hash((kv[-1] if kv else 0, token)))
-                self.memory[blocks[at // self.size]][at % self.size] = kv[-1]
-            result.tokens += [next_token(kv, row.sampling.seed, c) for c in row.choices]
-            if row.scored:
-                positions = range(row.start + 1, min(row.stop + 1, row.prompt_length))
-                result.scores[index] = [Logprobs(-float(at), []) for at in positions]
-        self.drawn = result.tokens
-        return result
-
-
 class VirtualWorker:
-    def __init__(self, name, settings):
+    def __init__(self, name, settings, fabric=None, life="i"):
         limits = StepLimits.of(settings, gpu=False)
-        self.hello = hello(name, settings.kv_blocks, settings.block_size, limits)
+        self.hello = hello(name, settings.kv_blocks, settings.block_size, limits, life=life)
         role = PrefillPlanner if self.hello.role == "prefill" else DecodeScheduler
         self.core = WorkerCore(WorkerState(self.hello, settings, limits), role)
         self.device = ToyDevice(settings.kv_blocks, settings.block_size)
-        self.sender = Sender(self.hello)
+        self.agent = ToyAgent(self.hello.incarnation, self.device.memory, fabric or Fabric(None, 0))
+        self.commands, self.orders, self.news = deque(), deque(), deque()
+        self.plane = DataPlane(self.agent, self.hello, self.news.append, settings.verify_transfers)
+        self.outbox = self.reports = deque()  # one queue for as long as the stream holds
+        self.linked = True
         self.ahead = int(bool(settings.overlap))
-        self.commands, self.reports, self.orders, self.news = deque(), deque(), deque(), deque()
         self.awake, self.reading = True, False
+        self.fails = lambda step: False
         self.steps = []
 
     def tick(self, now):
         """Half a turn of the step loop: up to its wait for the device, or on from there."""
         if self.reading:
             self.reading = False
-            self.core.absorb(self.device.run_oldest(), now)
+            if self.fails(self.core.state.in_flight[0].step):
+                self.device.fail_oldest()
+                self.core.fail("injected")
+            else:
+                self.core.absorb(self.device.run_oldest(), now)
         else:
             while self.commands:
                 self.core.obey(self.commands.popleft(), now)
@@ -118,7 +75,7 @@ class VirtualWorker:
             self.reading = len(self.device.queued) > (self.ahead if step else 0)
         self.orders += self.core.take_plane_orders()
         if report := self.core.take_report():
-            self.reports.append(report)
+            self.outbox.append(report)
 
 
 class VirtualCluster:
@@ -127,27 +84,53 @@ class VirtualCluster:
         self.settings = Settings(**defaults | settings)
         self.random = random.Random(seed)
         self.router = RouterCore(self.settings)
+        self.fabric = Fabric(self.random, tcp=self.random.random() < 0.5)
         self.now = 0.0
         self.step_rate = self.random.choice([0.2, 1, 5])  # against messages and writes
-        self.writes = []  # (sending worker, write): posted, and not yet landed
-        self.hold_writes = False
-        self.write_failure_rate = 0.0
-        self.blocks_written = 0
+        self.endings = Counter()  # times that the router has said so, of each flight
+        self.dead = []
         self.workers = {}
         for role in ("prefill", "decode"):
             for index in range(getattr(self.settings, role)):
-                worker = self.workers[f"{role}-{index}"] = VirtualWorker(
-                    f"{role}-{index}", self.settings
-                )
-                self.router.join(worker.hello)
+                self.start(f"{role}-{index}", life="i")
         self.run()
 
     def submit(self, request, **pins):
         return self.router.submit(request, Placement(**pins), self.now)
 
+    def start(self, name, life, **changes):
+        settings = structs.replace(self.settings, **changes)
+        worker = self.workers[name] = VirtualWorker(name, settings, self.fabric, life)
+        self.router.join(worker.hello, self.now)
+        return worker
+
     def kill(self, name):
-        """Its writes may land yet."""
-        self.router.lose(self.workers.pop(name).hello.incarnation, self.now)
+        """What it had put into buffers may land yet."""
+        worker = self.workers.pop(name)
+        worker.agent.dead = True
+        self.fabric.silence(worker.agent)
+        self.router.lose(worker.hello.incarnation, self.now)
+        return worker
+
+    def bury(self, worker):
+        self.dead.append(worker.hello.incarnation)
+        self.router.bury(self.dead)
+
+    def replace(self, worker, **changes):
+        self.bury(worker)
+        return self.start(worker.hello.worker, life=len(self.dead), **changes)
+
+    def elapse(self, seconds):
+        self.now += seconds
+        for worker in self.workers.values():
+            worker.awake = True
+
+    def settle(self, rounds=8, seconds=0.2):
+        """Run to the end, and again after each of several waits."""
+        for _ in range(rounds):
+            assert self.run(), "it never settled"
+            self.elapse(seconds)
+        assert self.run(), "it never settled"
 
     def run(self, moves=200_000, until=None):
         """Make random moves. True once none is left."""
@@ -163,42 +146,47 @@ class VirtualCluster:
             move(subject)
         return False
 
+    def flush(self):
+        commands, changed, _ = self.router.take_actions()
+        self.endings.update(flight for flight in changed if flight.ended)
+        for worker in list(self.workers.values()) if commands else ():
+            if worker.linked and (orders := commands.get(worker.hello.incarnation)):
+                self._deliver(worker, orders)
+
+    def _deliver(self, worker, commands):
+        if Exit() in commands:
+            self._exit(worker)
+        else:
+            worker.commands += commands
+
+    def _exit(self, worker):
+        self.kill(worker.hello.worker)
+
     def _possible_moves(self):
-        by_incarnation = {worker.hello.incarnation: worker for worker in self.workers.values()}
-        for incarnation, commands in self.router.take_actions().commands.items():
-            if incarnation in by_incarnation:
-                by_incarnation[incarnation].commands += commands
-        moves = [] if self.hold_writes else [(self._land, write) for write in self.writes[:3]]
+        self.flush()
+        moves = self.fabric.moves()
         for worker in self.workers.values():
+            if worker.reports:
+                moves.append((self._hear, worker))
+            if not worker.agent.running:
+                continue
             if worker.awake or worker.commands or worker.news:
                 moves.append((self._tick, worker))
-            if worker.reports:
-                moves.append((lambda w: self.router.hear(w.reports.popleft(), self.now), worker))
-            if worker.orders:
+            if worker.orders or worker.agent.has_news:
                 moves.append((self._run_plane, worker))
         return moves
 
     def _tick(self, worker):
         worker.tick(self.now)
 
-    def _run_plane(self, worker):
-        if not isinstance(order := worker.orders.popleft(), Listen):
-            self.writes += [(worker, write) for write in worker.sender.obey(order)]
-        worker.news += worker.sender.take_news()
+    def _hear(self, worker):
+        self.router.hear(worker.reports.popleft(), self.now)
 
-    def _land(self, posted):
-        self.writes.remove(posted)
-        source, write = posted
-        target = self.workers.get(write.agent.removesuffix("-i/0"))
-        if target is None or self.random.random() < self.write_failure_rate:
-            source.sender.failed(write, "injected", posted=target is None)
-        else:
-            for read, written in zip(write.sources, write.destinations, strict=True):
-                target.device.memory[written] = list(source.device.memory[read])
-            self.blocks_written += len(write.sources)
-            target.news.append(write.notice)
-            source.sender.finished(write)
-        source.news += source.sender.take_news()
+    def _run_plane(self, worker):
+        worker.agent.has_news = False
+        if worker.orders:
+            worker.plane.carry_out(worker.orders.popleft(), self.now)
+        worker.plane.poll(lambda: self.now)
 
 
 def output_of(flight, choice=0):

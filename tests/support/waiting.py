@@ -13,18 +13,6 @@ def wait_for(condition, what="the condition", timeout=60):
     return value
 
 
-def is_clean(view):
-    return view.in_flight == 0 and not any(
-        worker.blocks.in_use
-        or worker.blocks.quarantined
-        or worker.transfers
-        or worker.requests
-        or worker.booked_tokens
-        or worker.booked_blocks
-        for worker in view.workers
-    )
-
-
 def wait_until_clean(get_view):
     """No block, transfer or booking is left, by the cluster's own account."""
-    wait_for(lambda: is_clean(get_view()), lambda: f"a clean cluster: {get_view()}")
+    wait_for(lambda: get_view().clean, lambda: f"a clean cluster: {get_view()}")

@@ -1,12 +1,14 @@
 """Real workers at a real router's link."""
 
+import time
+
 import pytest
 from msgspec import structs
 from safetensors.torch import load_file, save_file
 
 from model_engine.engine import load_engine
 from model_engine.step import Seat
-from relay_protocol.errors import KvRelayError, SettingsError
+from relay_protocol.errors import SettingsError
 from tests.model_engine.tiny import write_model
 from tests.support.threaded import ThreadedCluster
 from tests.support.waiting import wait_for
@@ -62,9 +64,8 @@ def test_a_worker_outlives_a_step_that_raises(overlap):
             return launch(step)
 
         engine.launch = fail_third_token
-        with pytest.raises(KvRelayError, match=r"a step failed on decode-0.*injected"):
-            client.generate([1, 2, 3], max_tokens=9)
-        assert len(client.generate([1, 2, 3], max_tokens=9).token_ids) == 9
+        moved, plain = (client.generate([1, 2, 3], max_tokens=9, seed=1) for _ in range(2))
+        assert (moved.token_ids, moved.receipt.reason) == (plain.token_ids, "decode_step_failed")
         cluster.wait_until_clean()
 
 
@@ -81,3 +82,21 @@ def test_a_worker_whose_device_is_lost_ends_and_its_request_moves():
         cluster.workers["decode-0"].loop.engine = LostDevice()
         receipt = client.generate([1, 2, 3], max_tokens=9, decode_worker="decode-0").receipt
     assert (receipt.decode_worker, receipt.migrations) == ("decode-1", 1)
+
+
+@pytest.mark.parametrize(("step_timeout", "migrations"), [(60, 0), (1, 1)], ids=["long", "hung"])
+def test_a_long_step_is_no_death_but_a_hung_one_is(step_timeout, migrations):
+    patience = {"worker_timeout": 2, "step_timeout": step_timeout}
+    with ThreadedCluster(prefill=0, decode=2, **patience) as cluster, cluster.client() as client:
+        engine = cluster.workers["decode-0"].loop.engine
+
+        def launch_slowly(step):
+            del engine.launch
+            time.sleep(4)
+            return engine.launch(step)
+
+        engine.launch = launch_slowly
+        output = client.generate([1, 2, 3], max_tokens=9, decode_worker="decode-0")
+        assert (len(output.token_ids), output.receipt.migrations) == (9, migrations)
+        wait_for(lambda: all(worker.state == "ready" for worker in cluster.view().workers))
+        cluster.wait_until_clean()

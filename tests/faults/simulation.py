@@ -1,0 +1,113 @@
+"""One seed's run: a random cluster, requests and faults, then calm, with checks throughout."""
+
+from collections import Counter
+
+from relay_protocol.requests import FinishReason, Request, Sampling
+from tests.faults.checks import check_blocks, check_drained, check_flight
+from tests.faults.cluster import FaultyCluster
+from tests.support.scenarios import fetching_always_pays, random_request, random_settings
+
+OF_WORKERS = (
+    *("crash", "freeze", "cut_off", "drain", "fail_step"),
+    *("repeat_command", "repeat_event", "drop_kv_events"),
+)
+OF_WRITES = "hold_write", "break_write", "crash_in_write", "garble_write"
+OF_CLUSTER = "restart_router", "partition_writes", "lose_notice", "repeat_notice"
+FAULTS = (*OF_WORKERS, *OF_WRITES, *OF_CLUSTER)
+_TURNS = 60
+
+
+class Simulation:
+    def __init__(self, seed, say=lambda line: None):
+        settings = random_settings(seed)
+        self.cluster = FaultyCluster(seed, **settings)
+        self.random, self.say = self.cluster.random, say
+        # Each seed has only some kinds, so that rare ones get to pile up.
+        self.kinds = self.random.sample(FAULTS, self.random.choice([2, 4, 8, len(FAULTS)]))
+        self.flights, self.cancelled = {}, set()  # each flight with its router
+        self.seen = Counter()
+        say(f"{settings}\non {'tcp' if self.cluster.fabric.tcp else 'cma'}, with {self.kinds}")
+
+    def run(self):
+        """Returns how often each thing of interest happened."""
+        with fetching_always_pays():
+            for _ in range(_TURNS):
+                self._turn()
+            self._calm()
+        cluster = self.cluster
+        for flight, router in self.flights.items():
+            orphaned = router is not cluster.router
+            check_flight(flight, cluster.endings[flight], flight in self.cancelled, orphaned)
+            self.seen.update(attempt.route.reason for attempt in flight.attempts[1:])
+            self.seen["struck out"] += flight.error is not None
+        check_drained(cluster)
+        self.seen["new agents"] += len(cluster.fabric.agents) - len(cluster.dead)
+        self.seen["new agents"] -= len(cluster.workers)
+        return +self.seen
+
+    def _turn(self):
+        cluster, chance = self.cluster, self.random.random
+        if chance() < 0.35 and cluster.router.fleet.assembled:
+            self._submit(random_request(self.random, str(len(self.flights))))
+        if chance() < 0.08 and cluster.router.flights:
+            self._cancel(self.random.choice(list(cluster.router.flights.values())))
+        if chance() < 0.25:
+            self._fault(self.random.choice(self.kinds))
+        for stages in list(cluster.stages):
+            if chance() < 0.5 and stages in cluster.stages:
+                cluster.advance(stages)
+        if chance() < 0.3:
+            cluster.elapse(self.random.choice([0.1, 0.1, 0.1, 6]))
+        cluster.run(self.random.choice([0, 3, 10, 40]))
+        for worker in cluster.workers.values():
+            check_blocks(worker)
+
+    def _submit(self, request, **pins):
+        self.say(f"{self.cluster.now:8.3f} {request}")
+        self.flights[self.cluster.submit(request, **pins)] = self.cluster.router
+
+    def _cancel(self, flight):
+        self.say(f"{self.cluster.now:8.3f} cancel {flight.request.id}")
+        self.cancelled.add(flight)
+        if self.random.random() < 0.7:
+            self.cluster.router.cut_short(flight, FinishReason.CANCELLED)
+        elif flight.unread:
+            self.cluster.router.end_choice(flight, 0)
+        self.cluster.flush()
+
+    def _fault(self, kind):
+        cluster, subjects, where = self.cluster, [], ""
+        if kind in OF_WORKERS:
+            subjects = [self.random.choice(list(cluster.workers.values()))]
+            where = subjects[0].hello.incarnation
+        elif kind in OF_WRITES:
+            cluster.run(60, until=lambda: cluster.fabric.flows)
+            if not cluster.fabric.flows:
+                return
+            subjects = [self.random.choice(cluster.fabric.flows)]
+            where = subjects[0].write
+        elif kind.endswith("notice"):
+            cluster.run(60, until=lambda: cluster.fabric.notices)
+        self.say(f"{cluster.now:8.3f} {kind} {where}")
+        self.seen[kind] += 1
+        cluster.begin(getattr(cluster, kind), *subjects)
+
+    def _calm(self):
+        """Every fault runs its course. Then each worker must take one more request."""
+        cluster = self.cluster
+        self.say(f"{cluster.now:8.3f} no more faults")
+        waits = iter(range(1, 100))
+        while cluster.stages or (cluster.router.flights and next(waits, None)):
+            while cluster.stages:
+                cluster.advance()
+                cluster.run(10)
+            cluster.settle(rounds=1, seconds=6)
+        cluster.settle(seconds=6)
+        length = cluster.router.fleet.max_context - 1
+        for name, worker in cluster.workers.items():
+            request = Request(name, [7] * min(length, 63), Sampling(max_tokens=1), cache_salt=name)
+            self._submit(request, **{f"{worker.hello.role}_worker": name})
+            cluster.settle(rounds=1)
+        cluster.settle(seconds=6)
+        for worker in cluster.workers.values():
+            check_blocks(worker)

@@ -1,0 +1,66 @@
+"""A few hundred of the fault simulator's seeds, and proof that it notices missing safeguards."""
+
+import logging
+from collections import Counter
+
+import pytest
+from msgspec import structs
+
+from kv_transfer.data_plane import DataPlane
+from kv_transfer.quarantine import Quarantine
+from kv_transfer.receiver import Receiver
+from kv_transfer.sender import Sender
+from tests.faults.simulation import FAULTS, Simulation
+
+stopped = Quarantine.stopped
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.ERROR, "router")
+
+
+def test_three_hundred_seeds_pass_and_reach_every_kind_of_recovery():
+    seen = Counter()
+    for seed in range(300):
+        print("python -m tests.faults", seed)  # the last line replays a failure
+        seen += Simulation(seed).run()
+    recoveries = (
+        *("remote_prefill_failed", "remote_prefill_retried", "decode_worker_lost"),
+        *("decode_step_failed", "worker_drained", "new agents"),
+    )
+    assert min(seen[each] for each in (*FAULTS, *recoveries)) >= 20, seen
+
+
+def test_a_seed_replays_exactly():
+    first, second = [], []
+    assert Simulation(7, first.append).run() == Simulation(7, second.append).run()
+    assert first == second
+
+
+def believe_anyone(quarantine, word):
+    if held := quarantine._held.get(word.job):
+        stopped(quarantine, structs.replace(word, sender=held.sender))
+
+
+def believe_a_death(quarantine, word):
+    stopped(quarantine, structs.replace(word, clean=True))
+
+
+REMOVALS = {
+    "the quarantine": (Quarantine, "add", lambda *_: None),
+    "the incarnation check": (Quarantine, "stopped", believe_anyone),
+    "the block count": (Receiver, "is_complete", lambda *_: True),
+    "the new agent": (Quarantine, "stopped", believe_a_death),
+    "the fence": (Sender, "_fenced", property(lambda _: True, lambda *_: None)),
+    "the checksum": (DataPlane, "_checked", lambda _, notice: notice),
+}
+
+
+@pytest.mark.parametrize("safeguard", REMOVALS)
+def test_a_row_reads_a_wrong_block_without(monkeypatch, safeguard):
+    monkeypatch.setattr(*REMOVALS[safeguard], raising=False)
+    with pytest.raises(AssertionError, match="a row read a wrong block"):
+        for seed in range(3000):
+            print(seed)
+            Simulation(seed).run()

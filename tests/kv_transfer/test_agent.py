@@ -1,0 +1,49 @@
+"""What the quarantine takes on trust from NIXL."""
+
+import psutil
+import pytest
+import torch
+
+from kv_transfer.agent import Agent
+from kv_transfer.writes import Landed, Write, WriteError
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def ends(monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    pool = torch.zeros(4, 1024)
+    return Agent("sender", torch.ones(4, 1024)), Agent("receiver", pool), pool
+
+
+def write(sender, endpoint, block):
+    sender.connect(endpoint)
+    handle = sender.post(Write(endpoint.agent, [0], [block], Landed(block, 0, 1)))
+    wait_for(lambda: sender.poll(handle))
+
+
+def test_on_tcp_nothing_lands_through_a_retired_agent_and_its_successor_works(ends):
+    sender, receiver, pool = ends
+    old, new = receiver.endpoint, receiver.renew()
+    write(sender, old, 0)
+    write(sender, new, 1)
+    receiver.retire(old.agent)
+    with pytest.raises(WriteError):
+        write(sender, old, 2)
+    sender.fence()
+    write(sender, new, 3)
+    assert pool.mean(dim=1).tolist() == [1, 1, 0, 1]
+    assert receiver.checksum([3]) == sender.checksum([0]) != receiver.checksum([2])
+
+
+def test_replacing_agents_leaks_no_handle_and_no_thread(ends):
+    sender, receiver, _ = ends
+    me, endpoint, counts = psutil.Process(), receiver.endpoint, []
+    for _ in range(8):
+        write(sender, endpoint, 0)
+        counts.append(me.num_fds() + me.num_threads())
+        old, endpoint = endpoint, receiver.renew()
+        receiver.retire(old.agent)
+        sender.fence()
+    assert min(counts[-3:]) <= max(counts[:3])

@@ -1,0 +1,182 @@
+"""Retries, waiting, breakers and drains, on the production cores."""
+
+import pytest
+
+from relay_protocol.errors import UnavailableError
+from relay_protocol.requests import FinishReason, Placement, Request, Sampling
+from tests.support.toy import expected_output
+from tests.support.virtual import VirtualCluster, output_of
+
+POISON = 49
+
+
+def request(name, max_tokens=30, prompt=None, **sampling):
+    prompt = prompt or [hash((ord(name[0]), at)) % 40 for at in range(9)]
+    return Request(name, prompt, Sampling(max_tokens=max_tokens, **sampling))
+
+
+def is_right(flight):
+    choices = range(flight.request.sampling.n)
+    return flight.error is None and all(
+        output_of(flight, choice) == expected_output(flight.request, choice) for choice in choices
+    )
+
+
+def states(cluster):
+    return {worker.id: worker.state for worker in cluster.router.view(cluster.now).workers}
+
+
+def has_poison(step):
+    return any(row.tokens[0] == POISON for row in step.rows)
+
+
+def test_with_no_decode_worker_old_and_new_requests_wait_for_the_replacement():
+    cluster = VirtualCluster()
+    old = cluster.submit(request("a", n=3))
+    cluster.run(until=lambda: old.generated > 9)
+    dead = cluster.kill("decode-0")
+    new = cluster.submit(request("b"), prefill_worker="prefill-0")
+    cluster.settle()
+    assert (cluster.router.ready, cluster.router.view().in_flight) == (False, 2)
+    with pytest.raises(UnavailableError, match="replacement"):
+        cluster.router.preview(request("c"), Placement(), cluster.now)
+    cluster.replace(dead)
+    cluster.settle()
+    assert is_right(old) and is_right(new) and cluster.router.view().clean
+    assert (old.receipt.reason, old.receipt.migrations) == ("decode_worker_lost", 1)
+    assert (new.receipt.reason, new.receipt.migrations) == ("prefill_worker_pinned", 0)
+
+
+def test_a_wait_that_reaches_its_deadline_is_an_error():
+    cluster = VirtualCluster()
+    cluster.kill("decode-0")
+    flight = cluster.submit(request("a"))
+    cluster.router.cut_short(flight, FinishReason.TIMEOUT)
+    assert "no decode worker came back" in str(flight.error)
+    assert cluster.router.view().clean
+
+
+def test_a_prompt_goes_to_one_more_prefill_worker_and_then_to_decode():
+    cluster = VirtualCluster(prefill=3, disagg="always")
+    flight = cluster.submit(request("a"))
+    for _ in range(2):
+        cluster.run(until=lambda: flight.attempts[-1].reserved)
+        cluster.bury(cluster.kill(flight.receipt.prefill_worker))
+    cluster.settle()
+    reasons = [attempt.route.reason for attempt in flight.attempts]
+    assert reasons == ["disagg_always", "remote_prefill_retried", "remote_prefill_failed"]
+    assert is_right(flight) and cluster.router.view().clean
+
+
+def test_a_request_that_makes_headway_outlives_any_number_of_workers():
+    cluster = VirtualCluster(prefill=0)
+    flight = cluster.submit(request("a", max_tokens=200))
+    for life in range(1, 11):
+        cluster.run(until=lambda: flight.generated >= 15 * life)  # noqa: B023
+        cluster.replace(cluster.kill("decode-0"))
+    cluster.settle()
+    assert is_right(flight) and flight.receipt.migrations == 10
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("decode", [1, 2, 6])
+def test_a_request_that_kills_workers_gets_four_and_takes_no_other_request_along(seed, decode):
+    cluster, deaths = VirtualCluster(seed, prefill=0, decode=decode, kv_blocks=400), 0
+    others = [cluster.submit(request(name)) for name in "abcdefgh"]
+    culprit = cluster.submit(request("p", prompt=[POISON] * 9))
+
+    def victims():
+        return [n for n, w in cluster.workers.items() if w.steps and has_poison(w.steps[-1])]
+
+    while not cluster.run(until=victims):
+        deaths += 1
+        cluster.replace(cluster.kill(victims()[0]))
+    assert deaths == 4 and "failed 4 times in a row" in str(culprit.error)
+    assert all(map(is_right, others)) and cluster.router.view().clean
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_row_that_fails_its_steps_fails_alone(seed, overlap):
+    cluster = VirtualCluster(seed, overlap=overlap, kv_blocks=400)
+    for worker in cluster.workers.values():
+        worker.fails = has_poison
+    others = [cluster.submit(request(name)) for name in "abcdefgh"]
+    culprit = cluster.submit(request("p", prompt=[POISON] * 9))
+    cluster.settle()
+    assert "injected" in str(culprit.error)
+    assert all(map(is_right, others)) and cluster.router.view().clean
+
+
+def test_a_link_that_keeps_failing_rests_for_longer_each_time_until_it_works():
+    cluster = VirtualCluster(disagg="always", kv_blocks=400)
+    names = iter("abcdefghijklmnop")
+
+    def first_reason(after=0):
+        cluster.elapse(after)
+        flight = cluster.submit(request(next(names), max_tokens=2))
+        cluster.run()
+        assert is_right(flight)
+        return flight.attempts[0].route.reason
+
+    tried, rested = "disagg_always", "prefill_resting"
+    cluster.fabric.refusal_rate = 1
+    assert [first_reason() for _ in range(4)] == [tried, tried, tried, rested]
+    assert [first_reason(2), first_reason(3), first_reason(1)] == [tried, rested, tried]
+    cluster.fabric.refusal_rate = 0
+    assert first_reason(8) == tried
+    cluster.fabric.refusal_rate = 1
+    assert [first_reason() for _ in range(4)] == [tried, tried, tried, rested]
+
+
+def test_a_worker_whose_steps_keep_failing_rests():
+    cluster = VirtualCluster(prefill=0, decode=2)
+    cluster.workers["decode-0"].fails = lambda step: True
+    for name in "abc":
+        flight = cluster.submit(request(name, max_tokens=2), decode_worker="decode-0")
+        cluster.run(until=lambda: flight.receipt.migrations)  # noqa: B023
+    cluster.run()
+    assert states(cluster) == {"decode-0": "resting", "decode-1": "ready"}
+    assert {cluster.submit(request(name)).receipt.decode_worker for name in "defg"} == {"decode-1"}
+    cluster.elapse(60)
+    assert states(cluster)["decode-0"] == "ready"
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+def test_a_draining_worker_gets_nothing_new_and_exits_when_its_requests_end_or_move(in_time):
+    cluster = VirtualCluster(prefill=0, decode=2)
+    flight = cluster.submit(request("a"), decode_worker="decode-0")
+    cluster.run(until=lambda: flight.generated > 3)
+    cluster.router.drain(member := cluster.router.fleet.named("decode-0", "decode"))
+    assert {cluster.submit(request(name)).receipt.decode_worker for name in "bc"} == {"decode-1"}
+    cluster.flush()
+    assert states(cluster)["decode-0"] == "draining"
+    if not in_time:
+        cluster.router.evacuate(member, cluster.now)
+    cluster.run()
+    assert is_right(flight) and flight.receipt.migrations == (not in_time)
+    assert list(cluster.workers) == ["decode-1"]
+
+
+def test_a_resumed_stream_goes_ahead_of_requests_that_have_not_begun():
+    cluster = VirtualCluster(prefill=0, decode=2, max_batch_size=1)
+    moved = cluster.submit(request("a"), decode_worker="decode-0")
+    cluster.run(until=lambda: moved.generated > 3)
+    queued = [cluster.submit(request(name), decode_worker="decode-1") for name in "bcd"]
+    cluster.kill("decode-0")
+    cluster.run(until=lambda: moved.ended)
+    assert is_right(moved) and queued[1].generated == 0
+
+
+@pytest.mark.parametrize(("blocks", "tokens"), [(6, 15), (3, None)])
+def test_a_replacement_with_a_smaller_pool_is_not_wedged(blocks, tokens):
+    cluster = VirtualCluster(prefill=0)
+    flight = cluster.submit(request("a"))
+    cluster.run(until=lambda: flight.generated > 3)
+    cluster.replace(cluster.kill("decode-0"), kv_blocks=blocks)
+    cluster.settle()
+    if tokens:
+        assert output_of(flight) == expected_output(request("a"))[:tokens]
+    else:
+        assert "has fallen to 12 tokens" in str(flight.error)
+    assert flight.ended and cluster.router.view().clean

@@ -1,0 +1,66 @@
+"""Random small clusters and requests, made to collide: tiny pools and shared prefixes."""
+
+import random
+from unittest.mock import patch
+
+from relay_protocol.requests import Request, Sampling
+from router.pricing import Prices
+from tests.support.toy import expected_output
+from tests.support.virtual import output_of
+
+
+def random_settings(seed):
+    rng = random.Random(seed)
+    size = rng.choice([1, 2, 4, 4, 8])
+    return {
+        "prefill": rng.choice([0, 1, 1, 2]),
+        "decode": rng.choice([1, 1, 2]),
+        "disagg": rng.choice(["auto", "isl-bounding", "always", "isl-or-load"]),
+        "prefill_busy_threshold": 1.0,
+        "routing": rng.choice(["auto", "auto", "kv", "round-robin"]),
+        "scheduler": rng.choice(["fifo", "slai"]),
+        "itl_target": rng.choice([1.0, 100.0]),
+        "overlap": rng.random() < 0.5,
+        "block_size": size,
+        "kv_blocks": rng.choice([48, 64, 400]) // size,
+        "max_batch_size": rng.choice([2, 8]),
+        "max_prefill_tokens": rng.choice([3, 8, 64]),
+        "verify_transfers": rng.random() < 0.3,
+    }
+
+
+def random_request(rng, name):
+    stem = [rng.randrange(3)] * rng.choice([0, 8, 16, 24])
+    tail = [rng.randrange(50) for _ in range(rng.choice([0, 0, 1, 3, 8]) or not stem)]
+    sampling = Sampling(
+        max_tokens=rng.choice([1, 2, 9, 40]),
+        seed=rng.randrange(3),
+        n=rng.choice([1, 1, 1, 4]),
+        eos_token_ids=frozenset({0, 1}),
+        prompt_logprobs=rng.choice([None, None, None, 0]),
+    )
+    return Request(name, stem + tail, sampling, priority=rng.choice([0, 0, 1]))
+
+
+def fetching_always_pays():
+    """Toy prefixes are too short to be worth moving."""
+    quote = Prices._quote
+
+    def discounted(*arguments):
+        priced = quote(*arguments)
+        return priced._replace(cost=priced.cost - 1000 * bool(priced.source))
+
+    return patch.object(Prices, "_quote", discounted)
+
+
+def check_output(flight, whole):
+    """Nothing wrong, repeated or skipped; and if `whole`, nothing missing from the end."""
+    request = flight.request
+    for choice in range(request.sampling.n):
+        got, wanted = output_of(flight, choice), expected_output(request, choice)
+        assert got == (wanted if whole else wanted[: len(got)]), f"{request.id} got wrong tokens"
+    if request.sampling.prompt_logprobs is not None and flight.unread:
+        positions = [-entry.logprob for entry in flight.prompt_logprobs]
+        assert positions == list(range(1, len(request.prompt)))
+    assert flight.generated == len(flight.unread)
+    assert flight.receipt.cached_tokens < len(request.prompt)
