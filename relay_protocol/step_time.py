@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 SLOWDOWN = 5  # a prompt's first-token target, unless one is set, over its time on an idle worker
 
 _MEMORY = 0.99  # the weight that an observation keeps at each later one of its kind
+_LONG_MEMORY = 0.999
 _PRIOR_WEIGHT = 0.002  # in observations
 _REFIT_STEPS = 64
 _SURPRISE = 1.5  # a step this many times off fades what is remembered, and is fitted at once
@@ -65,6 +66,7 @@ class Timing(Struct, frozen=True):
 
     step: StepTime
     link_bytes_per_second: float  # of its KV writes
+    usual_step: StepTime | None = None  # over a longer time: a load's quiet end says little of it
 
 
 class LinkFit:
@@ -91,9 +93,10 @@ class StepTimeFit:
     """
 
     def __init__(self, prior: StepTime) -> None:
-        self.model = prior
+        self.model = self.usual = prior
         self._prior = np.array(structs.astuple(prior))
         self._moments = np.zeros((2, 6, 6))  # of the prior's five terms, and the true time
+        self._long_moments = np.zeros((2, 6, 6))
         self._unfitted: tuple[list[tuple[float, ...]], ...] = ([], [])
         self._until_refit = 1
 
@@ -110,24 +113,25 @@ class StepTimeFit:
         elif self._until_refit > 0:
             return False
         self._take_in()
-        self.model = StepTime(*(self._solve() * self._prior).tolist())
+        self.model, self.usual = self._solve(self._moments), self._solve(self._long_moments)
         self._until_refit = int(min(self._moments[:, 5, 5].sum(), _REFIT_STEPS))
         return True
 
     def _take_in(self) -> None:
-        for moments, unfitted in zip(self._moments, self._unfitted, strict=True):
+        for kind, unfitted in enumerate(self._unfitted):
             if unfitted:
                 table = np.array(unfitted)
                 samples = table[:, :6] / table[:, 6:]
                 samples[:, :5] *= self._prior
-                weights = _MEMORY ** np.arange(len(samples))[::-1]
-                moments *= _MEMORY ** len(samples)
-                moments += (samples.T * weights) @ samples
+                for moments, memory in (self._moments, _MEMORY), (self._long_moments, _LONG_MEMORY):
+                    weights = memory ** np.arange(len(samples))[::-1]
+                    moments[kind] *= memory ** len(samples)
+                    moments[kind] += (samples.T * weights) @ samples
                 unfitted.clear()
 
-    def _solve(self) -> np.ndarray:
+    def _solve(self, by_kind: np.ndarray) -> StepTime:
         """Each term's multiple of its prior, drawn lightly towards the best common multiple."""
-        moments = self._moments.sum(axis=0)
+        moments = by_kind.sum(axis=0)
         common = moments[:5, 5].sum() / moments[:5, :5].sum()
         gram = moments[:5, :5] * common**2 + _PRIOR_WEIGHT * np.eye(5)
         wanted = moments[:5, 5] * common + _PRIOR_WEIGHT
@@ -135,5 +139,4 @@ class StepTimeFit:
             term = fitted.argmin()
             gram[term], gram[:, term], wanted[term] = 0, 0, 0
             gram[term, term] = 1
-        multiples: np.ndarray = fitted * common
-        return multiples
+        return StepTime(*(fitted * common * self._prior).tolist())

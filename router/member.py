@@ -67,7 +67,7 @@ class Member:
             return None
         return Profile(
             device=hello.device,
-            step=self.timing.step,
+            step=self.timing.usual_step or self.timing.step,
             link_bytes_per_second=self.timing.link_bytes_per_second,
             kv_bytes_per_token=hello.format.block_bytes // hello.format.block_size,
             kv_tokens=hello.blocks * hello.format.block_size,

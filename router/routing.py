@@ -73,7 +73,8 @@ class Routing:
         decodes = self._eligible("decode", pins.decode_worker, prices, setback)
         prefills = self._eligible("prefill", pins.prefill_worker, prices, setback)
         if self._settings.routing == "auto":
-            prices.offer(self._holders(prices, sum(self._fleet.masks.values())))
+            distrusted = 1 << setback.failed.number if setback else 0
+            prices.offer(self._holders(prices, sum(self._fleet.masks.values()) & ~distrusted))
         local = self._pick(decodes, prompt, prices, prices.local)
         plan, decoder, remote = local.quote, local.quote.member, None
         if prefills:

@@ -158,6 +158,7 @@ class WorkerCore:
         state, load, kv_events = self.state, self._load(), self.state.pool.take_events()
         if not (state.events or state.tokens or kv_events or load != self._reported_load):
             return None
+        fit = state.step_time
         report = Report(
             state.hello.incarnation,
             load,
@@ -165,7 +166,7 @@ class WorkerCore:
             state.tokens,
             kv_events,
             self._kv_sequence,
-            Timing(state.step_time.model, self._link.bytes_per_second) if self._refitted else None,
+            Timing(fit.model, self._link.bytes_per_second, fit.usual) if self._refitted else None,
         )
         state.events, state.tokens, self._refitted = [], [], False
         self._kv_sequence += len(kv_events)

@@ -151,7 +151,7 @@ def test_a_failed_step_fails_only_its_own_rows():
     bench.serve(2, 128)
     bench.core.plan(0)
     bench.core.fail("boom")
-    assert bench.state.events == [Failed(1, "boom")]
+    assert bench.state.events == [Failed(1, "boom", "step")]
     assert bench.step() == ([(2, 128)], 0)
 
 

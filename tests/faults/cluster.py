@@ -41,10 +41,9 @@ class FaultyCluster(VirtualCluster):
         self._break_stream(worker)
         yield
         self._lose(worker)
-        yield
-        self.bury(worker)
-        yield
-        self.start(worker.hello.worker, life=f"{self.now:.3f}+{len(self.fabric.agents)}")
+        for stage in self.random.sample([self.bury, self._succeed], 2):
+            yield
+            stage(worker)
 
     def freeze(self, worker):
         """It thaws before the router minds, or after, or it is killed."""
@@ -156,6 +155,17 @@ class FaultyCluster(VirtualCluster):
         self.fabric.hold_all = True
         yield
         self.fabric.hold_all = False
+
+    def _succeed(self, dead):
+        """The replacement may be asked, by mistake, about its predecessor's writes."""
+        successor = self.start(dead.hello.worker, life=len(self.fabric.agents))
+        if self.random.random() < 0.5:
+            successor.commands += [
+                m.Stop(event.job, worker.hello.incarnation)
+                for worker in self.workers.values()
+                for event in worker.core.state.receiver.quarantine.questions()
+                if event.sender == dead.hello.incarnation
+            ]
 
     def _break_stream(self, worker):
         if worker.linked:

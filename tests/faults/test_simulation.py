@@ -61,6 +61,5 @@ REMOVALS = {
 def test_a_row_reads_a_wrong_block_without(monkeypatch, safeguard):
     monkeypatch.setattr(*REMOVALS[safeguard], raising=False)
     with pytest.raises(AssertionError, match="a row read a wrong block"):
-        for seed in range(3000):
-            print(seed)
+        for seed in range(1000):
             Simulation(seed).run()

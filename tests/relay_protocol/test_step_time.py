@@ -55,3 +55,12 @@ def test_small_writes_do_not_hide_a_fast_link():
     for size in [2**14, 2**30] * 20:
         link.observe(size, 1e-3 + size / 40e9)
     assert link.bytes_per_second == pytest.approx(40e9, rel=0.1)
+
+
+def test_the_usual_model_outlasts_the_quiet_end_of_a_load():
+    fit, alone = fitted(), Work(1, 1000)
+    for _ in range(200):
+        fit.observe(alone, 0.7 * TRUE.predict(alone))
+    busy = Work(4, 4000)
+    assert fit.usual.predict(busy) == pytest.approx(TRUE.predict(busy), rel=0.12)
+    assert fit.model.predict(alone) == pytest.approx(0.7 * TRUE.predict(alone), rel=0.05)
