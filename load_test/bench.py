@@ -73,7 +73,7 @@ class Bench:
         self, calls: list[Call], concurrency: int | None, chaos: Chaos, faults: int
     ) -> None:
         """The traffic repeats until the cluster has recovered from the last fault."""
-        self._loop.run(chaos.check_reach())
+        self._loop.run(chaos.prepare())
         self.latest = play = Play(self.endpoint, calls, self.manner, self.targets)
 
         async def both() -> None:

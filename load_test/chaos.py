@@ -67,7 +67,8 @@ class Chaos:
         self._random = random.Random(seed)
         self.faults: list[Fault] = []
 
-    async def check_reach(self) -> None:
+    async def prepare(self) -> None:
+        self._witness.forget()  # the probes
         for worker in (await self._recovered()).workers:
             if not is_marked(worker.pid, worker.incarnation):
                 raise SettingsError(

@@ -43,6 +43,9 @@ class Witness(GrpcEndpoint):
         assert self._client is not None
         return await self._client.cluster()
 
+    def forget(self) -> None:
+        self._questions.clear()
+
     def longest_gap(self, since: float) -> float:
         """In any stream that has begun, counting those that are waiting now."""
         waiting = [(last, time.monotonic()) for last in self._last_tokens.values()]

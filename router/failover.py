@@ -22,6 +22,10 @@ class Failover:
         self.waiting: dict[Flight, Setback | None] = {}  # None if it has had no attempt yet
         self._on_trial: dict[Flight, Member] = {}
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self._on_trial)
+
     def placed(self) -> Iterator[tuple[Flight, Admitted]]:
         """Book each waiting request that can go somewhere now."""
         self._on_trial = {

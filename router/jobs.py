@@ -66,7 +66,7 @@ class Jobs:
         self.send(plan.member, m.Fetch(job.number, hashes, plan.source.hello.incarnation))
 
     def start_waiting(self) -> None:
-        if not self.waiting:
+        if not self._failover.busy:
             return
         limit = self._fleet.max_context  # which a replacement with a smaller pool has lowered
         for flight in [flight for flight in self.waiting if not flight.fit_to(limit)]:

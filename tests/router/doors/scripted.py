@@ -70,20 +70,21 @@ class ScriptedWorker:
             if isinstance(command, m.Serve):
                 self.requests.append(command.request)
                 self.running[command.job] = set(range(command.request.sampling.n))
-                task = asyncio.create_task(self._serve(command.job, command.request))
+                task = asyncio.create_task(self._serve(command.job, command.request, command.resume))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
             elif isinstance(command, m.Cancel) and (choices := self.running.get(command.job)):
                 choices -= set(choices) if command.choice is None else {command.choice}
 
-    async def _serve(self, job, request):
-        sampling, choices, count = request.sampling, self.running[job], 0
+    async def _serve(self, job, request, resume):
+        sampling, choices = request.sampling, self.running[job]
+        count = max(map(len, resume.values()), default=0)
         if sampling.prompt_logprobs is not None:
             scores = [_logprobs(token, sampling.prompt_logprobs) for token in request.prompt[1:]]
             self._report(events=[m.Scored(job, 1, scores)])
         while choices:
             if count == self.fail_after:
-                self._report(events=[m.Failed(job, "the device fell over")])
+                self._report(events=[m.Failed(job, "the device fell over", "step")])
             elif count == self.stall_after:
                 await asyncio.sleep(0.005)
             else:
