@@ -99,10 +99,11 @@ def main() -> None:
         if not gains:
             print_header("requests/s", *theirs, *ours, "over the best rival", "over isl-bounding")
         auto, rival = (max(best.rate for best in side.values()) for side in (ours, theirs))
-        gains.append(auto / theirs["isl-bounding"].rate)
+        gains.append(ours["auto, split"].rate / theirs["isl-bounding"].rate)  # both must split
         ratios = f"{auto / rival:.2f}", f"{gains[-1]:.2f}"
         print_row(Path(source).stem, *theirs.values(), *ours.values(), *ratios)
-    print(f"\nOver isl-bounding, as a geometric mean: {math.prod(gains) ** (1 / len(gains)):.2f}")
+    mean = math.prod(gains) ** (1 / len(gains))
+    print(f"\nOver isl-bounding, as a geometric mean of these {len(gains)}: {mean:.2f}")
 
 
 if __name__ == "__main__":

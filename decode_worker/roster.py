@@ -30,23 +30,22 @@ class Stream(Sequence):
     __slots__ = ("draw", "first", "last_position", "last_token_at", "phase", "rank", "sender")
 
     def __init__(
-        self, job: int, request: Request, table: BlockTable, sender: str | None = None
+        self,
+        job: int,
+        request: Request,
+        table: BlockTable,
+        sender: str | None = None,
+        moved: bool = False,
     ) -> None:
         super().__init__(job, request, table)
         self.phase = Phase.WAITING
-        self.rank = (request.priority, job)  # jobs count up, so this is first come, first served
+        # Jobs count up, so this is first come, first served, after those that a fault has moved.
+        self.rank = (request.priority, job - moved * 2**64)
         self.sender = sender  # who computes its prompt, until that has arrived
         self.first: list[Token] | None = None  # from that sender
         self.last_position = self.prompt_length + self.sampling.max_tokens - 1
         self.last_token_at = 0.0
         self.draw = 0  # its place among the draws of the last step that it was in
-
-
-def resumed(stream: Stream, choice: int, output: list[int]) -> Stream:
-    """Its reader is waiting in mid-reply, so it goes before all of its priority that are new."""
-    stream.choices, stream.tokens = (choice,), stream.tokens + output
-    stream.rank = (stream.request.priority, stream.job - 2**64)
-    return stream
 
 
 class Roster:

@@ -2,7 +2,7 @@
 
 from decode_worker.admission import Admission
 from decode_worker.policy import POLICIES, Policy
-from decode_worker.roster import Phase, Roster, Stream, resumed
+from decode_worker.roster import Phase, Roster, Stream
 from model_engine.step import Row, StepResult, padded_rows
 from relay_protocol.messages import Cancel, Prefilled, Receive, Serve
 from relay_protocol.requests import Token
@@ -22,15 +22,17 @@ class DecodeScheduler:
         self._policy: Policy = POLICIES[state.settings.scheduler](state)
 
     def handle(self, message: object, now: float) -> None:
+        new_table = self._state.new_table
         match message:
             case Serve(job, request, resume) if resume:
                 for choice, output in resume.items():
-                    stream = Stream(job, request, self._state.new_table(request))
-                    self._roster.add(resumed(stream, choice, output))
-            case Serve(job, request):
-                self._roster.add(Stream(job, request, self._state.new_table(request)))
-            case Receive(job, request, sender):
-                self._roster.add(Stream(job, request, self._state.new_table(request), sender))
+                    stream = Stream(job, request, new_table(request), moved=True)
+                    stream.choices, stream.tokens = (choice,), stream.tokens + output
+                    self._roster.add(stream)
+            case Serve(job, request, _, moved):
+                self._roster.add(Stream(job, request, new_table(request), moved=moved))
+            case Receive(job, request, sender, moved):
+                self._roster.add(Stream(job, request, new_table(request), sender, moved))
             case Prefilled(job, _, first):
                 for stream in self._roster.of_job(job):
                     stream.first = first

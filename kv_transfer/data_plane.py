@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 # and otherwise just enough to drain the notifications of abandoned transfers.
 _WRITING_POLL_S = 0.0001
 _EXPECTING_POLL_S = 0.0005
-_IDLE_POLL_S = 1.0
+IDLE_POLL_S = 1.0
 
 
 class Transport(Protocol):
@@ -64,6 +64,7 @@ class DataPlane:
         self._stale: set[str] = set()  # connections to drop once no write on them is pending
         self._expecting = False
         self._timed_from = 0.0
+        self.moved = time.monotonic()  # when it last finished a write, or came round with none
 
     def order(self, order: PlaneOrder) -> None:
         """From any thread. Orders are carried out in the order given."""
@@ -75,13 +76,14 @@ class DataPlane:
     def run(self) -> None:
         self.agent.bind_thread()
         while True:
-            pause = _EXPECTING_POLL_S if self._expecting else _IDLE_POLL_S
+            pause = _EXPECTING_POLL_S if self._expecting else IDLE_POLL_S
             with contextlib.suppress(queue.Empty):
                 order = self._orders.get(timeout=_WRITING_POLL_S if self._pending else pause)
                 if order is None:
                     return
                 self.carry_out(order, time.monotonic())
             self.poll(time.monotonic)
+            self.moved = self._timed_from if self._pending else time.monotonic()
 
     def carry_out(self, order: PlaneOrder, now: float) -> None:
         match order:

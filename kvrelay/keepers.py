@@ -26,6 +26,7 @@ ROUND_SECONDS = 0.25
 _LONGEST_BACKOFF_S = 10.0
 _SETTLED_S = 5.0  # in service, after which an end is no part of a crash loop
 _ROUTER_PATIENCE = 3  # times a worker's: killing the router fails every open request
+_LOADING_PATIENCE = 15  # times a step's: it may be downloading the model
 _DEAD_REMEMBERED = 256
 
 
@@ -116,6 +117,7 @@ class RouterKeeper(Keeper):
         if answered:
             answer = get(self._call)
             self.pulse = answer if isinstance(answer, Pulse) else None
+            self.draining |= bool(self.pulse and self.pulse.draining)
             self._call = self.process.actor.pulse.remote(list(self.dead), self.draining)
         limit = _ROUTER_PATIENCE * self._settings.worker_timeout
         if not self._good_rounds:
@@ -149,8 +151,13 @@ class WorkerKeeper(Keeper):
         if (pulse := self._router.pulse) is None:
             return None
         self._joined |= self.incarnation in pulse.attached
-        away = self._joined and self._count(pulse.attached.get(self.incarnation, False))
-        return "it is frozen or cut off" if away > self._post.settings.worker_timeout else None
+        away, settings = (
+            self._count(pulse.attached.get(self.incarnation, False)),
+            self._post.settings,
+        )
+        if not self._joined:
+            return "it did not join" if away > _LOADING_PATIENCE * settings.step_timeout else None
+        return "it is frozen or cut off" if away > settings.worker_timeout else None
 
     def _ended(self) -> None:
         if self.incarnation not in self._router.dead:

@@ -22,6 +22,9 @@ def prefill_counts(gpus: int) -> list[int]:
 
 
 def split(settings: Settings, gpus: int, prefill: int) -> Settings:
+    """The queue's default bound is lifted, or a large cluster's rate would only measure that."""
+    if settings.max_requests == Settings(model="").max_requests:
+        settings = structs.replace(settings, max_requests=MAX_CALLS)
     return structs.replace(settings, prefill=prefill, decode=gpus - prefill)
 
 
@@ -53,14 +56,20 @@ def window(
     settings: Settings, profiles: Mapping[str, Profile], sample: list[Call], gpus: int
 ) -> int:
     """How many calls like these a search needs, and no fewer than these."""
-    busy = 4 * rough_rate(next(iter(profiles.values())), sample, gpus)
-    return min(MAX_CALLS, max(len(sample), round(busy * least_seconds(settings, profiles, sample))))
+    profile = next(iter(profiles.values()))
+    seconds = max(least_seconds(settings, profiles, sample), reply_seconds(profile, sample))
+    return min(MAX_CALLS, max(len(sample), round(4 * rough_rate(profile, sample, gpus) * seconds)))
 
 
 def least_seconds(settings: Settings, profiles: Mapping[str, Profile], calls: list[Call]) -> float:
     """Traffic that is over within its targets would meet them at any rate."""
     target = targets_of(settings, profiles).first_token
     return _TARGETS_A_WINDOW * sum(target(call.prompt_tokens) for call in calls) / len(calls)
+
+
+def reply_seconds(profile: Profile, calls: list[Call]) -> float:
+    """Of the mean reply in a batch that doubles a step's time. Decode fills no sooner."""
+    return 2 * profile.step.base * sum(call.output_tokens for call in calls) / len(calls)
 
 
 def rough_rate(profile: Profile, calls: list[Call], gpus: int) -> float:

@@ -79,6 +79,12 @@ class Report(Summary, frozen=True, kw_only=True):
     def name(self) -> str:
         return self.setup.label + ", simulated" * self.simulated
 
+    @property
+    def targets(self) -> object:
+        """Unless it was set, the first token's depends on the server's own unloaded times."""
+        first = self.setup.ttft_target_ms or tuple(self.unloaded_ttft_ms.items())
+        return first, self.setup.itl_target_ms
+
     def about(self) -> Iterator[str]:
         """Sentences on what was measured, and on how far to trust it."""
         setup = self.setup

@@ -25,4 +25,5 @@ class Pulse(Struct, frozen=True):
     """What the router tells the supervisor of its links, several times a second."""
 
     attached: dict[str, bool]  # for the latest incarnation of each worker to have joined
-    drained: bool  # the whole cluster is
+    draining: bool  # the whole cluster is
+    drained: bool

@@ -184,6 +184,7 @@ class Serve(Message, frozen=True):
     job: int
     request: Request
     resume: dict[int, list[int]] = {}
+    moved: bool = False  # from another attempt, so it has waited its turn already
 
 
 class Receive(Message, frozen=True):
@@ -192,6 +193,7 @@ class Receive(Message, frozen=True):
     job: int
     request: Request
     sender: str
+    moved: bool = False
 
 
 class Prefill(Message, frozen=True):

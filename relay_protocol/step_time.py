@@ -12,6 +12,7 @@ _LONG_MEMORY = 0.999
 _PRIOR_WEIGHT = 0.002  # in observations
 _REFIT_STEPS = 64
 _SURPRISE = 1.5  # a step this many times off fades what is remembered, and is fitted at once
+_NEWS = 1.1  # a link's speed is reported at once when it changes by this factor
 
 
 class Work(NamedTuple):
@@ -79,9 +80,14 @@ class LinkFit:
     def bytes_per_second(self) -> float:
         return self._bytes / self._seconds
 
-    def observe(self, size: int, seconds: float) -> None:
-        self._bytes = _MEMORY * self._bytes + size
-        self._seconds = _MEMORY * self._seconds + seconds
+    def observe(self, size: int, seconds: float) -> bool:
+        """True if the speed has changed by much."""
+        before = self.bytes_per_second
+        # A small write is slow on any link, so only a fast one proves the past to be out of date.
+        memory = 0.5 if size > _SURPRISE**2 * before * seconds else _MEMORY
+        self._bytes = memory * self._bytes + size
+        self._seconds = memory * self._seconds + seconds
+        return not 1 / _NEWS < self.bytes_per_second / before < _NEWS
 
 
 class StepTimeFit:

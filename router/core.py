@@ -107,6 +107,11 @@ class RouterCore:
         self._jobs.take_off(member)
         self._jobs.peers.lose(member)
 
+    def doubt(self) -> None:
+        """Workers die together when their machine does. Move nothing to one until it next beats."""
+        for member in self.fleet.live["decode"]:
+            member.doubted = True
+
     def bury(self, incarnations: list[str]) -> None:
         """These are all the workers whose processes are known to have ended."""
         self._jobs.peers.dead = set(incarnations)

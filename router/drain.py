@@ -17,7 +17,7 @@ async def drain(relay: Relay, worker: str | None) -> None:
     """Return once that worker has left, or with none named, once every request has ended."""
     if worker is None:
         drain_cluster(relay)
-        while relay.core.flights:
+        while relay.unclosed:
             await asyncio.sleep(_POLL_S)
         return
     members = {each.hello.worker: each for each in relay.core.fleet.by_incarnation.values()}

@@ -10,11 +10,13 @@ from router.routing import Admitted, Routing, Setback
 
 # A strike is a worker's death or a failed step, with the request on it and getting nowhere.
 MAX_STRIKES = 3  # so that a request which kills workers cannot kill them all
+MAX_ATTEMPTS = 32  # for one that gets some way each time
 _SUSPECT = 2  # strikes
+_REPLACEMENT_S = 30.0  # that a suspect waits for one, rather than risk the last decode worker
 
 
 class Failover:
-    """No two suspects share a worker, so those who only ran beside a culprit are not struck out."""
+    """Nothing with a strike joins a suspect, so those who ran beside a culprit are not struck out."""
 
     def __init__(self, fleet: Fleet, routing: Routing) -> None:
         self._fleet = fleet
@@ -34,14 +36,26 @@ class Failover:
             if flight.strikes and not flight.ended and flight not in self.waiting
         }
         decodes = self._fleet.live["decode"]
+        doubted = frozenset(member for member in decodes if member.doubted)
         for flight in list(self.waiting) if decodes else ():
             suspect = flight.strikes >= _SUSPECT
-            barred = frozenset(self._on_trial.values() if suspect else ())
+            barred = doubted.union(self._on_trial.values() if flight.strikes else ())
+            if suspect and self._is_down_to_one():
+                continue
             if not barred.issuperset(decodes):
                 booked = self._book(flight, self.waiting.pop(flight), barred)
                 if suspect:
                     self._on_trial[flight] = booked.decode.member
                 yield flight, booked
+
+    def _is_down_to_one(self) -> bool:
+        fleet = self._fleet
+        return len(fleet.live["decode"]) == 1 and any(
+            m.hello.role == "decode"
+            and m.state == "lost"
+            and fleet.now < m.lost_at + _REPLACEMENT_S
+            for m in fleet.members
+        )
 
     def _book(self, flight: Flight, setback: Setback | None, barred: frozenset[Member]) -> Admitted:
         decode, prefill = flight.pins.decode_worker, flight.pins.prefill_worker

@@ -82,7 +82,7 @@ class Fleet:
 
     def lose(self, member: Member) -> KvBatch:
         self.withdraw(member)
-        member.state = "lost"
+        member.state, member.lost_at = "lost", self.now
         del self.by_incarnation[member.hello.incarnation]
         self.breakers.forget(member)
         self._capacity -= member.hello.blocks

@@ -11,7 +11,7 @@ from router.fleet import Prompt
 from router.member import Member
 from router.routing import Admitted
 
-_PROOF_OF_HEALTH = 8  # tokens, beyond each choice's first in an attempt
+_PROOF_OF_HEALTH = 8  # tokens for each choice, beyond its first in an attempt
 
 
 @dataclass(slots=True)
@@ -47,6 +47,7 @@ class Flight:
         self.prompt_logprobs: list[Logprobs] = []
         self.cut_short: FinishReason | None = None
         self.error: KvRelayError | None = None
+        self.squeezed = False  # a smaller worker has joined since, and lowered its `max_tokens`
         self._strikes = 0
         self._forgiven_at = 0  # tokens generated
 
@@ -61,15 +62,22 @@ class Flight:
 
     def strike(self) -> None:
         self._strikes = self.strikes + 1
-        self._forgiven_at = self.generated + len(self.outputs) + _PROOF_OF_HEALTH
+        self._forgiven_at = self.generated + len(self.outputs) * (1 + _PROOF_OF_HEALTH)
 
-    def fit_to(self, context: int) -> bool:
-        """Cut `max_tokens` to the room that the prompt leaves. False if none of that is left."""
+    def fit_to(self, context: int) -> None:
+        """Cut `max_tokens` to the room that the prompt leaves."""
         room = context - self.prompt.length
         if self.request.sampling.max_tokens > room:
             sampling = structs.replace(self.request.sampling, max_tokens=room)
             self.request = structs.replace(self.request, sampling=sampling)
-        return all(len(output) < room for output in self.outputs.values())
+
+    def refit_to(self, context: int) -> bool:
+        """False if no room is left."""
+        promised = self.request.sampling.max_tokens
+        self.fit_to(context)
+        allowed = self.request.sampling.max_tokens
+        self.squeezed |= allowed < promised
+        return all(len(output) < allowed for output in self.outputs.values())
 
     def begin(self, route: Route, now: float) -> None:
         self.receipt = structs.replace(

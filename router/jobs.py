@@ -10,7 +10,7 @@ from relay_protocol.errors import KvRelayError, UnavailableError
 from relay_protocol.logs import fields
 from relay_protocol.requests import FinishReason, Token
 from router.disagg import Reason
-from router.failover import MAX_STRIKES, Failover
+from router.failover import MAX_ATTEMPTS, MAX_STRIKES, Failover
 from router.fleet import Fleet
 from router.flight import Flight, Job
 from router.member import Member
@@ -69,9 +69,8 @@ class Jobs:
         if not self._failover.busy:
             return
         limit = self._fleet.max_context  # which a replacement with a smaller pool has lowered
-        for flight in [flight for flight in self.waiting if not flight.fit_to(limit)]:
-            error = UnavailableError(f"the maximum context length has fallen to {limit} tokens")
-            self.cut_short(flight, FinishReason.ERROR, error)
+        for flight in [flight for flight in self.waiting if not flight.refit_to(limit)]:
+            self._out_of_room(flight)
         for flight, booked in self._failover.placed():
             self.start(flight, booked)
 
@@ -88,10 +87,8 @@ class Jobs:
         if flight.ended:
             return
         if reason is FinishReason.TIMEOUT and flight in self.waiting:
-            reason, error = (
-                FinishReason.ERROR,
-                UnavailableError("no decode worker came back in time"),
-            )
+            how = "was free to retry it" if self._fleet.live["decode"] else "came back"
+            reason, error = FinishReason.ERROR, UnavailableError(f"no decode worker {how} in time")
         flight.outputs.clear()
         flight.cut_short, flight.error = reason, error
         if job := self.running.get(flight.job):
@@ -171,9 +168,16 @@ class Jobs:
     def _on_token(self, job: Job, token: Token) -> None:
         if job.booked.decode.awaits_prompt and not job.sender:
             job.booked.decode.prompt_done()
-        if job.flight.outputs:
+        if job.flight.squeezed and token.finish is FinishReason.MAX_TOKENS:
+            self._out_of_room(job.flight)
+        elif job.flight.outputs:
             job.flight.accept(token)
             self._changed(job.flight)
+
+    def _out_of_room(self, flight: Flight) -> None:
+        limit = flight.prompt.length + flight.request.sampling.max_tokens
+        error = UnavailableError(f"the maximum context length has fallen to {limit} tokens")
+        self.cut_short(flight, FinishReason.ERROR, error)
 
     def _open(
         self, flight: Flight, booked: Admitted, receiver: Member, sender: Member | None
@@ -185,13 +189,13 @@ class Jobs:
     def _compute(self, flight: Flight, booked: Admitted) -> None:
         prefill = booked.prefill.member if booked.prefill else None
         job = self._open(flight, booked, booked.decode.member, prefill)
+        moved = len(flight.attempts) > 1
         if prefill:
-            self.send(
-                job.receiver, m.Receive(job.number, flight.request, prefill.hello.incarnation)
-            )
+            sender = prefill.hello.incarnation
+            self.send(job.receiver, m.Receive(job.number, flight.request, sender, moved))
         else:
             resume = {choice: list(output) for choice, output in flight.outputs.items() if output}
-            self.send(job.receiver, m.Serve(job.number, flight.request, resume))
+            self.send(job.receiver, m.Serve(job.number, flight.request, resume, moved))
 
     def _end_fetch(self, job: Job, fetched: bool) -> None:
         """Either way the plan goes on: what did not come is computed."""
@@ -215,9 +219,12 @@ class Jobs:
         log.warning("an attempt failed", extra=fields(request=flight.request.id, cause=cause))
         if strike:
             flight.strike()
-        if flight.strikes > MAX_STRIKES:
-            error = KvRelayError(f"the request failed {flight.strikes} times in a row: {cause}")
-            self.cut_short(flight, FinishReason.ERROR, error)
+        if flight.strikes > MAX_STRIKES or len(flight.attempts) >= MAX_ATTEMPTS:
+            often = (
+                f"{flight.strikes} times in a row" if flight.strikes > MAX_STRIKES else "too often"
+            )
+            kind = KvRelayError if setback.reason is Reason.STEP_FAILED else UnavailableError
+            self.cut_short(flight, FinishReason.ERROR, kind(f"the request failed {often}: {cause}"))
         else:
             self.waiting[flight] = setback
 
@@ -237,7 +244,8 @@ class Jobs:
         if not flight.outputs:
             del self.flights[flight.request.id]
             self.waiting.pop(flight, None)
-            self._fleet.count_output(max(1, flight.generated / flight.request.sampling.n))
+            if flight.cut_short is None:
+                self._fleet.count_output(max(1, flight.generated / flight.request.sampling.n))
             if (job := self.running.get(flight.job)) and not job.sender:
                 self._close(job)
 

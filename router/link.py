@@ -88,6 +88,7 @@ class _Stream:
     async def _read(self, messages: AsyncIterator[bytes]) -> None:
         async for message in messages:
             self._missed_beats, news = 0, _decode_news(message)
+            self._relay.hear_beat(self._hello.incarnation)
             self._relay.hear([each for each in news if isinstance(each, Report)])
             if Leaving() in news:
                 fleet = self._relay.core.fleet

@@ -42,6 +42,8 @@ class Member:
     hello: Hello
     number: int  # its bit in the indexes
     state: State = "ready"
+    lost_at: float = 0.0
+    doubted: bool = False  # not heard from since another was lost, so perhaps dead as well
     known_to: dict["Member", None] = field(default_factory=dict)  # those that may write to it
     # What it has reported.
     load: Load | None = None

@@ -68,6 +68,7 @@ class Reply:
         self._relay.flush()
 
     def close(self) -> None:
+        self._relay.unclosed.discard(self)
         self._relay.core.cut_short(self._flight, FinishReason.CANCELLED)
         self._relay.flush()
 
@@ -79,6 +80,7 @@ class Relay:
     def __init__(self, settings: Settings, restarted: bool = False) -> None:
         self.core = RouterCore(settings, time.time_ns(), restarted)  # jobs above the last router's
         self.observer = Observer(settings, self.cluster)
+        self.unclosed: set[Reply] = set()  # running, or ended and still being read
         self._request_timeout = settings.request_timeout
         self._replies: dict[str, tuple[Reply, Stopwatch, asyncio.TimerHandle]] = {}
         self._links: dict[str, Callable[[list[Command]], None]] = {}
@@ -160,6 +162,7 @@ class Relay:
             seconds, self.abort, request.id, FinishReason.TIMEOUT
         )
         self._replies[request.id] = reply, watch, timer
+        self.unclosed.add(reply)
         self.flush()
         return reply
 
@@ -178,6 +181,7 @@ class Relay:
     def shut_down(self, error: KvRelayError) -> None:
         for flight in list(self.core.flights.values()):
             self.core.cut_short(flight, FinishReason.ERROR, error)
+        self.unclosed.clear()
         self.flush()
 
     # For the workers' links.
@@ -186,6 +190,9 @@ class Relay:
         self.core.join(hello, time.monotonic())
         self._links[hello.incarnation] = send
         self.flush()
+
+    def hear_beat(self, incarnation: str) -> None:
+        self.core.fleet.by_incarnation[incarnation].doubted = False
 
     def hear(self, reports: list[Report]) -> None:
         now = time.monotonic()
@@ -196,6 +203,7 @@ class Relay:
     def lose(self, incarnation: str) -> None:
         del self._links[incarnation]
         self.core.lose(incarnation, time.monotonic())
+        self.core.doubt()
         self.flush()
 
     def flush(self) -> None:

@@ -150,7 +150,7 @@ class Routing:
         if self._settings.routing != "auto" or len(members) <= _ALL_PRICED:
             return members
         start = self._turns[role] * _SAMPLE % len(members)
-        sample = (members[start : start + _SAMPLE] + members[:_SAMPLE])[:_SAMPLE]
+        sample = (members[start : start + _SAMPLE] + members[: min(start, _SAMPLE)])[:_SAMPLE]
         lightest = sorted(sample, key=attrgetter("context"))
         freest = sorted(lightest, key=attrgetter("booked_tokens"))
         holders = self._holders(prices, mask)

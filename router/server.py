@@ -61,7 +61,7 @@ class RouterServer:
             if drain:
                 drain_cluster(self.relay)
             attached = {m.hello.incarnation: m.state != "lost" for m in core.fleet.members}
-            return Pulse(attached, core.closing and not core.flights)
+            return Pulse(attached, core.closing, core.closing and not self.relay.unclosed)
 
         return self.call(take())
 

@@ -116,7 +116,7 @@ class WorkerCore:
                 self._mover.release(job)
             case Wrote(blocks, seconds):
                 size = blocks * self.state.hello.format.block_bytes
-                self._link.observe(size, seconds)
+                self._refitted |= self._link.observe(size, seconds) and self._steps > 0
                 self._sent_bytes += size
                 self._send_seconds += seconds
             case _:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import grpc
 import msgspec
 
+from kv_transfer.data_plane import IDLE_POLL_S, DataPlane
 from relay_protocol import link
 from relay_protocol.errors import SettingsError
 from relay_protocol.messages import Command, Disconnected, Exit, Leaving, Report
@@ -25,8 +26,9 @@ Outbox = queue.SimpleQueue[Report | Leaving | None]
 class RouterLink:
     """It beats from a thread of its own, so a long step is not taken for a death. A hung one is."""
 
-    def __init__(self, loop: StepLoop) -> None:
+    def __init__(self, loop: StepLoop, plane: DataPlane) -> None:
         self._loop = loop
+        self._plane = plane
         self._state = loop.core.state
         self._outbox = Outbox()  # each stream has its own
         self._last_stream = threading.Event()
@@ -84,10 +86,11 @@ class RouterLink:
             if None in news:
                 return
             yield msgspec.msgpack.encode(news)
-        log.error("a step has taken over --step-timeout, so this worker gives up its requests")
+        log.error("a step or a write has taken over --step-timeout: giving up all requests")
 
     def _is_hung(self) -> bool:
-        return time.monotonic() - self._loop.turned > self._state.settings.step_timeout
+        stuck_for = time.monotonic() - min(self._loop.turned, self._plane.moved)
+        return stuck_for > self._state.settings.step_timeout + IDLE_POLL_S
 
     def _options(self) -> tuple[tuple[str, int], ...]:
         """Pings find a router that has gone without closing the connection."""

@@ -42,7 +42,7 @@ class Worker:
         overlap = engine.pool.is_cuda if settings.overlap is None else settings.overlap
         self.loop = StepLoop(core, engine, overlap)
         self.plane = DataPlane(agent, self.hello, self.loop.tell, settings.verify_transfers)
-        self.link = RouterLink(self.loop)
+        self.link = RouterLink(self.loop, self.plane)
 
     def serve(self, address: LinkAddress) -> None:
         """Serve until drained. If one thread fails, all stop, and its error is raised."""

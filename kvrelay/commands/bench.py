@@ -188,6 +188,9 @@ def _publish(reports: list["Report"], args: argparse.Namespace) -> None:
     from load_test.report_html import render
 
     named = by_name(reports)
+    if len({report.targets for report in reports}) > 1:
+        warning = "These runs had different targets, so their goodputs do not compare."
+        print(f"{warning} Give each the same --ttft-target and --itl-target.", file=sys.stderr)
     encoded = msgspec.json.encode(reports if args.compare else reports[0])
     try:  # a run is dear, so neither a full disk nor a closed pipe may cost both copies of it
         if args.save:

@@ -26,18 +26,30 @@ def run(args: argparse.Namespace) -> None:
             if name not in known:
                 raise NotFoundError(f"no worker is named {name!r} (there are: {', '.join(known)})")
         for name in args.workers:
-            _say(f"Draining {name}")
-            client.drain(name)
-            _say(f"{name} has left; waiting for its replacement")
-            _wait_until_ready(client, name)
+            _replace(client, name)
         if not args.workers:
             _say("Draining the cluster")
             client.drain()
         _say("Done")
 
 
-def _wait_until_ready(client: Client, name: str) -> None:
-    while not any(w.id == name and w.state == "ready" for w in client.cluster().workers):
+def _replace(client: Client, name: str) -> None:
+    """One that only loses its link comes back as it was, and is drained again."""
+    old = serving = _when_serving(client, name)
+    while serving == old:
+        _say(f"Draining {name}")
+        client.drain(name)
+        _say(f"{name} has left; waiting for its replacement")
+        serving = _when_serving(client, name)
+
+
+def _when_serving(client: Client, name: str) -> str:
+    while True:
+        worker = next((each for each in client.cluster().workers if each.id == name), None)
+        if worker is None:
+            raise NotFoundError(f"{name} is no longer part of the cluster")
+        if worker.state in ("ready", "resting"):
+            return worker.incarnation
         time.sleep(0.25)
 
 

@@ -128,6 +128,11 @@ def test_saved_runs_compare_with_no_server_and_labels_stay_text(bench, grpc, tmp
     assert f"2. {label}, simulated" in read.texts and "b" not in read.tags
     assert (read.tags.count("svg"), read.tags.count("polyline")) == (5, 10)
     assert sorted(tmp_path.iterdir()) == [page, saved]
+    report["setup"]["itl_target_ms"] += 1
+    page.write_text(json.dumps(report))
+    for other, warned in (saved, False), (page, True):
+        assert main(["bench", "--compare", str(saved), str(other)]) == 0
+        assert ("different targets" in capsys.readouterr().err) == warned
 
 
 @pytest.mark.parametrize(

@@ -121,3 +121,8 @@ def test_plan_refuses_a_window_that_any_rate_would_pass(capsys):
 def test_a_large_cluster_is_tried_at_a_few_splits():
     assert planning.prefill_counts(1) == [0]
     assert planning.prefill_counts(64) == [0, 8, 16, 24, 32, 40, 48, 56]
+
+
+def test_a_plan_lifts_the_default_bound_on_the_queue_and_keeps_a_given_one():
+    assert planning.split(Settings(model=""), 64, 8).max_requests > 64 * 256
+    assert planning.split(Settings(model="", max_requests=9), 64, 8).max_requests == 9

@@ -64,3 +64,14 @@ def test_the_usual_model_outlasts_the_quiet_end_of_a_load():
     busy = Work(4, 4000)
     assert fit.usual.predict(busy) == pytest.approx(TRUE.predict(busy), rel=0.12)
     assert fit.model.predict(alone) == pytest.approx(0.7 * TRUE.predict(alone), rel=0.05)
+
+
+def test_a_link_that_collapses_is_news_at_once_and_so_is_its_recovery():
+    link = LinkFit()
+    assert not any(link.observe(4e7, 1e-3) for _ in range(200))
+    assert link.observe(4e7, 8e-2)
+    for _ in range(200):
+        link.observe(4e7, 8e-2)
+    assert link.bytes_per_second < 1e9
+    assert any([link.observe(4e7, 1e-3) for _ in range(16)])  # noqa: C419
+    assert link.bytes_per_second > 1.5e10

@@ -68,7 +68,7 @@ def test_a_prompt_goes_to_one_more_prefill_worker_and_then_to_decode():
     assert is_right(flight) and cluster.router.view().clean
 
 
-def test_a_request_that_makes_headway_outlives_any_number_of_workers():
+def test_a_request_that_makes_headway_outlives_many_workers():
     cluster = VirtualCluster(prefill=0)
     flight = cluster.submit(request("a", max_tokens=200))
     for life in range(1, 11):
@@ -158,25 +158,60 @@ def test_a_draining_worker_gets_nothing_new_and_exits_when_its_requests_end_or_m
     assert list(cluster.workers) == ["decode-1"]
 
 
-def test_a_resumed_stream_goes_ahead_of_requests_that_have_not_begun():
+@pytest.mark.parametrize("tokens", [0, 4])
+def test_a_moved_request_goes_ahead_of_those_that_have_not_begun(tokens):
     cluster = VirtualCluster(prefill=0, decode=2, max_batch_size=1)
     moved = cluster.submit(request("a"), decode_worker="decode-0")
-    cluster.run(until=lambda: moved.generated > 3)
+    cluster.run(until=lambda: moved.generated >= tokens)
     queued = [cluster.submit(request(name), decode_worker="decode-1") for name in "bcd"]
     cluster.kill("decode-0")
     cluster.run(until=lambda: moved.ended)
     assert is_right(moved) and queued[1].generated == 0
 
 
-@pytest.mark.parametrize(("blocks", "tokens"), [(6, 15), (3, None)])
-def test_a_replacement_with_a_smaller_pool_is_not_wedged(blocks, tokens):
+@pytest.mark.parametrize(("blocks", "tokens"), [(6, 14), (3, 4)])
+def test_a_reply_that_outgrows_a_smaller_replacement_is_an_error_and_not_cut_short(blocks, tokens):
     cluster = VirtualCluster(prefill=0)
     flight = cluster.submit(request("a"))
     cluster.run(until=lambda: flight.generated > 3)
     cluster.replace(cluster.kill("decode-0"), kv_blocks=blocks)
     cluster.settle()
-    if tokens:
-        assert output_of(flight) == expected_output(request("a"))[:tokens]
-    else:
-        assert "has fallen to 12 tokens" in str(flight.error)
-    assert flight.ended and cluster.router.view().clean
+    assert output_of(flight) == expected_output(request("a"))[:tokens]
+    assert f"has fallen to {4 * blocks} tokens" in str(flight.error)
+    assert cluster.router.view().clean
+
+
+def test_requests_do_not_bounce_among_workers_that_died_together():
+    cluster = VirtualCluster(prefill=0, decode=7)
+    flights = [cluster.submit(request(name), decode_worker="decode-0") for name in "abcdef"]
+    for index in range(6):
+        cluster.kill(f"decode-{index}")
+        cluster.router.doubt()
+        cluster.flush()
+    cluster.router.fleet.named("decode-6", "decode").doubted = False
+    cluster.settle()
+    assert all(is_right(flight) and flight.receipt.migrations == 1 for flight in flights)
+
+
+def test_a_suspect_leaves_the_last_decode_worker_alone_while_a_replacement_may_come():
+    cluster = VirtualCluster(prefill=0, decode=3)
+    flight = cluster.submit(request("a"))
+    for _ in range(2):
+        cluster.kill(flight.receipt.decode_worker)
+        cluster.flush()
+    other = cluster.submit(request("b"))
+    cluster.settle()
+    assert is_right(other) and flight.generated == 0
+    cluster.elapse(30)
+    cluster.submit(request("c"))
+    cluster.settle()
+    assert is_right(flight)
+
+
+def test_a_request_that_kills_workers_slowly_is_stopped_too():
+    cluster = VirtualCluster(prefill=0, kv_blocks=400)
+    flight = cluster.submit(request("a", max_tokens=1000))
+    for life in range(1, 33):
+        cluster.run(until=lambda: flight.generated >= 15 * life)  # noqa: B023
+        cluster.replace(cluster.kill("decode-0"))
+    assert "failed too often" in str(flight.error)

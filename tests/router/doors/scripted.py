@@ -70,7 +70,9 @@ class ScriptedWorker:
             if isinstance(command, m.Serve):
                 self.requests.append(command.request)
                 self.running[command.job] = set(range(command.request.sampling.n))
-                task = asyncio.create_task(self._serve(command.job, command.request, command.resume))
+                task = asyncio.create_task(
+                    self._serve(command.job, command.request, command.resume)
+                )
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
             elif isinstance(command, m.Cancel) and (choices := self.running.get(command.job)):

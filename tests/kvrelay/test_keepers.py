@@ -1,0 +1,33 @@
+"""The supervisor's patience and backoff, with stand-ins for processes."""
+
+import itertools
+from unittest.mock import Mock
+
+from kvrelay import keepers
+
+
+class Crashing(keepers.Keeper):
+    def __init__(self, clock, lives):
+        self.clock, self.lives, self.starts = clock, iter(lives), []
+        super().__init__("it")
+
+    def _start(self):
+        self.starts.append(self.clock.now)
+        self.dies_at = self.clock.now + next(self.lives, 1e9)
+        return Mock()
+
+    def _fault(self):
+        self._count(well=True)
+        return "it crashed" if self.clock.now >= self.dies_at else None
+
+
+def test_backoff_doubles_to_ten_seconds_and_a_settled_life_resets_it(monkeypatch):
+    clock, lives = Mock(now=0.0), [1] * 9 + [6, 1]
+    monkeypatch.setattr(keepers, "time", Mock(monotonic=lambda: clock.now))
+    keeper = Crashing(clock, lives)
+    for _ in range(400):
+        clock.now += keepers.ROUND_SECONDS
+        keeper.tend()
+    gaps = itertools.pairwise(keeper.starts)
+    waits = [b - a - life for (a, b), life in zip(gaps, lives, strict=True)]
+    assert waits == [0.25, 0.25, 0.5, 1, 2, 4, 8, 10, 10, 0.25, 0.25]
