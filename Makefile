@@ -16,7 +16,7 @@ run: install
 	$(BIN)/kvrelay serve $(MODEL) $(FLAGS)
 
 test: install
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -43,9 +43,9 @@ class Bench:
             max_context=blocks * BLOCK,
             limits=limits,
             format=KvFormat("none", "none", BLOCK, "none", 0),
-            endpoint=Endpoint("none", b"", 0, blocks, None),
+            endpoint=Endpoint("none", blocks),
         )
-        self._core = WorkerCore(WorkerState(hello, settings, limits), DecodeScheduler)
+        self._core = WorkerCore(WorkerState(hello, settings, limits), {"decode": DecodeScheduler})
         self._rng = random.Random(0)
         self._jobs = 0
         for _ in range(running):

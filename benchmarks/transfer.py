@@ -23,6 +23,7 @@ from nixl import _bindings as nixl
 from benchmarks.figures import print_header, print_row, spread
 from kv_cache.table import FULL_ATTENTION
 from kv_transfer.agent import Agent
+from kv_transfer.agents import Agents
 from kv_transfer.batch_rows import BatchRows, Staged
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.writes import Landed, Listen, PlaneNews, Released, Send
@@ -45,7 +46,7 @@ class End:
     def __init__(self, role: Role, block_bytes: int) -> None:
         self.pool = huge_pages(POOL_BLOCKS * block_bytes).view(POOL_BLOCKS, block_bytes)
         self.pool.view(torch.int64).random_()
-        agent = Agent(role, self.pool)
+        agent = Agents(Agent(role, self.pool))
         self.hello = Hello(
             worker=role,
             incarnation=role,
@@ -86,7 +87,7 @@ class BareWriter:
         self._agent = agent = nixl.nixlAgent("bare", nixl.nixlAgentConfig())
         agent.createBackend("UCX", {})
         agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, [(pool.data_ptr(), pool.nbytes, 0, "")]))
-        agent.loadRemoteMD(peer.metadata)
+        agent.loadRemoteMD(peer.ranks[0].metadata)
         size = pool[0].nbytes
 
         def prepare(name: str, address: int) -> int:
@@ -94,7 +95,7 @@ class BareWriter:
             return int(agent.prepXferDlist(name, nixl.nixlXferDList(nixl.DRAM_SEG, blocks)))
 
         self._local = prepare(nixl.NIXL_INIT_AGENT, pool.data_ptr())
-        self._remote = prepare(peer.agent, peer.address)
+        self._remote = prepare(f"{peer.agent}/0", peer.ranks[0].address)
 
     def write(self, sources: list[int], destinations: list[int]) -> None:
         here, there = np.array(sources, np.int32), np.array(destinations, np.int32)

@@ -1,11 +1,14 @@
-"""NIXL over one KV pool: an agent that is written to, and one that writes.
+"""NIXL over one rank's KV pool: an agent that is written to, and one that writes.
 
 This calls NIXL's bindings directly, because its Python wrapper cannot be told to sleep between
 polls, and spins a whole core when idle.
 """
 
+import contextlib
 import itertools
-from typing import Any
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,10 +16,16 @@ import torch
 from nixl import _bindings as nixl
 from xxhash import xxh3_64
 
+from kv_transfer.network import tcp_bytes_sent
 from kv_transfer.writes import Landed, Write, WriteError
-from relay_protocol.messages import Endpoint
+from relay_protocol.errors import SettingsError
+from relay_protocol.messages import Endpoint, RankPool
+from relay_protocol.shard import WHOLE, Shard
 
 _IDLE_WAIT_US = 100_000  # the progress thread still wakes at once for traffic
+_SCRATCH_BYTES = 2**18  # enough to take the way that blocks take
+_PROBE_PATIENCE_S = 2.0
+_ALL_SCRATCH, _ONE_BYTE = -2, -1  # numbered as the blocks before a pool's first
 _NIXL_ERRORS = tuple(
     error
     for error in vars(nixl).values()
@@ -25,19 +34,39 @@ _NIXL_ERRORS = tuple(
 _decode_notice = msgspec.msgpack.Decoder(Landed).decode
 
 
-class Agent:
-    """Calls can block for a whole copy, so only the data plane's thread makes them."""
+class _Route(NamedTuple):
+    """To one rank of a peer: the heads that both have, as NIXL knows them at each end."""
 
-    def __init__(self, incarnation: str, pool: torch.Tensor) -> None:
-        self._incarnation = incarnation
+    agent: str
+    here: int
+    there: int
+
+
+class Agent:
+    """Calls can block for a whole copy, so only one thread makes them."""
+
+    def __init__(
+        self,
+        incarnation: str,
+        pool: torch.Tensor,
+        shard: Shard = WHOLE,
+        kv_heads: int = 1,
+        backend: str = "UCX",
+    ) -> None:
+        self._incarnation, self._shard, self._backend = incarnation, shard, backend
         self._pool = pool  # registration keeps no reference
-        self._block_bytes = pool[0].nbytes
+        self._scratch = pool.new_zeros(_SCRATCH_BYTES, dtype=torch.uint8)
+        self._kv_heads, self._heads = kv_heads, shard.part(kv_heads)
+        self._head_bytes = pool[0].nbytes // len(self._heads)
         self._gpu = pool.device.index if pool.is_cuda else None
-        self._epochs = itertools.count()
+        self._not_ours = set(tcp_bytes_sent())
+        self._epochs, self._handles = itertools.count(), itertools.count()
         self._inbound: dict[str, Any] = {}
-        self._remote: dict[str, int] = {}
+        self._remote: dict[str, list[_Route]] = {}
+        self._local: dict[range, int] = {}  # by heads
+        self._posted: dict[int, list[int]] = {}  # NIXL's handles, by ours
         self.endpoint = self.renew()
-        self._open_outbound()
+        self._agent = self._open(self._next_name(), progress_thread=False)
 
     def renew(self) -> Endpoint:
         """Open another agent to be written to. Earlier ones work on until they are retired."""
@@ -45,7 +74,8 @@ class Agent:
         # Incoming writes need a progress thread. Outgoing ones are polled anyway, and beside such a
         # thread they run at half the speed.
         agent = self._inbound[name] = self._open(name, progress_thread=True)
-        return Endpoint(name, agent.getLocalMD(), pool.data_ptr(), len(pool), self._gpu)
+        own = RankPool(agent.getLocalMD(), pool.data_ptr(), self._scratch.data_ptr(), self._gpu)
+        return Endpoint(name, len(pool), (own,))
 
     def retire(self, name: str) -> None:
         del self._inbound[name]  # the only reference, so this closes its sockets
@@ -54,8 +84,9 @@ class Agent:
         """Replace the agent that writes, so that nothing is left of a broken write."""
         for name in list(self._remote):
             self.disconnect(name)
-        self._agent.releasedDlistH(self._local)
-        self._open_outbound()
+        while self._local:
+            self._agent.releasedDlistH(self._local.popitem()[1])
+        self._agent = self._open(self._next_name(), progress_thread=False)
 
     def bind_thread(self) -> None:
         if self._pool.is_cuda:
@@ -64,92 +95,145 @@ class Agent:
     def connect(self, peer: Endpoint) -> None:
         if peer.agent in self._remote:
             return
+        routes = self._remote[peer.agent] = []
         try:
-            self._agent.loadRemoteMD(peer.metadata)
-            self._remote[peer.agent] = self._prepare(peer.agent, peer)
+            for shard, heads in self._shard.sends(self._kv_heads, len(peer.ranks)):
+                if heads not in self._local:
+                    own = self.endpoint.ranks[0], len(self._pool), self._shard
+                    self._local[heads] = self._prepare(nixl.NIXL_INIT_AGENT, *own, heads)
+                name, pool = f"{peer.agent}/{shard.rank}", peer.ranks[shard.rank]
+                self._agent.loadRemoteMD(pool.metadata)
+                there = self._prepare(name, pool, peer.blocks, shard, heads)
+                routes.append(_Route(name, self._local[heads], there))
         except _NIXL_ERRORS as error:
+            self.disconnect(peer.agent)
             raise WriteError(error, posted=False) from error
 
     def disconnect(self, name: str) -> None:
         """Forget a peer. No write to it may be pending."""
-        if name in self._remote:
-            self._agent.releasedDlistH(self._remote.pop(name))
-            try:
-                self._agent.invalidateRemoteMD(name)
-            except nixl.nixlNotFoundError:
-                return  # NIXL drops a peer by itself when a write finds it gone
+        for route in self._remote.pop(name, ()):
+            self._agent.releasedDlistH(route.there)
+            # NIXL drops a peer by itself when a write finds it gone.
+            with contextlib.suppress(nixl.nixlNotFoundError):
+                self._agent.invalidateRemoteMD(route.agent)
 
-    def post(self, write: Write) -> int:
-        """Start a write, and return a handle to poll."""
-        if write.agent not in self._remote:
-            raise WriteError(f"{write.agent} is not connected", posted=False)
-        try:
-            handle: int = self._agent.makeXferReq(
-                nixl.NIXL_WRITE,
-                self._local,
-                np.array(write.sources, np.int32),
-                self._remote[write.agent],
-                np.array(write.destinations, np.int32),
-                msgspec.msgpack.encode(write.notice),
-            )
-        except _NIXL_ERRORS as error:
-            raise WriteError(error, posted=False) from error
-        try:
-            self._agent.postXferReq(handle)
-        except _NIXL_ERRORS as error:
-            self._agent.releaseXferReq(handle)
-            raise WriteError(error, posted=True) from error
-        return handle
+    def post(self, write: Write, announced: bool = True) -> int:
+        """Start this rank's part of a write, and return a handle to poll."""
+        notice = msgspec.msgpack.encode(write.notice) if announced else b""
+        return self._post(self._routes(write.agent), write.sources, write.destinations, notice)
+
+    def announce(self, write: Write) -> int:
+        """Send only its notice, first rank to first rank. On a write, it has a handle to poll."""
+        notice = msgspec.msgpack.encode(write.notice)
+        return self._post(self._routes(write.agent)[:1], [_ONE_BYTE], [_ONE_BYTE], notice)
 
     def poll(self, handle: int) -> bool:
         """Whether a write has finished. Polling is also what sends its notification.
 
         After True or an error, the handle is gone.
         """
-        try:
-            if self._agent.getXferStatus(handle) == nixl.NIXL_IN_PROG:
-                return False
-        except _NIXL_ERRORS as error:
-            self._agent.releaseXferReq(handle)
-            raise WriteError(error, posted=True) from error
-        self._agent.releaseXferReq(handle)
-        return True
+        with self._breaking(handle):
+            states = [self._agent.getXferStatus(each) for each in self._posted[handle]]
+        if finished := nixl.NIXL_IN_PROG not in states:
+            self.release(handle)
+        return finished
+
+    def release(self, handle: int) -> None:
+        """This does not stop a write."""
+        for each in self._posted.pop(handle, ()):
+            self._agent.releaseXferReq(each)
+
+    def crosses_tcp(self, name: str) -> bool:
+        """UCX does not tell what carries a write, so make one, and see if a socket sent it."""
+        before, deadline = tcp_bytes_sent(), time.monotonic() + _PROBE_PATIENCE_S
+        handle = self._post(self._routes(name), [_ALL_SCRATCH], [_ALL_SCRATCH], b"")
+        while not self.poll(handle):
+            if time.monotonic() > deadline:
+                self.release(handle)
+                raise WriteError("a trial write did not finish", posted=False)
+            time.sleep(0.0005)
+        sent = (
+            n - before.get(s, 0) for s, n in tcp_bytes_sent().items() if s not in self._not_ours
+        )
+        return sum(sent) >= _SCRATCH_BYTES // 2
 
     def notices(self) -> list[Landed]:
         batches = (b for agent in self._inbound.values() for b in agent.getNotifs({}).values())
         return [_decode_notice(raw) for batch in batches for raw in batch]
 
-    def checksum(self, blocks: list[int]) -> int:
-        digest = xxh3_64()
+    def checksum(self, blocks: list[int], sent_to: str | None = None) -> frozenset[int]:
+        """One for each head, so that the union over a worker's ranks is the same for any size."""
+        if sent_to is not None and not self._routes(sent_to):
+            return frozenset()  # another rank sends its copy, whose unused slots may differ
+        digests = [xxh3_64(seed=head) for head in self._heads]
         for block in blocks:
-            digest.update(self._pool[block].view(torch.uint8).cpu().numpy().data)
-        return digest.intdigest()
+            heads = self._pool[block].view(torch.uint8).view(len(digests), -1).cpu().numpy()
+            for digest, head in zip(digests, heads, strict=True):
+                digest.update(head.data)
+        return frozenset(digest.intdigest() for digest in digests)
+
+    def _routes(self, name: str) -> list[_Route]:
+        if name not in self._remote:
+            raise WriteError(f"{name} is not connected", posted=False)
+        return self._remote[name]
+
+    def _post(
+        self, routes: list[_Route], sources: list[int], destinations: list[int], notice: bytes
+    ) -> int:
+        here, there = (np.array(b, np.int32) - _ALL_SCRATCH for b in (sources, destinations))
+        handle = next(self._handles)
+        made = self._posted[handle] = []
+        with self._breaking(handle, posted=False):
+            for route in routes:
+                made.append(
+                    self._agent.makeXferReq(
+                        nixl.NIXL_WRITE, route.here, here, route.there, there, notice
+                    )
+                )
+        with self._breaking(handle):
+            for each in made:
+                self._agent.postXferReq(each)
+        return handle
+
+    @contextlib.contextmanager
+    def _breaking(self, handle: int, posted: bool = True) -> Iterator[None]:
+        try:
+            yield
+        except _NIXL_ERRORS as error:
+            self.release(handle)
+            raise WriteError(error, posted) from error
 
     def _next_name(self) -> str:
         return f"{self._incarnation}/{next(self._epochs)}"
-
-    def _open_outbound(self) -> None:
-        self._agent = self._open(self._next_name(), progress_thread=False)
-        self._local = self._prepare(nixl.NIXL_INIT_AGENT, self.endpoint)
 
     def _open(self, name: str, progress_thread: bool) -> Any:
         config = nixl.nixlAgentConfig()
         config.useProgThread = progress_thread
         config.pthrDelay = _IDLE_WAIT_US
         config.syncMode = nixl.NIXL_THREAD_SYNC_RW
-        agent = nixl.nixlAgent(name, config)
-        agent.createBackend("UCX", {})
-        region = (self._pool.data_ptr(), self._pool.nbytes, self._gpu or 0, "")
-        agent.registerMem(nixl.nixlRegDList(_memory_kind(self._gpu), [region]))
+        agent = nixl.nixlAgent(f"{name}/{self._shard.rank}", config)
+        regions = [
+            (t.data_ptr(), t.nbytes, self._gpu or 0, "") for t in (self._pool, self._scratch)
+        ]
+        try:
+            agent.createBackend(self._backend, {})
+            agent.registerMem(nixl.nixlRegDList(_memory_kind(self._gpu), regions))
+        except _NIXL_ERRORS as error:
+            raise SettingsError(
+                f"NIXL's {self._backend} backend did not start ({error}). Check --net-devices and"
+                f" --nixl-backend; its plug-ins here are {', '.join(agent.getAvailPlugins())}"
+            ) from error
         return agent
 
-    def _prepare(self, name: str, pool: Endpoint) -> int:
-        """Describe a pool to NIXL once, one descriptor a block, so that writes name indices."""
-        size = self._block_bytes
-        blocks = np.empty((pool.blocks, 3), np.uint64)
-        blocks[:, 0] = pool.address + size * np.arange(pool.blocks, dtype=np.uint64)
-        blocks[:, 1:] = size, pool.gpu or 0
-        descriptors = nixl.nixlXferDList(_memory_kind(pool.gpu), blocks)
+    def _prepare(self, name: str, pool: RankPool, blocks: int, shard: Shard, heads: range) -> int:
+        """Describe some heads of a pool to NIXL once, a descriptor a block: writes name indices."""
+        held, size = shard.part(self._kv_heads), self._head_bytes
+        first = pool.address + size * (heads.start - held.start)
+        table = np.empty((2 + blocks, 3), np.uint64)
+        table[:2, :2] = (pool.scratch, _SCRATCH_BYTES), (pool.scratch, 1)
+        table[2:, 0] = first + size * len(held) * np.arange(blocks, dtype=np.uint64)
+        table[2:, 1], table[:, 2] = size * len(heads), pool.gpu or 0
+        descriptors = nixl.nixlXferDList(_memory_kind(pool.gpu), table)
         handle: int = self._agent.prepXferDlist(name, descriptors)
         return handle
 

@@ -24,7 +24,7 @@ from kv_transfer.writes import (
     Wrote,
 )
 from relay_protocol.logs import fields
-from relay_protocol.messages import Disconnected, Endpoint, Hello, PeerLost, Retired
+from relay_protocol.messages import Disconnected, Endpoint, Hello, PeerLost, Probed, Retired
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 _WRITING_POLL_S = 0.0001
 _EXPECTING_POLL_S = 0.0005
 IDLE_POLL_S = 1.0
+_PROBES = 3
 
 
 class Transport(Protocol):
@@ -44,7 +45,8 @@ class Transport(Protocol):
     def post(self, write: Write) -> int: ...
     def poll(self, handle: int) -> bool: ...
     def notices(self) -> list[Landed]: ...
-    def checksum(self, blocks: list[int]) -> int: ...
+    def checksum(self, blocks: list[int], sent_to: str | None = None) -> frozenset[int]: ...
+    def crosses_tcp(self, name: str) -> bool: ...
     def renew(self) -> Endpoint: ...
     def retire(self, name: str) -> None: ...
     def fence(self) -> None: ...
@@ -55,13 +57,14 @@ class DataPlane:
         self, agent: Transport, me: Hello, tell: Callable[[PlaneNews], None], verify: bool = False
     ) -> None:
         self.agent = agent
-        self._incarnation = me.incarnation
+        self._me = me
         self._sender = Sender(me)
         self._tell = tell
         self._verify = verify
         self._orders: queue.SimpleQueue[PlaneOrder | None] = queue.SimpleQueue()
         self._pending: dict[int, Write] = {}  # by handle
         self._stale: set[str] = set()  # connections to drop once no write on them is pending
+        self._unprobed: dict[str, int] = {}  # peers' agents, and the tries that are left
         self._expecting = False
         self._timed_from = 0.0
         self.moved = time.monotonic()  # when it last finished a write, or came round with none
@@ -76,7 +79,7 @@ class DataPlane:
     def run(self) -> None:
         self.agent.bind_thread()
         while True:
-            pause = _EXPECTING_POLL_S if self._expecting else IDLE_POLL_S
+            pause = _EXPECTING_POLL_S if self._expecting or self._unprobed else IDLE_POLL_S
             with contextlib.suppress(queue.Empty):
                 order = self._orders.get(timeout=_WRITING_POLL_S if self._pending else pause)
                 if order is None:
@@ -93,10 +96,10 @@ class DataPlane:
                 self._tell(self.agent.renew())
             case Retire(agent):
                 self.agent.retire(agent)
-                self._tell(Retired(self._incarnation, agent))
+                self._tell(Retired(self._me.incarnation, agent))
             case Hello():
                 self._sender.meet(order)
-                self._connect_early(order)
+                self._unprobed[order.endpoint.agent] = _PROBES
             case Retired() | PeerLost() | Disconnected():
                 known = set(self._sender.peers)
                 self._sender.obey(order)
@@ -118,24 +121,43 @@ class DataPlane:
         if self._sender.needs_fence and not self._pending:
             self.agent.fence()
             self._sender.fenced()
+        if self._unprobed and not self._pending and self._orders.empty():
+            self._probe(next(iter(self._unprobed)))
         for news in (*map(self._checked, self.agent.notices()), *self._sender.take_news()):
             self._tell(news)
 
-    def _connect_early(self, peer: Hello) -> None:
+    def _probe(self, agent: str) -> None:
+        """Find what carries a link, while no other write could be mistaken for this one."""
+        tries = self._unprobed.pop(agent)
+        if (peer := self._sender.peers.get(agent)) is None:
+            return
         try:
             self.agent.connect(peer.endpoint)
+            # A long report to the router, sent just then, could pass for one trial write.
+            tcp = all(self.agent.crosses_tcp(agent) for _ in range(_PROBES))
         except WriteError as error:
-            log.warning("cannot reach a peer", extra=fields(peer=peer.worker, cause=str(error)))
+            self._stale.add(agent)
+            if tries > 1:
+                self._unprobed[agent] = tries - 1
+            else:
+                log.warning("cannot reach a peer", extra=fields(peer=peer.worker, cause=str(error)))
+        else:
+            self._tell(Probed(peer.incarnation, "tcp" if tcp else self._direct_way_to(peer)))
+
+    def _direct_way_to(self, peer: Hello) -> str:
+        if peer.machine.address != self._me.machine.address:
+            return "rdma"
+        return "cuda-ipc" if peer.device.startswith("cuda") else "shared-memory"
 
     def _post(self, write: Write, now: float) -> None:
         if not self._pending:
             self._timed_from = now
-        if self._verify:
-            seal = Seal(write.destinations, self.agent.checksum(write.sources))
-            write = structs.replace(write, notice=structs.replace(write.notice, seal=seal))
         try:
             if peer := self._sender.peers.get(write.agent):
                 self.agent.connect(peer.endpoint)
+            if self._verify:
+                seal = Seal(write.destinations, self.agent.checksum(write.sources, write.agent))
+                write = structs.replace(write, notice=structs.replace(write.notice, seal=seal))
             self._pending[self.agent.post(write)] = write
         except WriteError as error:
             self._fail(write, error)

@@ -10,6 +10,7 @@ from relay_protocol.messages import (
     Hello,
     Manifest,
     PeerLost,
+    Probed,
     Retired,
     Stop,
     Stopped,
@@ -18,15 +19,18 @@ from relay_protocol.messages import (
 
 class WriteError(Exception):
     def __init__(self, cause: object, posted: bool) -> None:
-        super().__init__(str(cause))
+        super().__init__(str(cause), posted)
         self.posted = posted  # some of its bytes may have left
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class Seal(Struct, frozen=True, array_like=True):
     """The checksum that these blocks of the receiver's should have."""
 
     blocks: list[int]
-    checksum: int
+    checksum: frozenset[int]
 
 
 class Landed(Struct, frozen=True, array_like=True):
@@ -89,4 +93,4 @@ class Wrote(Struct, frozen=True):
 
 SenderOrder = Hello | Retired | PeerLost | Disconnected | Send | Staged | Stop
 PlaneOrder = SenderOrder | Listen | Renew | Retire
-PlaneNews = Landed | Spoiled | Wrote | Released | Stopped | Failed | Endpoint | Retired
+PlaneNews = Landed | Spoiled | Wrote | Released | Stopped | Failed | Endpoint | Retired | Probed

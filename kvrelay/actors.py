@@ -5,23 +5,41 @@ import logging
 import os
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+import ray
 from msgspec import Struct, structs
 
+from kvrelay.machine import join_network
+from kvrelay.pids import Pid
+from kvrelay.processes import own_address, own_node
+from model_engine.checkpoint import locate
 from model_engine.step import Engine, Seat
 from relay_protocol import logs
 from relay_protocol.errors import SettingsError
-from relay_protocol.link import LinkAddress, Pulse
+from relay_protocol.link import LinkAddress, Orders, Pulse
 from relay_protocol.settings import Settings
-from relay_protocol.views import ClusterView, Role
+from relay_protocol.shard import Shard
+from relay_protocol.views import ClusterView, Machine, Role
 from worker_runtime.marks import mark
 
 if TYPE_CHECKING:
     from router.server import Ports
+    from worker_runtime.core import Roles
     from worker_runtime.worker import Worker
 
 log = logging.getLogger(__name__)
+
+
+class Source(NamedTuple):
+    """A folder, or a name and a commit for each machine to find in its own cache."""
+
+    model: str
+    revision: str | None = None
+
+    def find(self, settings: Settings) -> Path:
+        weights = settings.engine == "torch" and settings.load_format == "safetensors"
+        return locate(self.model, weights, self.revision).resolve()
 
 
 class Post(Struct, frozen=True):
@@ -29,7 +47,7 @@ class Post(Struct, frozen=True):
 
     name: str
     role: Role
-    model: Path
+    model: Source
     settings: Settings
     seat: Seat
 
@@ -38,13 +56,16 @@ class Actor:
     def pid(self) -> int:
         return os.getpid()
 
+    def locate(self) -> tuple[str, Pid]:
+        return own_node(), Pid.own()
+
 
 class RouterActor(Actor):
     def __init__(self, settings: Settings, predecessor: LinkAddress | None) -> None:
         from router.server import RouterServer
 
         logs.configure(settings, "router")
-        self.server = RouterServer(settings, predecessor)
+        self.server = RouterServer(settings, predecessor, own_address())
 
     def link_address(self) -> LinkAddress:
         return self.server.link_address()
@@ -57,31 +78,49 @@ class RouterActor(Actor):
     def cluster(self) -> ClusterView:
         return self.server.cluster()
 
-    def pulse(self, dead: list[str], drain: bool) -> Pulse:
-        return self.server.pulse(dead, drain)
+    def pulse(self, orders: Orders) -> Pulse:
+        return self.server.pulse(orders)
 
     def close(self) -> None:
         self.server.close()
 
 
-class WorkerActor(Actor):
+class RankActor(Actor):
     def __init__(self) -> None:
         self.worker: Worker | None = None
         signal.signal(signal.SIGTERM, self._on_sigterm)
 
-    def serve(self, post: Post, incarnation: str, router: LinkAddress, _after: object) -> None:
+    def lead(self, post: Post, incarnation: str, router: LinkAddress, _after: object) -> None:
         """Load the model, join the router, and return only when this worker is finished."""
         from decode_worker.scheduler import DecodeScheduler
         from prefill_worker.planner import PrefillPlanner
-        from worker_runtime.worker import Worker
+        from worker_runtime.ranks import Followers
+        from worker_runtime.worker import Identity, Worker
 
         logs.configure(post.settings, post.name)
         mark(incarnation)
-        role = post.role, PrefillPlanner if post.role == "prefill" else DecodeScheduler
-        engine = _load_engine(post.model, post.settings, post.seat)
-        self.worker = Worker(post.name, incarnation, role, engine, post.settings)
+        shard = Shard(0, post.settings.ranks(post.role))
+        me = Identity(post.name, incarnation, post.role, _join_network(post, shard))
+        followers = Followers(incarnation, shard.ranks, router.secret) if shard.ranks > 1 else None
+        engine = _load_engine(post, shard, followers.meeting if followers else None)
+        roles: Roles = {"prefill": PrefillPlanner, "decode": DecodeScheduler}
+        self.worker = Worker(me, roles, engine, post.settings, followers)
         gc.freeze()
         self.worker.serve(router)
+
+    def follow(
+        self, post: Post, incarnation: str, router: LinkAddress, _after: object, rank: int
+    ) -> None:
+        from worker_runtime.ranks import Follower
+        from worker_runtime.worker import open_agent
+
+        logs.configure(post.settings, f"{post.name}/{rank}")
+        shard = Shard(rank, post.settings.ranks(post.role))
+        _join_network(post, shard)
+        follower = Follower(incarnation, rank, router.secret)
+        engine = _load_engine(post, shard, follower.meeting)
+        gc.freeze()
+        follower.serve(engine, open_agent(incarnation, engine, shard, post.settings))
 
     def _on_sigterm(self, *_: object) -> None:
         if self.worker is None:
@@ -89,12 +128,21 @@ class WorkerActor(Actor):
         self.worker.link.leave()
 
 
-def _load_engine(model: Path, settings: Settings, seat: Seat) -> Engine:
+def _join_network(post: Post, shard: Shard) -> Machine:
+    gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
+    slot = int(gpus[0]) if gpus and gpus[0].isdigit() else shard.rank
+    return join_network(post.settings, slot, own_address())
+
+
+def _load_engine(post: Post, shard: Shard, meeting: str | None) -> Engine:
     import torch
 
+    from model_engine.collective import ALONE, Distributed
     from model_engine.engine import load_engine
     from model_engine.simulated import SimulatedEngine
 
+    settings, seat = post.settings, post.seat
+    model = post.model.find(settings)
     if settings.engine == "simulated":
         return SimulatedEngine(model, settings)
     if seat.gpu is not None and not torch.cuda.is_available():
@@ -103,4 +151,5 @@ def _load_engine(model: Path, settings: Settings, seat: Seat) -> Engine:
             raise SettingsError(problem)
         log.warning("%s, so the model runs on the CPU", problem)
         seat = structs.replace(seat, gpu=None)
-    return load_engine(model, settings, seat)
+    ranks = Distributed(shard, meeting, seat.gpu, settings.joining_timeout) if meeting else ALONE
+    return load_engine(model, settings, seat, ranks)

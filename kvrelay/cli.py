@@ -4,21 +4,24 @@ import argparse
 import sys
 from importlib.metadata import version
 
-from kvrelay.commands import bench, chat, drain, plan, serve, simulate, status
+from kvrelay.commands import bench, chat, doctor, down, drain, plan, scale, serve, simulate, status
 from relay_protocol.errors import KvRelayError
 
 _COMMANDS = {
     "serve": serve,
     "chat": chat,
     "status": status,
+    "doctor": doctor,
+    "scale": scale,
     "drain": drain,
+    "down": down,
     "bench": bench,
     "simulate": simulate,
     "plan": plan,
 }
 
 
-def main(argv: list[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "kvrelay", description="Serve language models with prefill and decode disaggregated."
     )
@@ -31,7 +34,11 @@ def main(argv: list[str] | None = None) -> int:
         )
         module.configure(command)
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
     try:
         args.run(args)
     except KvRelayError as error:

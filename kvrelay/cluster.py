@@ -28,6 +28,8 @@ class Cluster:
     def __init__(self, model: str | Path, **settings: object) -> None:
         defaults = {"model": model, "http_port": 0, "grpc_port": 0}
         self.settings = make_settings(from_environment() | defaults | settings)
+        if self.settings.detach:
+            raise SettingsError("a Cluster ends with its program, so it cannot detach")
         self._tls = self.settings.tls_cert or False  # its clients trust its own certificate
         self._child: subprocess.Popen[bytes] | None = None
         self._started = Started()

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,12 +20,8 @@ MAX_CONFIG_BYTES = 2**16
 API_KEY_VARIABLE = "KVRELAY_API_KEY"
 
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
-_NOT_BUILT = {
-    "prefill_tp": "tensor parallelism",
-    "decode_tp": "tensor parallelism",
-    "speculative": "speculative decoding",
-    "address": "joining a running Ray cluster",
-}
+_NOT_BUILT = {"speculative": "speculative decoding"}
+_ADDRESS = re.compile(r"local|auto|[\w.-]+:\d{1,5}", re.ASCII)
 _SECRET = ("api_key", "otlp_endpoint")
 _SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
@@ -70,7 +67,18 @@ def make_settings(values: Mapping[str, object]) -> Settings:
     checked = {key: _convert(key, value) for key, value in values.items()}
     if not checked.get("model"):
         raise SettingsError("name a model: a Hugging Face name, or a folder")
-    return Settings(**checked)
+    settings = Settings(**checked)
+    _check_together(settings)
+    return settings
+
+
+def _check_together(settings: Settings) -> None:
+    total, (fewest, most) = settings.prefill + settings.decode, settings.worker_bounds
+    if not fewest <= total <= most:
+        raise SettingsError(
+            f"--prefill and --decode make {total} workers, but --min-workers and --max-workers"
+            f" allow {fewest} to {most}"
+        )
 
 
 def read_config(path: Path) -> dict[str, object]:
@@ -135,6 +143,12 @@ def _convert(key: str, value: object) -> Any:
     if isinstance(kind, inspect.StrType):
         if value == "":  # as a host, it would mean every interface
             raise SettingsError(f"{flag(key)} cannot be empty")
+        if key == "address":
+            value = str(value).strip().lower()
+            if not _ADDRESS.fullmatch(value):
+                raise SettingsError(
+                    f"--address cannot be {value!r:.80}: use local, auto or HOST:PORT"
+                )
         return _typed(key, str(value) if isinstance(value, Path) else value, strict=True)
     if isinstance(value, str):
         value = value.strip().lower().replace("_", "")

@@ -13,10 +13,11 @@ from typing import Any
 
 from msgspec import structs
 
-from kvrelay.actors import Post, RouterActor, WorkerActor
-from kvrelay.processes import ActorProcess, get, is_done
+from kvrelay.actors import Post, RankActor, RouterActor
+from kvrelay.processes import ActorProcess, Crew, get, is_done, on_node, own_node
+from kvrelay.seats import claim_of
 from relay_protocol.errors import KvRelayError
-from relay_protocol.link import Pulse
+from relay_protocol.link import Orders, Pulse
 from relay_protocol.logs import fields
 from relay_protocol.settings import Settings
 
@@ -26,20 +27,24 @@ ROUND_SECONDS = 0.25
 _LONGEST_BACKOFF_S = 10.0
 _SETTLED_S = 5.0  # in service, after which an end is no part of a crash loop
 _ROUTER_PATIENCE = 3  # times a worker's: killing the router fails every open request
-_LOADING_PATIENCE = 15  # times a step's: it may be downloading the model
 _DEAD_REMEMBERED = 256
 
 
 class Keeper(ABC):
     """Ends a process that has failed, waits until it is gone, and starts another, with backoff."""
 
+    process: Crew
+    placed: bool  # Ray has started it
+    is_gone: bool  # it has been ended, and seen to end
+
     def __init__(self, name: str) -> None:
         self.name = name
+        self.wanted = True  # or else it is not replaced
         self._backoff = 0.0
         self._begin()
 
     def tend(self) -> None:
-        self.process.find()
+        self.placed = self.process.find()
         if self._restart_at is None:
             try:
                 cause = self._fault()
@@ -47,17 +52,23 @@ class Keeper(ABC):
                 cause = str(error)
             if cause is not None:
                 self._end(cause)
-        elif self.process.has_ended():
+        elif self.is_gone or self.process.has_ended():
+            self.is_gone = True
             self._ended()
-            if time.monotonic() >= self._restart_at:
+            if self.wanted and time.monotonic() >= self._restart_at:
                 self._begin()
+
+    def dismiss(self) -> None:
+        self.wanted = False
+        if self.is_up:
+            self._end("it is not needed")
 
     @property
     def is_up(self) -> bool:
         return self._restart_at is None
 
     @abstractmethod
-    def _start(self) -> ActorProcess: ...
+    def _start(self) -> Crew: ...
 
     @abstractmethod
     def _fault(self) -> str | None:
@@ -69,12 +80,14 @@ class Keeper(ABC):
     def _begin(self) -> None:
         self._restart_at: float | None = None
         self._good_rounds = self._bad_rounds = 0
+        self.placed = self.is_gone = False
         self.process = self._start()
 
     def _end(self, cause: str) -> None:
         if self._good_rounds * ROUND_SECONDS >= _SETTLED_S:
             self._backoff = 0.0
-        log.error("%s stopped", self.name, extra=fields(cause=cause, restart_in=self._backoff))
+        if self.wanted:
+            log.error("%s stopped", self.name, extra=fields(cause=cause, restart_in=self._backoff))
         self.process.kill()
         self._restart_at = time.monotonic() + self._backoff
         self._backoff = min(max(2 * self._backoff, ROUND_SECONDS), _LONGEST_BACKOFF_S)
@@ -89,9 +102,11 @@ class Keeper(ABC):
 class RouterKeeper(Keeper):
     """Each router listens where the first one did."""
 
-    def __init__(self, settings: Settings, model: Path) -> None:
+    def __init__(self, settings: Settings, model: Path, most_ranks: float) -> None:
         self._settings = settings
         self._model = model
+        self._most_ranks = most_ranks
+        self.failures: dict[str, str] = {}
         self.address: Any = None
         self.dead: deque[str] = deque(maxlen=_DEAD_REMEMBERED)
         self.draining = False
@@ -106,8 +121,11 @@ class RouterKeeper(Keeper):
             self._settings, http_port=self.ports.http, grpc_port=self.ports.grpc
         )
 
-    def _start(self) -> ActorProcess:
-        process = ActorProcess(RouterActor, self._settings, self.address)
+    def _start(self) -> Crew:
+        here = on_node(own_node())  # where users look for its doors
+        process = Crew(
+            [ActorProcess(RouterActor, self._settings, self.address, scheduling_strategy=here)]
+        )
         self._call = process.actor.open.remote(self._model)
         self.pulse: Pulse | None = None  # if one came in the last round
         return process
@@ -116,9 +134,12 @@ class RouterKeeper(Keeper):
         self.pulse, answered = None, is_done(self._call)
         if answered:
             answer = get(self._call)
-            self.pulse = answer if isinstance(answer, Pulse) else None
-            self.draining |= bool(self.pulse and self.pulse.draining)
-            self._call = self.process.actor.pulse.remote(list(self.dead), self.draining)
+            if isinstance(answer, Pulse):
+                self.pulse, (prefill, decode) = answer, answer.shape
+                self.draining |= answer.draining
+                self._settings = structs.replace(self._settings, prefill=prefill, decode=decode)
+            orders = Orders(list(self.dead), self.failures, self._most_ranks, self.draining)
+            self._call = self.process.actor.pulse.remote(orders)
         limit = _ROUTER_PATIENCE * self._settings.worker_timeout
         if not self._good_rounds:
             limit += self._settings.step_timeout  # it is loading a tokenizer
@@ -129,35 +150,43 @@ class WorkerKeeper(Keeper):
     """One that the router has lost gets as long again to come back, with its cache."""
 
     def __init__(self, post: Post, router: RouterKeeper) -> None:
-        self._post = post
+        self.post = post
         self._router = router
+        self.failure: str | None = None  # why the last one ended before it had joined
         super().__init__(post.name)
 
-    def _start(self) -> ActorProcess:
-        post, self._joined = self._post, False
+    def has_returned(self) -> bool:
+        """Whether any rank has. The error of one that has failed is raised."""
+        return bool([get(call) for call in self._serving if is_done(call)])
+
+    def _start(self) -> Crew:
+        post, self._joined = self.post, False
         self.incarnation = f"{post.name}-{secrets.token_hex(6)}"
-        gpus = 0 if post.seat.gpu is None else post.seat.gpu_share
-        # `serve` takes one of the actor's threads for good. It begins only once the pid is known.
-        process = ActorProcess(WorkerActor, num_gpus=gpus, max_concurrency=2)
-        self.serving = process.actor.serve.remote(
-            post, self.incarnation, self._router.address, process.pid
-        )
-        return process
+        ranks, claim = post.settings.ranks(post.role), claim_of(post.seat, post.settings)
+        # Serving takes one of an actor's threads for good. It begins only once the pid is known.
+        crew = Crew.placed(RankActor, ranks, claim, max_concurrency=2)
+        given, (leader, *others) = (post, self.incarnation, self._router.address), crew.members
+        self._serving = [leader.actor.lead.remote(*given, leader.located)]
+        for rank, other in enumerate(others, 1):
+            self._serving.append(other.actor.follow.remote(*given, other.located, rank))
+        return crew
 
     def _fault(self) -> str | None:
-        if is_done(self.serving):
-            get(self.serving)
+        if self.has_returned():
             return "it was drained"
-        if (pulse := self._router.pulse) is None:
+        if (pulse := self._router.pulse) is None or not self.placed:
             return None
-        self._joined |= self.incarnation in pulse.attached
-        away, settings = (
-            self._count(pulse.attached.get(self.incarnation, False)),
-            self._post.settings,
-        )
+        seen, settings = pulse.seen.get(self.incarnation), self.post.settings
+        if seen is not None:
+            self._joined, self.failure = True, None
+        away = self._count(seen is not None and seen.attached)
         if not self._joined:
-            return "it did not join" if away > _LOADING_PATIENCE * settings.step_timeout else None
+            return "it did not join" if away > settings.joining_timeout else None
         return "it is frozen or cut off" if away > settings.worker_timeout else None
+
+    def _end(self, cause: str) -> None:
+        self.failure = None if self._joined else cause
+        super()._end(cause)
 
     def _ended(self) -> None:
         if self.incarnation not in self._router.dead:

@@ -10,8 +10,10 @@ from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants, ray_logging, utils
+from ray._private import ray_constants
 from ray._private.node import Node
+
+from kvrelay.ray_client import plain_driver
 
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray trades 127.0.0.1 for the host's address
@@ -41,12 +43,7 @@ def private_ray() -> Iterator[None]:
         # providers' metadata addresses where it runs. No setting turns that off.
         patch.object(Node, "start_api_server"),
         patch.object(Node, "start_monitor"),  # the autoscaler
-        # What a signal means is the caller's choice, and SIGTERM is no crash.
-        patch.object(utils, "set_sigterm_handler"),
-        patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-        # Actors' log lines arrive as written: not prefixed, nor dropped for being alike.
-        patch.object(ray_constants, "RAY_DISABLE_WORKER_LOG_PREFIX", True),
-        patch.object(ray_logging, "RAY_DEDUP_LOGS", False),
+        plain_driver(),
     ):
         try:
             try:

@@ -1,48 +1,110 @@
-"""A Ray actor together with the process that it runs in."""
+"""Ray actors together with the processes that they run in, on this machine or another."""
 
 import contextlib
+import signal
 from typing import Any
 
-import psutil
 import ray
 from ray.exceptions import RayError, RayTaskError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
+from kvrelay.pids import Pid, kill_and_wait
 from relay_protocol.errors import KvRelayError, UnavailableError
+
+_kill_remotely: Any = ray.remote(num_cpus=0, max_retries=0)(kill_and_wait)
 
 
 class ActorProcess:
-    """Ray calls an actor dead when it stops answering. Only the process's end proves that."""
+    """Ray calls an actor dead when it stops answering. Only the process's end proves that.
 
-    def __init__(self, kind: type, *args: object, **options: float) -> None:
-        """It claims no cores from Ray: workers that share a machine split them by thread count."""
+    A machine that Ray has given up cannot be asked, and counts as proof too. If it is only cut
+    off, its writes come over a network, where retiring the agent that they come to stops them.
+    """
+
+    def __init__(self, kind: type, *args: object, **options: object) -> None:
         remote: Any = ray.remote(kind)
         self.actor = remote.options(num_cpus=0, **options).remote(*args)
-        self.pid = self.actor.pid.remote()
-        self._process: psutil.Process | None = None
+        self.located = self.actor.locate.remote()
+        self._node = ""
+        self._pid: Pid | None = None
+        self._killing: Any = None  # on another machine
 
-    def find(self) -> None:
-        """Call this often. It pins the process down before its pid could pass to another."""
-        if self._process is None and self.pid is not None and is_done(self.pid):
-            with contextlib.suppress(KvRelayError, psutil.NoSuchProcess):
-                self._process = psutil.Process(get(self.pid))
-            self.pid = None
+    def find(self) -> bool:
+        """Whether it has been started."""
+        if self._pid is None and is_done(self.located):
+            with contextlib.suppress(KvRelayError):
+                self._node, self._pid = get(self.located)
+        return self._pid is not None
 
     def kill(self) -> None:
         self.find()
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if self._process is not None:
-                self._process.kill()
+        if self._pid and self._node == own_node():
+            self._pid.signal(signal.SIGKILL)
+        elif self._pid:
+            on_its_node = _kill_remotely.options(scheduling_strategy=on_node(self._node))
+            self._killing = on_its_node.remote(self._pid)
         ray.kill(self.actor)
 
     def has_ended(self) -> bool:
-        """After `kill`. A zombie's other threads may still be running."""
-        try:
-            process = self._process
-            return not (process and process.is_running()) or (
-                process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
-            )
-        except psutil.NoSuchProcess:
+        """After `kill`."""
+        if self._killing is None:
+            return self._pid is None or self._pid.has_ended()
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        if not any(node["Alive"] for node in nodes if node["NodeID"] == self._node):
             return True
+        if not is_done(self._killing):
+            return False
+        try:
+            get(self._killing)
+        except KvRelayError:
+            self.kill()
+            return False
+        return True
+
+
+class Crew:
+    """The processes that start and end together: the router's one, or a worker's ranks."""
+
+    def __init__(self, members: list[ActorProcess], group: PlacementGroup | None = None) -> None:
+        self.members, self._group = members, group
+        self.actor = members[0].actor
+
+    @classmethod
+    def placed(cls, kind: type, size: int, claim: dict[str, float], **options: object) -> "Crew":
+        """On one machine, each with this claim. If there is no room, Ray's autoscaler sees that."""
+        group = ray.util.placement_group([claim] * size, "STRICT_PACK")
+        seats = (PlacementGroupSchedulingStrategy(group, index) for index in range(size))
+        options["num_gpus"] = claim.get("GPU", 0)
+        return cls([ActorProcess(kind, scheduling_strategy=s, **options) for s in seats], group)
+
+    def find(self) -> bool:
+        return all([member.find() for member in self.members])  # noqa: C419 (each must look)
+
+    def kill(self) -> None:
+        for member in self.members:
+            member.kill()
+        if self._group is not None:
+            ray.util.remove_placement_group(self._group)
+            self._group = None
+
+    def has_ended(self) -> bool:
+        return all(member.has_ended() for member in self.members)
+
+
+def own_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def own_address() -> str:
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+
+
+def on_node(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
 def is_done(call: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Sharing a machine's cores and GPUs among workers."""
+"""Sharing cores and GPUs among ranks."""
 
 import math
 
@@ -6,15 +6,54 @@ from model_engine.step import Seat
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Settings
 
+# A placement group must claim something, and in a small container Ray counts no CPU.
+_NEXT_TO_NOTHING: dict[str, float] = {"memory": 2**20}
+_FEW = 8  # ranks, that any machine may be asked to hold
+
 
 def seat_for(settings: Settings, cores: int, gpus: int) -> Seat:
-    """Every worker's share. Ray shows each its own GPU as device 0."""
-    workers = settings.prefill + settings.decode
-    threads = max(1, cores // workers)
-    if settings.device == "cuda" and not gpus:
+    """Every rank's share. Ray shows each its own GPU as device 0."""
+    ranks = _most_ranks(settings)
+    threads = settings.threads or max(1, cores // ranks)
+    private = settings.address == "local"
+    if settings.device == "cuda" and not gpus and private:
         raise SettingsError("--device is cuda, but this machine has no GPU that Ray can see")
-    if settings.device == "cpu" or settings.engine == "simulated" or not gpus:
+    on_gpus = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
+    if settings.engine == "simulated" or not on_gpus:
         return Seat(threads=threads)
-    sharing = math.ceil(workers / gpus)
+    sharing = math.ceil(ranks / gpus) if private else 1  # elsewhere, more GPUs may come
+    if sharing > 1 and _widest(settings) > 1:
+        raise SettingsError(
+            f"with tensor parallelism each rank needs its own GPU: there are {gpus} for {ranks}"
+        )
     # Rounded down to Ray's precision, so that the shares still fit one device.
     return Seat(gpu=0, gpu_share=10_000 // sharing / 10_000, threads=threads)
+
+
+def claim_of(seat: Seat, settings: Settings) -> dict[str, float]:
+    """What a rank asks of Ray. On a private Ray's one machine, ranks may outnumber cores."""
+    if seat.gpu is not None:
+        return {"GPU": seat.gpu_share}
+    if settings.address == "local" or settings.engine == "simulated":
+        return _NEXT_TO_NOTHING
+    return {"CPU": seat.threads}
+
+
+def room_for(settings: Settings, seat: Seat, cores: int, gpus: int) -> float:
+    """How many ranks there can be. A private Ray's machine is all that it will ever have."""
+    if settings.address != "local" or settings.engine == "simulated":
+        return math.inf
+    if seat.gpu is not None:
+        return gpus * int(1 / seat.gpu_share)
+    asked_for = (settings.max_workers or 0) * _widest(settings)
+    return max(_most_ranks(settings), asked_for, cores, _FEW)
+
+
+def _most_ranks(settings: Settings) -> int:
+    """That seats are sized for. Ranks of tensor parallelism cannot make room for more."""
+    at_first = settings.prefill * settings.prefill_tp + settings.decode * settings.decode_tp
+    return at_first if _widest(settings) > 1 else settings.max_workers or at_first
+
+
+def _widest(settings: Settings) -> int:
+    return max(settings.prefill_tp, settings.decode_tp)

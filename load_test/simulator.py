@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import cycle
 
 from load_test.outcomes import Outcome, Targets
 from load_test.search import SHARE
 from load_test.traffic import Call, Transcript
 from load_test.virtual_worker import Clock, VirtualWorker, hello_of
 from relay_protocol.errors import InvalidRequestError, KvRelayError, OverloadedError
-from relay_protocol.messages import Report
+from relay_protocol.link import BEAT_SECONDS
+from relay_protocol.messages import Become, Disconnected, Exit, Report
 from relay_protocol.requests import Placement, Request, Sampling
 from relay_protocol.settings import Settings
 from relay_protocol.views import Profile, Role
 from router.core import RouterCore
 from router.flight import Flight
 
+_STARTING_S, _CHANGING_S = 60.0, 0.25  # assumed for a new worker, and for a change of role
 _REFUSALS = {InvalidRequestError: "the prompt is too long", OverloadedError: "the queue is full"}
 
 
@@ -33,7 +34,12 @@ class Simulation:
         """Workers take turns at the profiles whose names begin with their role, or else at all."""
         self.clock = Clock()
         self.router = RouterCore(settings, first_job=1 + abs(seed))
-        self.workers: dict[str, VirtualWorker] = {}
+        self.workers: dict[str, VirtualWorker] = {}  # by incarnation
+        self.shapes = [
+            (0.0, self.router.shaper.wanted)
+        ]  # and each time that the planner changed it
+        self._profiles = profiles
+        self._staffed = set(self.router.shaper.posts)
         self._settings = settings
         self._seed = seed
         self._running: dict[Flight, tuple[Call, Outcome]] = {}
@@ -42,17 +48,15 @@ class Simulation:
         self._transcript: Transcript[list[int]] = Transcript([], list, seed)
         self._missed: set[int] = set()  # the ids of outcomes
         self._most_missed = 0.0
-        counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
-        for role, count in counts.items():
-            own = [profile for name, profile in profiles.items() if name.startswith(role)]
-            for index, profile in zip(range(count), cycle(own or profiles.values())):
-                self.add_worker(f"{role}-{index}", role, profile)
+        for name in self.router.shaper.posts:
+            self._start(name)
         self.clock.run()
         self.targets = targets_of(settings, profiles)
 
     def add_worker(self, name: str, role: Role, profile: Profile) -> None:
-        hello = hello_of(name, role, profile, self._settings)
-        self.workers[name] = VirtualWorker(
+        incarnation = f"{name}/{len(self.workers)}" if name in self.workers else name
+        hello = hello_of(name, incarnation, role, profile, self._settings)
+        self.workers[incarnation] = VirtualWorker(
             hello, profile, self._settings, self.clock, self.workers, self._hear, self._seed
         )
         self.router.join(hello, self.clock.now)
@@ -74,7 +78,42 @@ class Simulation:
         self._calls, self._most_missed = iter(due), most_missed
         self._transcript = Transcript(calls, list, self._seed)
         self._schedule_next()
+        if self._settings.planner:
+            self._supervise(calls[-1].at)
         self.clock.run()
+
+    def _start(self, name: str) -> None:
+        shaper = self.router.shaper
+        if shaper.posts.get(name) and name not in self.router.fleet.by_name:
+            role, index = shaper.wanted.posts()[name], int(name.partition("-")[2])
+            own = [profile for key, profile in self._profiles.items() if key.startswith(role)]
+            turns = own or list(self._profiles.values())
+            self.add_worker(name, role, turns[index % len(turns)])
+
+    def _supervise(self, until: float) -> None:
+        now, shaper = self.clock.now, self.router.shaper
+        self.router.tick(now)
+        self._flush()
+        if shaper.wanted != self.shapes[-1][1]:
+            self.shapes.append((now, shaper.wanted))
+        for name in sorted(shaper.posts.keys() - self._staffed):
+            self.clock.at(now + _STARTING_S, self._start, name)
+        self._staffed = set(shaper.posts)
+        if now < until:
+            self.clock.at(now + BEAT_SECONDS, self._supervise, until)
+
+    def _leave(self, worker: VirtualWorker) -> None:
+        self.router.lose(worker.hello.incarnation, self.clock.now)
+        worker.tell([Disconnected()])
+        self._flush()
+
+    def _rejoin(self, worker: VirtualWorker, role: Role) -> None:
+        if worker.hello.role != role:
+            self.clock.at(self.clock.now + _CHANGING_S, partial(self._rejoin, worker), role)
+            return
+        self.router.join(worker.hello, self.clock.now)
+        worker.tell([Disconnected()])
+        self._flush()
 
     def _schedule_next(self) -> None:
         if call := next(self._calls, None):
@@ -106,10 +145,14 @@ class Simulation:
         self._flush()
 
     def _flush(self) -> None:
-        commands, changed, _ = self.router.take_actions()
+        (commands, changed, _), now = self.router.take_actions(), self.clock.now
         for name, orders in commands.items():
-            self.workers[name].tell(orders)
-        now = self.clock.now
+            worker, last = self.workers[name], orders[-1]
+            if isinstance(last, Exit | Become):
+                self.clock.at(now, self._leave, worker)
+            if isinstance(last, Become):
+                self.clock.at(now + _CHANGING_S, partial(self._rejoin, worker), last.role)
+            worker.tell([] if isinstance(last, Exit) else orders)
         for flight in changed:
             call, outcome = self._running[flight]
             outcome.deliver(now, flight.generated - outcome.output_tokens)

@@ -16,9 +16,10 @@ from prefill_worker.planner import PrefillPlanner
 from relay_protocol.messages import Command, Endpoint, Hello, KvFormat, Report
 from relay_protocol.settings import Settings, StepLimits
 from relay_protocol.views import Profile, Role
-from worker_runtime.core import WorkerCore
+from worker_runtime.core import Roles, WorkerCore
 from worker_runtime.state import WorkerState
 
+ROLES: Roles = {"prefill": PrefillPlanner, "decode": DecodeScheduler}
 _JITTER = 0.05  # a step takes this much more or less than its profile says, so no fit is exact
 
 
@@ -53,10 +54,8 @@ class VirtualWorker:
         report: Callable[[Report], None],
         seed: int,
     ) -> None:
-        role = PrefillPlanner if hello.role == "prefill" else DecodeScheduler
-        self.hello = hello
         self.profile = profile
-        self._core = WorkerCore(WorkerState(hello, settings, hello.limits), role)
+        self._core = WorkerCore(WorkerState(hello, settings, hello.limits), ROLES)
         self._sender = Sender(hello)
         self._clock = clock
         self._peers = peers
@@ -66,6 +65,10 @@ class VirtualWorker:
         self._awake = False
         self._link_free = 0.0
         self.tell([])
+
+    @property
+    def hello(self) -> Hello:
+        return self._core.state.hello
 
     def tell(self, message: list[Command] | PlaneNews) -> None:
         self._inbox.append(message)
@@ -119,7 +122,9 @@ class VirtualWorker:
         return size / self.profile.link_bytes_per_second
 
 
-def hello_of(name: str, role: Role, profile: Profile, settings: Settings) -> Hello:
+def hello_of(
+    name: str, incarnation: str, role: Role, profile: Profile, settings: Settings
+) -> Hello:
     """Flags win over the profile's own sizes."""
     size = settings.block_size
     blocks = settings.kv_blocks or max(1, profile.kv_tokens // size)
@@ -128,7 +133,7 @@ def hello_of(name: str, role: Role, profile: Profile, settings: Settings) -> Hel
     sized = structs.replace(settings, max_batch_size=rows, max_prefill_tokens=chunk)
     return Hello(
         worker=name,
-        incarnation=name,
+        incarnation=incarnation,
         role=role,
         pid=0,
         device=profile.device,
@@ -136,5 +141,5 @@ def hello_of(name: str, role: Role, profile: Profile, settings: Settings) -> Hel
         max_context=min(settings.max_model_len or profile.max_context, blocks * size),
         limits=StepLimits.of(sized, gpu=False),
         format=KvFormat("", "", size, "", size * profile.kv_bytes_per_token),
-        endpoint=Endpoint(name, b"", 0, blocks, None),
+        endpoint=Endpoint(incarnation, blocks),
     )

@@ -30,7 +30,7 @@ class _Extent(msgspec.Struct):
     data_offsets: tuple[int, int] = (0, 0)  # the header's metadata entry has none
 
 
-def locate(model: str, weights: bool = True) -> Path:
+def locate(model: str, weights: bool = True, commit: str | None = None) -> Path:
     """The folder that holds `model`, a folder or a Hugging Face name, downloaded if need be."""
     folder = Path(model).expanduser()
     if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on an over-long name)
@@ -43,6 +43,7 @@ def locate(model: str, weights: bool = True) -> Path:
     def fetch(offline: bool) -> Path:
         snapshot = snapshot_download(
             model,
+            revision=commit,
             allow_patterns=_TEXT_FILES + (_WEIGHT_FILES if weights else []),
             ignore_patterns="*/*",
             local_files_only=offline,

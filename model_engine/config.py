@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Count, Settings
+from relay_protocol.shard import Shard
 
 _Positive = Annotated[float, Meta(gt=0)]
 
@@ -116,6 +117,27 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
                 f"max_model_len is {wanted}, but this model serves at most {self.max_context}"
             )
         return wanted
+
+    def check_ranks(self, ranks: int, flag: str) -> None:
+        sizes = [
+            size
+            for size in range(1, min(self.heads, self.mlp_size) + 1)
+            if self.heads % size == 0 and 0 in (self.kv_heads % size, size % self.kv_heads)
+        ]
+        if ranks not in sizes:
+            raise SettingsError(
+                f"{flag} cannot be {ranks}: this model's {self.heads} heads and {self.kv_heads}"
+                f" KV heads split among {', '.join(map(str, sizes))} ranks"
+            )
+
+    def of(self, shard: Shard) -> "ModelConfig":
+        """One rank's part is a narrower model."""
+        return msgspec.structs.replace(
+            self,
+            heads=len(shard.part(self.heads)),
+            kv_heads=len(shard.part(self.kv_heads)),
+            mlp_size=len(shard.part(self.mlp_size)),
+        )
 
 
 def _interpret(raw: dict[str, Any]) -> ModelConfig:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from model_engine.collective import ALONE, Collective
 from model_engine.cpu.library import builds
 from model_engine.cpu.native import DTYPES, MAX_HEAD_DIM, native_engine
 from model_engine.gpu.card import Card
@@ -19,9 +20,9 @@ from relay_protocol.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def load_engine(path: Path, settings: Settings, seat: Seat) -> Engine:
+def load_engine(path: Path, settings: Settings, seat: Seat, ranks: Collective = ALONE) -> Engine:
     """Load the model in the folder `path`, and allocate its KV pool."""
-    plan = Plan.of(path, settings, seat)
+    plan = Plan.of(path, settings, seat, ranks)
     return cpu_engine(plan) if seat.gpu is None else gpu_engine(plan, Card(plan.device))
 
 
@@ -29,18 +30,21 @@ def cpu_engine(plan: Plan) -> Runner:
     files = list(builds().values())
     if not files:
         reason = "kvrelay was installed without its C code; reinstall it with a C compiler present"
+    elif plan.ranks.shard.ranks > 1:
+        reason = "the tuned CPU path has no tensor parallelism"
     elif plan.dtype not in DTYPES:
         reason = f"the tuned CPU path takes bfloat16 or float32, not {plan.dtype}"
     elif plan.config.head_dim > MAX_HEAD_DIM:
         reason = f"the tuned CPU path takes a head_dim of at most {MAX_HEAD_DIM}"
     else:
         return native_engine(plan, files[0])
-    log.warning("Serving with plain torch, which is several times slower: %s", reason)
+    if plan.ranks.shard.leads:
+        log.warning("Serving with plain torch, which is several times slower: %s", reason)
     return reference_engine(plan)
 
 
 def reference_engine(plan: Plan) -> Runner:
     """Plain torch: slow, and the standard that the tuned backends are tested against."""
     torch.set_num_threads(plan.seat.threads)
-    model = Transformer(plan.weights, plan.max_context, Kernels())
+    model = Transformer(plan.weights, plan.max_context, Kernels(), plan.ranks)
     return Runner(plan, model, plan.allocate_pool())

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model_engine.batch import Batch
+from model_engine.collective import ALONE, Collective
 from model_engine.kernels import Kernels
 from model_engine.rope import rope_table
 from model_engine.weights import Layer, Linear, Weights
@@ -21,30 +22,38 @@ class Model(Protocol):
 
 
 class Transformer:
-    def __init__(self, weights: Weights, context: int, kernels: Kernels) -> None:
+    def __init__(
+        self, weights: Weights, context: int, kernels: Kernels, ranks: Collective = ALONE
+    ) -> None:
         self.config = config = weights.config
-        self.kernels = kernels
+        self.kernels, self.ranks = kernels, ranks
         self.rope = rope_table(config, context).to(weights.device)
-        self.embedding = weights.embedding()
         self.layers = [weights.layer(index) for index in range(config.layers)]
         self.final_norm = weights.final_norm()
-        head = weights.head()
-        self.head = Linear(self.embedding if head is None else head)
+        if ranks.shard.leads:
+            self.embedding, head = weights.embedding(), weights.head()
+            self.head = Linear(self.embedding if head is None else head)
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
-        ops, eps = self.kernels, self.config.norm_eps
+        ops, eps, total = self.kernels, self.config.norm_eps, self.ranks.total
         next_norms = [layer.attention_norm for layer in self.layers[1:]] + [self.final_norm]
-        residual = F.embedding(batch.tokens, self.embedding)
+        residual = total(self._embed(batch.tokens))
         x = ops.norm(residual.clone(), self.layers[0].attention_norm, eps)
         for layer, kv, next_norm in zip(self.layers, pool.unbind(2), next_norms, strict=True):
-            x = self._attend(x, layer, kv, batch)
+            x = total(self._attend(x, layer, kv, batch))
             x, residual = ops.add_norm(x, residual, layer.mlp_norm, eps)
-            x = ops.linear(ops.gated(ops.linear(x, layer.gate_up)), layer.down)
+            x = total(ops.linear(ops.gated(ops.linear(x, layer.gate_up)), layer.down))
             x, residual = ops.add_norm(x, residual, next_norm, eps)
         return x.index_select(0, batch.wanted)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.linear(hidden, self.head).float()
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        """The other ranks add nothing, so they need never learn a token."""
+        if self.ranks.shard.leads:
+            return F.embedding(tokens, self.embedding)
+        return self.final_norm.new_zeros(len(tokens), self.config.hidden_size)
 
     def _attend(self, x: Tensor, layer: Layer, kv: Tensor, batch: Batch) -> Tensor:
         ops, c = self.kernels, self.config

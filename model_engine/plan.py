@@ -9,10 +9,12 @@ from msgspec import Struct
 from torch import Tensor
 
 from model_engine.checkpoint import revision
+from model_engine.collective import ALONE, Collective
 from model_engine.config import ModelConfig
 from model_engine.step import Seat
 from model_engine.weights import Weights, checkpoint_source, random_source
 from relay_protocol.errors import SettingsError
+from relay_protocol.messages import KvFormat
 from relay_protocol.settings import Settings, StepLimits
 
 LAYOUT = "block,head,layer,kv,token,dim"
@@ -22,10 +24,11 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 
 
 class Plan(Struct, frozen=True, kw_only=True):
-    config: ModelConfig
+    config: ModelConfig  # of this rank's part
     weights: Weights
     revision: str
     seat: Seat
+    ranks: Collective
     device: torch.device
     dtype: torch.dtype
     limits: StepLimits
@@ -34,7 +37,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     kv_blocks: int | None  # None leaves it to the backend
 
     @classmethod
-    def of(cls, path: Path, settings: Settings, seat: Seat) -> "Plan":
+    def of(cls, path: Path, settings: Settings, seat: Seat, ranks: Collective = ALONE) -> "Plan":
         config = ModelConfig.load(path)
         device = torch.device("cpu") if seat.gpu is None else torch.device("cuda", seat.gpu)
         dtype = _auto_dtype(config, device) if settings.dtype == "auto" else _DTYPES[settings.dtype]
@@ -44,10 +47,11 @@ class Plan(Struct, frozen=True, kw_only=True):
         else:
             source, identity = checkpoint_source(path), revision(path)
         return cls(
-            config=config,
-            weights=Weights(config, source, dtype, device),
+            config=config.of(ranks.shard),
+            weights=Weights(config, source, dtype, device, ranks.shard),
             revision=identity,
             seat=seat,
+            ranks=ranks,
             device=device,
             dtype=dtype,
             limits=StepLimits.of(settings, gpu=seat.gpu is not None),
@@ -64,6 +68,13 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def block_bytes(self) -> int:
         return math.prod(self.block_shape) * self.dtype.itemsize
+
+    @property
+    def format(self) -> KvFormat:
+        """A block is all of its heads, however they are spread over ranks."""
+        size = self.block_bytes // self.config.kv_heads * self.weights.whole.kv_heads
+        dtype = str(self.dtype).removeprefix("torch.")
+        return KvFormat(self.revision, dtype, self.block_size, LAYOUT, size)
 
     def allocate_pool(self, budget: int = DEFAULT_POOL_BYTES) -> Tensor:
         """`kv_blocks` blocks, or else as many as fit `budget` bytes. They are not cleared."""

@@ -9,10 +9,9 @@ from torch import Tensor
 from model_engine.batch import Batch, states_wanted, upload_ints
 from model_engine.gumbel import gumbel_max
 from model_engine.model import Model
-from model_engine.plan import LAYOUT, Plan
+from model_engine.plan import Plan
 from model_engine.sampler import Pick, Ranking, sample
 from model_engine.step import Launched, Row, Step, StepResult
-from relay_protocol.messages import KvFormat
 from relay_protocol.requests import Logprobs
 
 _SCORED_LOGITS = 2**23  # held at once while a prompt is scored
@@ -52,8 +51,7 @@ class Runner:
     def __init__(self, plan: Plan, model: Model, pool: Tensor, pick: Pick = gumbel_max) -> None:
         self.plan, self.model, self.pool, self.pick = plan, model, pool, pick
         self.limits, self.max_context = plan.limits, plan.max_context
-        dtype = str(plan.dtype).removeprefix("torch.")
-        self.format = KvFormat(plan.revision, dtype, plan.block_size, LAYOUT, plan.block_bytes)
+        self.format, self.kv_heads = plan.format, plan.weights.whole.kv_heads
         self._drawn = torch.empty(0, dtype=torch.int64, device=plan.device)
 
     @torch.inference_mode()
@@ -62,7 +60,9 @@ class Runner:
             self.pool[destination] = self.pool[source]
         outputs = Outputs(self._drawn[:0], {}, [], {})
         if step.rows:
-            outputs = self._read_out(step.rows, self.compute(step))
+            hidden = self.compute(step)
+            if self.plan.ranks.shard.leads:
+                outputs = self._read_out(step.rows, hidden)
         self._drawn = outputs.tokens
         return self.finish(outputs)
 

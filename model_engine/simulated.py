@@ -34,6 +34,7 @@ class SimulatedEngine:
         config, size = ModelConfig.load(path), settings.block_size
         self.pool = torch.zeros(settings.kv_blocks or _POOL_TOKENS // size, size, dtype=torch.uint8)
         self.format = KvFormat("simulated", "uint8", size, "simulated", size)
+        self.kv_heads = 1
         self.limits = StepLimits.of(settings, gpu=True)
         self.max_context = config.context(settings)
         self._time_scale = settings.simulated_time_scale

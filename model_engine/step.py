@@ -43,13 +43,17 @@ class StepResult(Struct):
     scores: dict[int, list[Logprobs]] = {}  # by row, for scored rows
 
 
+class EngineLostError(Exception):
+    """No later step can run, so the worker must end."""
+
+
 class Launched(Protocol):
     def result(self) -> StepResult:
         """Wait until the device has finished this step, its KV writes included."""
 
 
 class Seat(Struct, frozen=True):
-    """A worker's share of its machine."""
+    """A rank's share of its machine."""
 
     gpu: int | None = None  # the CUDA device; None is the CPU
     gpu_share: float = 1.0  # of that device's memory
@@ -61,6 +65,7 @@ class Engine(Protocol):
 
     pool: "torch.Tensor"  # contiguous, and block-major
     format: KvFormat
+    kv_heads: int  # on all ranks together
     limits: StepLimits
     max_context: int
 

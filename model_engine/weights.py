@@ -12,8 +12,10 @@ from torch import Tensor
 from model_engine.checkpoint import weight_files
 from model_engine.config import ModelConfig
 from relay_protocol.errors import SettingsError
+from relay_protocol.shard import WHOLE, Shard
 
-Source = Callable[[str, tuple[int, ...]], Tensor]  # a tensor, by its name and expected shape
+Index = tuple[slice, ...]
+Source = Callable[[str, tuple[int, ...], Index], Tensor]  # by name, expected shape, and wanted part
 
 
 class Linear(NamedTuple):
@@ -32,57 +34,74 @@ class Layer(NamedTuple):
     down: Linear
 
 
+class _Axis(NamedTuple):
+    size: int
+    kept: slice = slice(None)
+
+
 class Weights:
     """Each call reads afresh and keeps nothing, so a backend that repacks holds one copy."""
 
     def __init__(
-        self, config: ModelConfig, source: Source, dtype: torch.dtype, device: torch.device
+        self,
+        whole: ModelConfig,
+        source: Source,
+        dtype: torch.dtype,
+        device: torch.device,
+        shard: Shard = WHOLE,
     ) -> None:
-        self.config, self.dtype, self.device = config, dtype, device
-        self._source = source
+        self.config, self.dtype, self.device, self.shard = whole.of(shard), dtype, device, shard
+        self.whole, self._source = whole, source
 
     def embedding(self) -> Tensor:
         c = self.config
-        return self._read("model.embed_tokens.weight", c.vocab_size, c.hidden_size)
+        return self._read("model.embed_tokens.weight", _Axis(c.vocab_size), _Axis(c.hidden_size))
 
     def head(self) -> Tensor | None:
         """None where the embedding serves as the head too."""
         c = self.config
         if c.tied_embeddings:
             return None
-        return self._read("lm_head.weight", c.vocab_size, c.hidden_size)
+        return self._read("lm_head.weight", _Axis(c.vocab_size), _Axis(c.hidden_size))
 
     def final_norm(self) -> Tensor:
-        return self._read("model.norm.weight", self.config.hidden_size)
+        return self._read("model.norm.weight", _Axis(self.config.hidden_size))
 
     def layer(self, index: int) -> Layer:
-        c, prefix = self.config, f"model.layers.{index}"
-        hidden, q, kv = c.hidden_size, c.heads * c.head_dim, c.kv_heads * c.head_dim
+        """A rank has some of the heads and of the MLP, so its outputs are terms of a sum."""
+        c, prefix, leads = self.whole, f"model.layers.{index}", self.shard.leads
+        hidden, mlp = _Axis(c.hidden_size), self._split(c.mlp_size, 1)
+        q, kv = self._split(c.heads, c.head_dim), self._split(c.kv_heads, c.head_dim)
 
         def norm(name: str, size: int) -> Tensor:
-            return self._read(f"{prefix}.{name}.weight", size)
+            return self._read(f"{prefix}.{name}.weight", _Axis(size))
 
-        def fused(module: str, inputs: int, biased: bool, **outputs: int) -> Linear:
-            parts = {f"{prefix}.{module}.{name}_proj": size for name, size in outputs.items()}
+        def fused(module: str, inputs: _Axis, biased: bool, **outputs: _Axis) -> Linear:
+            parts = {f"{prefix}.{module}.{name}_proj": axis for name, axis in outputs.items()}
             weight = torch.cat([self._read(f"{p}.weight", n, inputs) for p, n in parts.items()])
             if not biased:
                 return Linear(weight)
             return Linear(weight, torch.cat([self._read(f"{p}.bias", n) for p, n in parts.items()]))
 
         return Layer(
-            attention_norm=norm("input_layernorm", hidden),
+            attention_norm=norm("input_layernorm", c.hidden_size),
             qkv=fused("self_attn", hidden, c.qkv_bias, q=q, k=kv, v=kv),
             q_norm=norm("self_attn.q_norm", c.head_dim) if c.qk_norm else None,
             k_norm=norm("self_attn.k_norm", c.head_dim) if c.qk_norm else None,
-            out=fused("self_attn", q, c.out_bias, o=hidden),
-            mlp_norm=norm("post_attention_layernorm", hidden),
-            gate_up=fused("mlp", hidden, c.mlp_bias, gate=c.mlp_size, up=c.mlp_size),
-            down=fused("mlp", c.mlp_size, c.mlp_bias, down=hidden),
+            out=fused("self_attn", q, c.out_bias and leads, o=hidden),
+            mlp_norm=norm("post_attention_layernorm", c.hidden_size),
+            gate_up=fused("mlp", hidden, c.mlp_bias, gate=mlp, up=mlp),
+            down=fused("mlp", mlp, c.mlp_bias and leads, down=hidden),
         )
 
-    def _read(self, name: str, *shape: int) -> Tensor:
+    def _split(self, count: int, width: int) -> _Axis:
+        part = self.shard.part(count)
+        return _Axis(count * width, slice(part.start * width, part.stop * width))
+
+    def _read(self, name: str, *axes: _Axis) -> Tensor:
+        shape, index = zip(*axes, strict=True)
         # A copy, because a view would keep the whole file mapped.
-        return self._source(name, shape).to(self.device, self.dtype, copy=True)
+        return self._source(name, shape, index).to(self.device, self.dtype, copy=True)
 
 
 def checkpoint_source(path: Path) -> Source:
@@ -94,16 +113,16 @@ def checkpoint_source(path: Path) -> Source:
         except SafetensorError as error:
             raise SettingsError(f"{file} is damaged: {error}") from error
 
-    def read(name: str, shape: tuple[int, ...]) -> Tensor:
+    def read(name: str, shape: tuple[int, ...], index: Index) -> Tensor:
         if name not in files:
             raise SettingsError(f"the weights in {path} lack {name}")
         with safe_open(files[name], "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(name)
+            tensor: Tensor = tensors.get_tensor(name)  # mapped: only what is used gets read
         if tensor.shape != shape:
             raise SettingsError(f"{name} has shape {tuple(tensor.shape)}; the config says {shape}")
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise SettingsError(f"{name} is {tensor.dtype}: quantized weights are not supported")
-        return tensor
+        return tensor[index]
 
     return read
 
@@ -111,11 +130,11 @@ def checkpoint_source(path: Path) -> Source:
 def random_source(device: torch.device) -> Source:
     """Weights seeded by their names, so equal on every worker with the same kind of device."""
 
-    def draw(name: str, shape: tuple[int, ...]) -> Tensor:
+    def draw(name: str, shape: tuple[int, ...], index: Index) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape)
         generator = torch.Generator(device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
         bound = (3 / shape[-1]) ** 0.5  # keeps activations at unit variance
-        return torch.empty(shape, device=device).uniform_(-bound, bound, generator=generator)
+        return torch.empty(shape, device=device).uniform_(-bound, bound, generator=generator)[index]
 
     return draw

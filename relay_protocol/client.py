@@ -103,6 +103,11 @@ class Client:
         """Empty a worker, which is then replaced; or with none named, empty and end the cluster."""
         self._call(self._stub.Drain, pb.DrainRequest(worker=worker), None)
 
+    def scale(self, *, prefill: int | None = None, decode: int | None = None) -> ClusterView:
+        """Have so many workers in a role. It returns when they are all ready."""
+        request = pb.ScaleRequest(prefill=prefill, decode=decode)
+        return wire.to_struct(self._call(self._stub.Scale, request, None), ClusterView)
+
     def close(self) -> None:
         self._channel.close()
 
@@ -194,6 +199,10 @@ class AsyncClient:
 
     async def drain(self, worker: str | None = None) -> None:
         await self._call(self._stub.Drain, pb.DrainRequest(worker=worker), None)
+
+    async def scale(self, *, prefill: int | None = None, decode: int | None = None) -> ClusterView:
+        request = pb.ScaleRequest(prefill=prefill, decode=decode)
+        return wire.to_struct(await self._call(self._stub.Scale, request, None), ClusterView)
 
     async def close(self) -> None:
         await self._channel.close()

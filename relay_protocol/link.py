@@ -21,9 +21,25 @@ class LinkAddress(Struct, frozen=True):
     secret: str
 
 
-class Pulse(Struct, frozen=True):
-    """What the router tells the supervisor of its links, several times a second."""
+class Orders(Struct, frozen=True):
+    """What the supervisor tells the router, several times a second."""
 
-    attached: dict[str, bool]  # for the latest incarnation of each worker to have joined
+    dead: list[str]  # incarnations whose processes are known to have ended
+    failures: dict[str, str]  # by post: why its last worker ended before it had joined
+    most_ranks: float  # that there is room for
+    drain: bool  # the whole cluster
+
+
+class Seen(Struct, frozen=True):
+    worker: str  # which changes with its role
+    attached: bool
+
+
+class Pulse(Struct, frozen=True, kw_only=True):
+    """The router's answer."""
+
+    seen: dict[str, Seen]  # for the latest incarnation of each worker to have joined
+    posts: dict[str, bool]  # workers that should run, and whether to replace each if it ends
+    shape: tuple[int, int]  # prefill and decode workers wanted, for the next router to know
     draining: bool  # the whole cluster is
     drained: bool

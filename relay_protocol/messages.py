@@ -14,7 +14,7 @@ from msgspec import Struct, structs
 from relay_protocol.requests import Logprobs, Request, Token
 from relay_protocol.settings import StepLimits
 from relay_protocol.step_time import Timing
-from relay_protocol.views import Load, Role
+from relay_protocol.views import Load, Machine, Role
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
@@ -38,14 +38,19 @@ class KvFormat(Struct, frozen=True):
         return None
 
 
+class RankPool(Struct, frozen=True):
+    metadata: bytes  # of its NIXL agent
+    address: int
+    scratch: int  # the address of some memory beside it, which nothing reads
+    gpu: int | None  # None for host memory
+
+
 class Endpoint(Struct, frozen=True):
-    """How to write into a worker's pool."""
+    """How to write into a worker's pool, of which each rank holds some heads."""
 
     agent: str  # the incarnation and an epoch
-    metadata: bytes
-    address: int
     blocks: int
-    gpu: int | None  # None for host memory
+    ranks: tuple[RankPool, ...] = ()
 
 
 class Hello(Message, frozen=True):
@@ -61,6 +66,7 @@ class Hello(Message, frozen=True):
     limits: StepLimits
     format: KvFormat
     endpoint: Endpoint
+    machine: Machine = Machine()
 
 
 # The transfer of one job's blocks. These start at one worker, and the router passes them on.
@@ -130,12 +136,19 @@ class Quarantined(Message, frozen=True):
     sender: str
 
 
+class Probed(Message, frozen=True):
+    """A trial write has shown what carries this worker's writes to another."""
+
+    receiver: str
+    transport: str
+
+
 class Leaving(Message, frozen=True):
     """The worker was told to end, and asks to be drained."""
 
 
 JobEvent = Manifest | Prefilled | Promoted | Scored | Failed
-PeerEvent = Hello | Retired | Quarantined | Stopped
+PeerEvent = Hello | Retired | Quarantined | Stopped | Probed
 Event = JobEvent | PeerEvent
 
 
@@ -244,6 +257,13 @@ class Exit(Message, frozen=True):
     """The worker is drained."""
 
 
+class Become(Message, frozen=True):
+    """The worker is drained, and is to join again in another role, with its cache."""
+
+    worker: str
+    role: Role
+
+
 class Disconnected(Message, frozen=True):
     """From a worker's own end of the stream, after the last command of one that has broken."""
 
@@ -263,5 +283,6 @@ Command = (
     | PeerLost
     | SendSnapshot
     | Exit
+    | Become
     | Disconnected
 )

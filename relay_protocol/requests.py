@@ -97,3 +97,4 @@ class Receipt(Struct, kw_only=True):
     remote_cost_ms: float | None = None
     predicted_ttft_ms: float | None = None  # from routing to the first token
     ttft_ms: float | None = None  # and what it came to
+    transport: str | None = None  # that carried its blocks

@@ -9,7 +9,11 @@ def _doc(text: str) -> Meta:
     return Meta(description=text)
 
 
+MAX_WORKERS = 1024  # in a role
+
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Ranks = Annotated[int, Meta(ge=1, le=64)]
+Workers = Annotated[int, Meta(ge=1, le=2 * MAX_WORKERS)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Threshold = Annotated[float, Meta(ge=0, le=1e9)]
@@ -36,20 +40,43 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = 1.0
 
     # Workers
-    address: Annotated[Literal["local"], _doc("which Ray: local starts a private one")] = "local"
+    address: Annotated[
+        str, _doc("which Ray: local starts a private one; auto or HOST:PORT joins one that runs")
+    ] = "local"
+    detach: Annotated[bool, _doc("return once it serves, and leave it running")] = False
     prefill: Annotated[
-        int, Meta(ge=0, le=1024), _doc("prefill workers; 0 is ordinary aggregated serving")
+        int, Meta(ge=0, le=MAX_WORKERS), _doc("prefill workers; 0 is ordinary aggregated serving")
     ] = 1
-    decode: Annotated[int, Meta(ge=1, le=1024), _doc("decode workers")] = 1
-    prefill_tp: Annotated[Literal[1], _doc("ranks in a prefill worker")] = 1
-    decode_tp: Annotated[Literal[1], _doc("ranks in a decode worker")] = 1
+    decode: Annotated[int, Meta(ge=1, le=MAX_WORKERS), _doc("decode workers")] = 1
+    prefill_tp: Annotated[Ranks, _doc("ranks in a prefill worker")] = 1
+    decode_tp: Annotated[Ranks, _doc("ranks in a decode worker")] = 1
     device: Annotated[Literal["auto", "cpu", "cuda"], _doc("auto takes GPUs if there are any")] = (
         "auto"
     )
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        _doc("cores for each rank; by default an equal share of this machine's"),
+    ] = None
     block_size: Annotated[int, Meta(ge=1, le=1024), _doc("tokens in a KV block")] = 16
     kv_blocks: Annotated[
         Count | None, _doc("KV blocks a worker; by default what the GPU has free, or 512 MiB")
     ] = None
+
+    # Scaling
+    planner: Annotated[bool, _doc("follow the traffic: change roles, add and drain workers")] = (
+        False
+    )
+    min_workers: Annotated[
+        Workers | None, _doc("fewest in both roles together; for the planner, as many as at first")
+    ] = None
+    max_workers: Annotated[Workers | None, _doc("and most, likewise")] = None
+
+    # Transfers
+    nixl_backend: Annotated[str, _doc("the NIXL plug-in that moves blocks")] = "UCX"
+    net_devices: Annotated[
+        str | None, _doc("comma-separated: a network device for each GPU of a machine, in order")
+    ] = None
+    require_rdma: Annotated[bool, _doc("refuse to start if a link has fallen back to tcp")] = False
 
     # Routing
     disagg: Annotated[Disagg, _doc("when decode prefills a prompt itself")] = "auto"
@@ -130,6 +157,21 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def worker_bounds(self) -> tuple[int, int]:
+        """The fewest and the most."""
+        total = self.prefill + self.decode
+        fewest, most = (total, total) if self.planner else (1, 2 * MAX_WORKERS)
+        return self.min_workers or fewest, self.max_workers or most
+
+    @property
+    def joining_timeout(self) -> float:
+        """For a worker to start, which may mean downloading the model."""
+        return 15 * self.step_timeout
+
+    def ranks(self, role: str) -> int:
+        return self.prefill_tp if role == "prefill" else self.decode_tp
 
 
 class StepLimits(Struct, frozen=True):

@@ -46,6 +46,21 @@ class Profile(Struct, frozen=True, kw_only=True):
     limits: StepLimits
 
 
+class Machine(Struct, frozen=True):
+    """Where a worker runs, as its first rank sees it."""
+
+    address: str = "127.0.0.1"
+    software: str = ""  # names and versions
+    net_devices: str = ""  # that NIXL may use
+    rdma: bool = False  # one of those can
+    net_bytes_per_second: float = 0.0  # of the fastest, or 0 if it does not say
+
+
+class Link(Struct, frozen=True):
+    peer: str
+    transport: str  # shared-memory, cuda-ipc, rdma or tcp
+
+
 class WorkerView(Struct, frozen=True, kw_only=True):
     id: str
     role: Role
@@ -67,6 +82,9 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     send_seconds: float
     profile: Profile | None  # once it has run a step
     mismatches: int = 0
+    ranks: int = 1
+    machine: Machine = Machine()
+    links: list[Link] = []  # to those that it writes to
 
 
 class ClusterView(Struct, frozen=True, kw_only=True):
@@ -76,6 +94,8 @@ class ClusterView(Struct, frozen=True, kw_only=True):
     max_context: int  # prompt and output together
     workers: list[WorkerView]
     dtype: str = ""  # of the KV
+    wanted_prefill: int = 0  # workers, once any scaling is done
+    wanted_decode: int = 0
 
     @property
     def clean(self) -> bool:

@@ -1,6 +1,7 @@
 """Circuit breakers: a worker or a link that keeps failing is left alone for a while."""
 
 import logging
+import math
 from typing import NamedTuple
 
 from relay_protocol.logs import fields
@@ -19,6 +20,9 @@ class _Record(NamedTuple):
     rests_until: float = 0.0
 
 
+_FORBIDDEN = _Record(rests_until=math.inf)
+
+
 class Breakers:
     """After a rest it is tried again: one success clears it, and one failure doubles the rest."""
 
@@ -35,15 +39,27 @@ class Breakers:
         if failures >= _TOLERATED:
             seconds = _FIRST_REST_S * 2 ** min(failures - _TOLERATED, _DOUBLINGS)
             rests_until = now + seconds
-            name = " to ".join(member.hello.worker for member in _members(part))
-            log.warning("resting after repeated failures", extra=fields(what=name, seconds=seconds))
+            log.warning(
+                "resting after repeated failures", extra=fields(what=_name(part), seconds=seconds)
+            )
         self._records[part] = _Record(failures + 1, rests_until)
 
-    def worked(self, part: Part) -> None:
+    def forbid(self, part: Part) -> None:
+        self._records[part] = _FORBIDDEN
+
+    def allow(self, part: Part) -> None:
         self._records.pop(part, None)
+
+    def worked(self, part: Part) -> None:
+        if self._records.get(part) is not _FORBIDDEN:
+            self.allow(part)
 
     def forget(self, member: Member) -> None:
         self._records = {p: r for p, r in self._records.items() if member not in _members(p)}
+
+
+def _name(part: Part) -> str:
+    return " to ".join(member.hello.worker for member in _members(part))
 
 
 def _members(part: Part) -> tuple[Member, ...]:

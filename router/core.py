@@ -1,20 +1,29 @@
 """The router with no sockets or clock: requests, reports and the time go in, commands come out."""
 
+import math
+
 from relay_protocol import messages as m
 from relay_protocol.errors import (
     InvalidRequestError,
     NotFoundError,
     OverloadedError,
+    SettingsError,
     UnavailableError,
 )
 from relay_protocol.requests import Placement, Request
-from relay_protocol.settings import Settings
+from relay_protocol.settings import MAX_WORKERS, Settings
 from relay_protocol.views import ClusterView, Route
+from router.demand import DemandMeter
+from router.departures import Departures
 from router.fleet import Fleet, Prompt
 from router.flight import Flight
 from router.jobs import Actions, Jobs
 from router.member import Member
+from router.planner import Planner
 from router.routing import Admitted, Preview, Routing
+from router.shape import Shape, Shaper
+
+_PLANNED_GRACE_S = 0.25  # the planner's moves are urgent, and a draining worker is of little use
 
 
 class RouterCore:
@@ -22,11 +31,14 @@ class RouterCore:
         """After a restart it serves with whichever workers come back."""
         self.settings = settings
         self.fleet = Fleet(1 if restarted else settings.prefill + settings.decode)
+        self.most_ranks = math.inf  # that there is room for
         self.closing = False  # the whole cluster is draining
         self._routing = Routing(settings, self.fleet, seed=first_job)
-        self._jobs = Jobs(self.fleet, self._routing, first_job)
+        self._jobs = Jobs(self.fleet, self._routing, first_job, settings.require_rdma)
         self._reserved: dict[str, tuple[Request, Admitted]] = {}
-        self._draining: list[Member] = []  # and not yet told to exit
+        self._departures = Departures(self.fleet, self._jobs)
+        self.shaper = Shaper(settings, self.fleet, self._departures)
+        self._meter, self._planner = DemandMeter(settings, self.fleet), Planner(settings)
         self.flights = self._jobs.flights
         self.end_choice = self._jobs.end_choice
         self.cut_short = self._jobs.cut_short
@@ -43,17 +55,15 @@ class RouterCore:
             max_context=self.fleet.max_context,
             workers=self.fleet.views(max(now, self.fleet.now)),
             dtype=self.fleet.format.dtype if self.fleet.format else "",
+            wanted_prefill=self.shaper.wanted.prefill,
+            wanted_decode=self.shaper.wanted.decode,
         )
 
     def take_actions(self) -> Actions:
         """What has been decided, with whatever the latest events have cleared the way for."""
         self._jobs.start_waiting()
-        if self._draining:
-            needed = {member for job in self._jobs.running.values() for member in job.members}
-            for member in self._draining:
-                if member not in needed:
-                    self._jobs.send(member, m.Exit())
-            self._draining = [member for member in self._draining if member in needed]
+        if self._departures.pending:
+            self._departures.see_off()
         return self._jobs.take_actions()
 
     def check_open(self) -> None:
@@ -97,7 +107,11 @@ class RouterCore:
 
     def join(self, hello: m.Hello, now: float = 0.0) -> None:
         self.fleet.now = now
-        self._jobs.peers.welcome(self.fleet.join(hello))
+        if hello.incarnation in self._jobs.peers.dead:
+            raise SettingsError("it has been given up for dead, with its machine")
+        member = self.fleet.join(hello)
+        self._jobs.peers.welcome(member)
+        self.shaper.joined(member)
 
     def lose(self, incarnation: str, now: float) -> None:
         """Its stream has ended. It may be dead, frozen or cut off, and it may come back."""
@@ -106,6 +120,7 @@ class RouterCore:
         self._jobs.actions.kv_batches.append(self.fleet.lose(member))
         self._jobs.take_off(member)
         self._jobs.peers.lose(member)
+        self.shaper.reconcile()
 
     def doubt(self) -> None:
         """Workers die together when their machine does. Move nothing to one until it next beats."""
@@ -115,17 +130,42 @@ class RouterCore:
     def bury(self, incarnations: list[str]) -> None:
         """These are all the workers whose processes are known to have ended."""
         self._jobs.peers.dead = set(incarnations)
+        self.shaper.buried(self._jobs.peers.dead)
 
-    def drain(self, member: Member) -> None:
+    def drain(self, member: Member, now: float = 0.0) -> None:
         """It gets nothing new, and is told to exit once no job needs it."""
-        if member.state == "ready":
-            self.fleet.withdraw(member)
-            self._draining.append(member)
+        self.fleet.now = max(now, self.fleet.now)
+        self._departures.begin(member, self.settings.drain_timeout, m.Exit())
 
-    def evacuate(self, member: Member, now: float) -> None:
-        """Move what a draining worker still has."""
+    def scale(self, shape: Shape, now: float) -> None:
+        self.check_open()
+        fewest, most = self.settings.worker_bounds
+        if not (0 <= shape.prefill <= MAX_WORKERS and 1 <= shape.decode <= MAX_WORKERS):
+            raise InvalidRequestError(
+                f"a role has at most {MAX_WORKERS} workers, and decode at least 1"
+            )
+        if not fewest <= sum(shape) <= most:
+            raise InvalidRequestError(
+                f"this cluster takes {fewest} to {most} workers, not {sum(shape)}: --min-workers"
+                " and --max-workers set that, at its start"
+            )
+        if (ranks := self._ranks_in(shape)) > self.most_ranks:
+            raise InvalidRequestError(
+                f"that takes {ranks} ranks, and this machine has room for {self.most_ranks}:"
+                " start with --max-workers to have them share it"
+            )
         self.fleet.now = now
-        self._jobs.take_off(member)
+        self.shaper.want(shape, self.settings.drain_timeout)
+
+    def tick(self, now: float) -> None:
+        """Call this several times a second."""
+        self.fleet.now = now
+        self._departures.hurry()
+        demand, shaper = self.settings.planner and self.ready and self._meter.read(), self.shaper
+        if demand and not shaper.is_emptying:
+            shape = self._planner.decide(demand, shaper.wanted, now)
+            if shape != shaper.wanted and self._ranks_in(shape) <= self.most_ranks:
+                shaper.want(shape, min(_PLANNED_GRACE_S, self.settings.drain_timeout))
 
     def hear(self, report: m.Report, now: float) -> None:
         self.fleet.now = now
@@ -139,6 +179,9 @@ class RouterCore:
             self._jobs.actions.kv_batches.append(m.KvBatch(*batch))
         self._count_step(member, report)
         self._jobs.hear(member, report)
+
+    def _ranks_in(self, shape: Shape) -> int:
+        return shape.prefill * self.settings.prefill_tp + shape.decode * self.settings.decode_tp
 
     def _count_step(self, member: Member, report: m.Report) -> None:
         if any(isinstance(event, m.Failed) and event.fault == "step" for event in report.events):

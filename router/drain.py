@@ -1,4 +1,4 @@
-"""Emptying a worker, or the whole cluster, within `--drain-timeout`."""
+"""Emptying a worker, or the whole cluster, within `--drain-timeout`; and scaling."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ import time
 from relay_protocol.errors import NotFoundError, UnavailableError
 from router.member import Member
 from router.relay import Relay
+from router.shape import Shape
 
 log = logging.getLogger(__name__)
 
@@ -29,18 +30,25 @@ async def drain(relay: Relay, worker: str | None) -> None:
         await asyncio.sleep(_POLL_S)
 
 
+async def scale(relay: Relay, shape: Shape) -> None:
+    """Return once the cluster has the shape that was last asked for."""
+    relay.core.scale(shape, time.monotonic())
+    relay.flush()
+    shaper = relay.core.shaper
+    while not shaper.is_settled:
+        relay.core.check_open()
+        for name in shaper.failures.keys() & shaper.wanted.posts().keys():
+            raise UnavailableError(
+                f"{name} did not start, and is being tried again: {shaper.failures[name]}"
+            )
+        await asyncio.sleep(_POLL_S)
+
+
 def drain_worker(relay: Relay, member: Member) -> None:
-    """What has not finished in time moves to other workers."""
-
-    def evacuate() -> None:
-        relay.core.evacuate(member, time.monotonic())
-        relay.flush()
-
     if member.state == "ready":
         log.warning("%s is draining", member.hello.worker)
-        relay.core.drain(member)
+        relay.core.drain(member, time.monotonic())
         relay.flush()
-        asyncio.get_running_loop().call_later(relay.core.settings.drain_timeout, evacuate)
 
 
 def drain_cluster(relay: Relay) -> None:

@@ -16,7 +16,7 @@ _REPLACEMENT_S = 30.0  # that a suspect waits for one, rather than risk the last
 
 
 class Failover:
-    """Nothing with a strike joins a suspect, so those who ran beside a culprit are not struck out."""
+    """Nothing with a strike joins a suspect, so a culprit's neighbours are not struck out."""
 
     def __init__(self, fleet: Fleet, routing: Routing) -> None:
         self._fleet = fleet
@@ -54,7 +54,7 @@ class Failover:
             m.hello.role == "decode"
             and m.state == "lost"
             and fleet.now < m.lost_at + _REPLACEMENT_S
-            for m in fleet.members
+            for m in fleet.by_name.values()
         )
 
     def _book(self, flight: Flight, setback: Setback | None, barred: frozenset[Member]) -> Admitted:

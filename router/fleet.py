@@ -10,7 +10,7 @@ from relay_protocol.errors import NotFoundError, SettingsError
 from relay_protocol.messages import Cleared, Hello, KvBatch, KvFormat, Removed, Report, Stored
 from relay_protocol.requests import Request
 from relay_protocol.step_time import TYPICAL_ON_CPU, TYPICAL_ON_GPU, LinkFit, Timing
-from relay_protocol.views import Load, Role, WorkerView
+from relay_protocol.views import Link, Load, Role, WorkerView
 from router.breakers import Breakers, Part
 from router.index import PrefixIndex
 from router.member import Member
@@ -30,8 +30,10 @@ class Prompt:
 class Fleet:
     def __init__(self, expected: int) -> None:
         self._expected = expected
-        self.members: list[Member] = []  # by number: each name's latest
-        self._by_name: dict[str, Member] = {}
+        self.assembled = False  # every worker has joined, whatever has become of it since
+        self.members: list[Member] = []  # by number
+        self._spare_numbers: list[int] = []
+        self.by_name: dict[str, Member] = {}  # each name's latest
         self.by_incarnation: dict[str, Member] = {}  # those with a link
         self.live: dict[Role, list[Member]] = {"prefill": [], "decode": []}  # and not draining
         self.masks: dict[Role, int] = {"prefill": 0, "decode": 0}  # the same, a bit for each
@@ -45,33 +47,38 @@ class Fleet:
         # The latest that any worker has measured. It stands in for those that have not yet run.
         self.timing = Timing(TYPICAL_ON_GPU, LinkFit().bytes_per_second)
         self.output_tokens = 256.0  # a running mean over the choices that have ended
+        self.prompts, self.prompt_seconds = 0, 0.0  # routed so far, and their arithmetic
         self._bookings = 0
         self._capacity = 0  # blocks in all pools
         self._written = 0.0  # blocks routed to any pool that lacked them, in units of `_capacity`
 
-    @property
-    def assembled(self) -> bool:
-        """Every worker has joined, whatever has become of it since."""
-        return len(self._by_name) >= self._expected and self.max_context > 0
-
     def join(self, hello: Hello) -> Member:
         """A replacement takes over its predecessor's name and number."""
-        before = self._by_name.get(hello.worker)
+        before = self.by_name.get(hello.worker)
         if before and before.state != "lost":
             raise SettingsError(f"a worker named {hello.worker} is already serving")
         if self.format and (mismatch := hello.format.mismatch(self.format)):
             raise SettingsError(f"it does not match {self.members[0].hello.worker}: {mismatch}")
         if self.format is None and hello.device == "cpu":
             self.timing = structs.replace(self.timing, step=TYPICAL_ON_CPU)
-        member = Member(hello, before.number if before else len(self.members))
+        self.forget(hello.worker)
+        member = Member(
+            hello, self._spare_numbers.pop() if self._spare_numbers else len(self.members)
+        )
         self.members[member.number : member.number + 1] = [member]
         self.masks[hello.role] |= 1 << member.number
-        self._by_name[hello.worker] = self.by_incarnation[hello.incarnation] = member
+        self.by_name[hello.worker] = self.by_incarnation[hello.incarnation] = member
         self.live[hello.role].append(member)
         self._capacity += hello.blocks
         self.format, self.block_size = hello.format, hello.format.block_size
-        self.max_context = min(m.hello.max_context for m in self.members)
+        self.max_context = min(m.hello.max_context for m in self.by_name.values())
+        self.assembled |= len(self.by_name) >= self._expected
         return member
+
+    def forget(self, name: str) -> None:
+        """Of a worker that is lost."""
+        if member := self.by_name.pop(name, None):
+            self._spare_numbers.append(member.number)
 
     def withdraw(self, member: Member) -> None:
         """Route nothing more to it."""
@@ -92,7 +99,7 @@ class Fleet:
         )
 
     def named(self, name: str, role: Role) -> Member:
-        member = self._by_name.get(name)
+        member = self.by_name.get(name)
         if member is None or member not in self.live[role]:
             known = ", ".join(m.hello.worker for m in self.live[role]) or "none"
             raise NotFoundError(
@@ -140,6 +147,10 @@ class Fleet:
         member.churn = self.churn(member) + blocks / member.hello.blocks
         member.churn_at = self._written
 
+    def count_prompt(self, member: Member, start: int, stop: int) -> None:
+        self.prompts += 1
+        self.prompt_seconds += (member.timing or self.timing).step.arithmetic(start, stop)
+
     def count_output(self, tokens: float) -> None:
         self.output_tokens += (tokens - self.output_tokens) / 64
 
@@ -175,7 +186,7 @@ class Fleet:
         ]
 
     def views(self, now: float) -> list[WorkerView]:
-        members = sorted(self._by_name.values(), key=_prefill_first)
+        members = sorted(self.by_name.values(), key=_prefill_first)
         resting = self.breakers.resting(now)
         return [self._view(member, resting) for member in members]
 
@@ -193,6 +204,9 @@ class Fleet:
             booked_tokens=member.booked_tokens,
             booked_blocks=self.booked_blocks(member),
             profile=member.profile(),
+            ranks=len(hello.endpoint.ranks) or 1,
+            machine=hello.machine,
+            links=[Link(peer.hello.worker, way) for peer, way in member.transports.items()],
             **structs.asdict(load),
         )
 

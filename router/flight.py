@@ -90,6 +90,7 @@ class Flight:
             migrations=len(self.attempts),
             prefix_source=route.prefix_source,
             blocks_fetched=0,
+            transport=None,
             local_cost_ms=route.local_cost_ms,
             remote_cost_ms=route.remote_cost_ms,
             predicted_ttft_ms=route.predicted_ttft_ms,

@@ -29,11 +29,11 @@ class Actions(NamedTuple):
 class Jobs:
     """Each flight has a job in `running`, or else is in `waiting`."""
 
-    def __init__(self, fleet: Fleet, routing: Routing, first_job: int) -> None:
+    def __init__(self, fleet: Fleet, routing: Routing, first_job: int, shuns_tcp: bool) -> None:
         self.flights: dict[str, Flight] = {}
         self.running: dict[int, Job] = {}
         self.actions = Actions(defaultdict(list), {}, [])
-        self.peers = Peers(fleet, self.send)
+        self.peers = Peers(fleet, self.send, shuns_tcp)
         self._fleet = fleet
         self._failover = Failover(fleet, routing)
         self.waiting = self._failover.waiting
@@ -124,10 +124,13 @@ class Jobs:
                 self._on_token(job, token)
 
     def _count_transfer(self, job: Job, event: m.JobEvent) -> None:
+        if job.sender is None:
+            return
+        job.flight.receipt.transport = job.sender.transports.get(job.receiver)
         match event:
-            case m.Promoted() if job.sender:
+            case m.Promoted():
                 self._fleet.breakers.worked((job.sender, job.receiver))
-            case m.Failed(fault="link") if job.sender:
+            case m.Failed(fault="link"):
                 self._fleet.breakers.failed((job.sender, job.receiver), self._fleet.now)
 
     def _on_fetch_event(self, job: Job, event: m.JobEvent) -> None:
@@ -203,7 +206,8 @@ class Jobs:
         flight.attempts[-1].fetched = self._fleet.now
         del self.running[job.number]
         if not fetched:
-            flight.receipt.prefix_source, flight.receipt.blocks_fetched = None, 0
+            flight.receipt.prefix_source = flight.receipt.transport = None
+            flight.receipt.blocks_fetched = 0
             self._call_off(job)
         if flight.ended:
             job.booked.release()

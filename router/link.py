@@ -35,20 +35,22 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class LinkServer:
-    def __init__(self, relay: Relay, address: link.LinkAddress | None) -> None:
+    def __init__(self, relay: Relay, host: str, address: link.LinkAddress | None) -> None:
         """A restarted router takes the last one's `address`, where the workers are knocking."""
         self._relay = relay
         attach: grpc.RpcMethodHandler[bytes, bytes]
         attach = grpc.stream_stream_rpc_method_handler(self._attach)
         handler = grpc.method_handlers_generic_handler(link.SERVICE, {link.METHOD: attach})
         self._server = grpc.aio.server(handlers=[handler], options=_OPTIONS)
-        port = self._server.add_insecure_port(address.target if address else "127.0.0.1:0")
-        self.address = address or link.LinkAddress(f"127.0.0.1:{port}", secrets.token_hex(32))
+        port = self._server.add_insecure_port(address.target if address else f"{host}:0")
+        self.address = address or link.LinkAddress(f"{host}:{port}", secrets.token_hex(32))
 
     async def start(self) -> None:
         await self._server.start()
+        self._clock = asyncio.create_task(self._relay.keep_time())
 
     async def close(self) -> None:
+        self._clock.cancel()
         await self._server.stop(None)
 
     async def _attach(self, messages: AsyncIterator[bytes], context: Context) -> None:

@@ -47,6 +47,7 @@ class Member:
     known_to: dict["Member", None] = field(default_factory=dict)  # those that may write to it
     # What it has reported.
     load: Load | None = None
+    transports: dict["Member", str] = field(default_factory=dict)  # of its writes to others
     timing: Timing | None = None
     stored: set[int] = field(default_factory=set)
     kv_sequence: int = 0  # of the event expected next

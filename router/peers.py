@@ -1,17 +1,26 @@
 """What workers need to know of each other: how to reach one, and when one can write no more."""
 
+import logging
 from collections.abc import Callable
 
+from msgspec import structs
+
 from relay_protocol import messages as m
+from relay_protocol.logs import fields
 from router.fleet import Fleet
 from router.member import Member
+
+log = logging.getLogger(__name__)
 
 
 class Peers:
     """It keeps nothing that matters for safety, so a new router can take over at any point."""
 
-    def __init__(self, fleet: Fleet, send: Callable[[Member, m.Command], None]) -> None:
+    def __init__(
+        self, fleet: Fleet, send: Callable[[Member, m.Command], None], shuns_tcp: bool
+    ) -> None:
         self._fleet = fleet
+        self._shuns_tcp = shuns_tcp
         self._send = send
         self.dead: set[str] = set()  # incarnations whose processes are known to have ended
 
@@ -28,19 +37,25 @@ class Peers:
         if sender not in receiver.known_to:
             receiver.known_to[sender] = None
             self._send(sender, receiver.hello)
+            if self._shuns_tcp:  # until its probe shows otherwise
+                self._fleet.breakers.forbid((sender, receiver))
 
     def lose(self, member: Member) -> None:
         self._tell_senders(member, m.PeerLost(member.hello.incarnation))
         member.known_to.clear()
+        member.transports.clear()
         for other in self._fleet.by_incarnation.values():
             other.known_to.pop(member, None)
+            other.transports.pop(member, None)
 
     def hear(self, member: Member, event: m.PeerEvent) -> None:
         attached, receiver = self._fleet.by_incarnation, member.hello.incarnation
         match event:
-            case m.Hello() if event != member.hello:
-                member.hello = event
-                self._tell_senders(member, event)
+            case m.Hello() if event.endpoint != member.hello.endpoint:
+                member.hello = structs.replace(member.hello, endpoint=event.endpoint)
+                self._tell_senders(member, member.hello)
+            case m.Probed(peer, transport) if peer in attached:
+                self._probed(member, attached[peer], transport)
             case m.Retired():
                 self._tell_senders(member, event)
             case m.Stopped() if event.receiver in attached:
@@ -49,6 +64,15 @@ class Peers:
                 self._send(attached[sender], m.Stop(job, receiver))
             case m.Quarantined(job, sender) if sender in self.dead:
                 self._send(member, m.Stopped(job, sender, receiver, clean=False))
+
+    def _probed(self, sender: Member, receiver: Member, transport: str) -> None:
+        sender.transports[receiver] = transport
+        if self._shuns_tcp and transport == "tcp":
+            ends = fields(sender=sender.hello.worker, receiver=receiver.hello.worker)
+            log.error("a link has fallen back to tcp, and is not used", extra=ends)
+            self._fleet.breakers.forbid((sender, receiver))
+        elif self._shuns_tcp:
+            self._fleet.breakers.allow((sender, receiver))
 
     def _tell_senders(self, receiver: Member, command: m.Command) -> None:
         for sender in receiver.known_to:

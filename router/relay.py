@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from msgspec import structs
 
 from relay_protocol.errors import InvalidRequestError, KvRelayError, OverloadedError
+from relay_protocol.link import BEAT_SECONDS
 from relay_protocol.messages import Command, Hello, KvBatch, Report
 from relay_protocol.requests import FinishReason, Logprobs, Placement, Receipt, Request, Token
 from relay_protocol.settings import Settings
@@ -205,6 +206,12 @@ class Relay:
         self.core.lose(incarnation, time.monotonic())
         self.core.doubt()
         self.flush()
+
+    async def keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            self.core.tick(time.monotonic())
+            self.flush()
 
     def flush(self) -> None:
         """Carry out what the core has decided."""

@@ -10,7 +10,7 @@ import uvloop
 from msgspec import Struct
 
 from relay_protocol.errors import UnavailableError
-from relay_protocol.link import LinkAddress, Pulse
+from relay_protocol.link import LinkAddress, Orders, Pulse, Seen
 from relay_protocol.settings import Settings
 from relay_protocol.views import ClusterView
 from router.doors import open_doors
@@ -29,14 +29,17 @@ class Ports(Struct, frozen=True):
 class RouterServer:
     """Workers can join as soon as it exists, while `open` is still loading the tokenizer."""
 
-    def __init__(self, settings: Settings, predecessor: LinkAddress | None = None) -> None:
+    def __init__(
+        self, settings: Settings, predecessor: LinkAddress | None = None, host: str = "127.0.0.1"
+    ) -> None:
+        """Workers reach it at `host`."""
         self._settings = settings
         self.relay = Relay(settings, restarted=predecessor is not None)
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="router", daemon=True)
         self._thread.start()
         self._closers: list[Callable[[], Awaitable[None]]] = []
-        self._address = self.call(self._start_link(predecessor))
+        self._address = self.call(self._start_link(host, predecessor))
 
     def link_address(self) -> LinkAddress:
         return self._address
@@ -52,16 +55,24 @@ class RouterServer:
 
         return self.call(view())
 
-    def pulse(self, dead: list[str], drain: bool) -> Pulse:
+    def pulse(self, orders: Orders) -> Pulse:
         """It runs on the event loop, so no answer comes if that is stuck."""
 
         async def take() -> Pulse:
             core = self.relay.core
-            core.bury(dead)
-            if drain:
+            core.bury(orders.dead)
+            core.shaper.failures, core.most_ranks = orders.failures, orders.most_ranks
+            if orders.drain:
                 drain_cluster(self.relay)
-            attached = {m.hello.incarnation: m.state != "lost" for m in core.fleet.members}
-            return Pulse(attached, core.closing, core.closing and not self.relay.unclosed)
+            self.relay.flush()
+            members = core.fleet.by_name.items()
+            return Pulse(
+                seen={m.hello.incarnation: Seen(name, m.state != "lost") for name, m in members},
+                posts=core.shaper.posts,
+                shape=core.shaper.wanted,
+                draining=core.closing,
+                drained=core.closing and not self.relay.unclosed,
+            )
 
         return self.call(take())
 
@@ -74,8 +85,8 @@ class RouterServer:
     def call(self, work: Coroutine[object, object, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _start_link(self, address: LinkAddress | None) -> LinkAddress:
-        links = LinkServer(self.relay, address)
+    async def _start_link(self, host: str, address: LinkAddress | None) -> LinkAddress:
+        links = LinkServer(self.relay, host, address)
         await links.start()
         self._closers.append(links.close)
         return links.address

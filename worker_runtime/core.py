@@ -1,11 +1,15 @@
 """A worker with no threads, sockets or tensors: events and the time go in, actions come out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
+
+from msgspec import structs
 
 from kv_transfer.writes import Landed, Listen, PlaneNews, PlaneOrder, Released, Spoiled, Wrote
 from model_engine.step import Step, StepResult
+from relay_protocol import views
 from relay_protocol.messages import (
+    Become,
     Cancel,
     Command,
     Disconnected,
@@ -14,6 +18,7 @@ from relay_protocol.messages import (
     Fetch,
     Hello,
     PeerLost,
+    Probed,
     Report,
     Retired,
     SendSnapshot,
@@ -54,13 +59,15 @@ class Role(Protocol):
     def census(self) -> Census: ...
 
 
-RoleFactory = Callable[[WorkerState], Role]
+Roles = Mapping[views.Role, Callable[[WorkerState], Role]]
 
 
 class WorkerCore:
-    def __init__(self, state: WorkerState, role: RoleFactory) -> None:
+    def __init__(self, state: WorkerState, roles: Roles) -> None:
         self.state = state
-        self.role = role(state)
+        self.role = roles[state.hello.role](state)
+        self._roles = roles
+        self._becoming: Become | None = None
         self._mover = PrefixMover(state)
         self._inbound = Inbound(state)
         self._link = LinkFit()
@@ -86,6 +93,8 @@ class WorkerCore:
                 self.state.plane_orders.append(command)
             case Disconnected():
                 self._start_afresh()
+            case Become():
+                self._becoming = command
             case Stopped():
                 self.state.receiver.quarantine.stopped(command)
             case SendSnapshot():
@@ -105,7 +114,7 @@ class WorkerCore:
 
     def hear(self, news: PlaneNews, now: float) -> None:
         match news:
-            case Stopped() | Failed():
+            case Stopped() | Failed() | Probed():
                 self.state.events.append(news)
             case Landed():
                 self.state.receiver.land(news)
@@ -125,6 +134,8 @@ class WorkerCore:
     def plan(self, now: float) -> Step | None:
         """The step to launch now. Each must come back through `absorb` or `fail`, in order."""
         self._inbound.make_round(now)
+        if self._becoming:
+            self._change_role(self._becoming)
         plan = self.role.plan(now)
         if not plan.sequences:
             return None
@@ -183,6 +194,13 @@ class WorkerCore:
         self.state.events.append(self.state.hello)
         self.state.pool.snapshot()
         self._refitted = self._steps > 0
+
+    def _change_role(self, new: Become) -> None:
+        """It has no jobs, but the old role must still see off their last steps and writes."""
+        state = self.state
+        if not state.in_flight and not self.role.jobs() and not self.role.census().sending:
+            self.role, self._becoming = self._roles[new.role](state), None
+            state.hello = structs.replace(state.hello, worker=new.worker, role=new.role)
 
     def _land(self) -> Plan[Any]:
         plan = self.state.in_flight.popleft()

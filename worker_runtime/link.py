@@ -12,11 +12,12 @@ import msgspec
 from kv_transfer.data_plane import IDLE_POLL_S, DataPlane
 from relay_protocol import link
 from relay_protocol.errors import SettingsError
-from relay_protocol.messages import Command, Disconnected, Exit, Leaving, Report
+from relay_protocol.messages import Become, Command, Disconnected, Exit, Leaving, Report
 from worker_runtime.step_loop import StepLoop
 
 log = logging.getLogger(__name__)
 
+_CHANGING_S = 0.01  # between looks at whether the role has changed
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.FAILED_PRECONDITION)
 _decode_commands = msgspec.msgpack.Decoder(list[Command]).decode
 
@@ -48,32 +49,39 @@ class RouterLink:
     def run(self, address: link.LinkAddress) -> None:
         """Deliver commands, and join again whenever the stream breaks. A refusal is raised."""
         while not self._last_stream.is_set():
+            farewell = None
             try:
-                if self._attend(address):
-                    return
+                farewell = self._attend(address)
             except grpc.RpcError as error:
                 if error.code() in _REFUSALS:
                     name = self._state.hello.worker
                     raise SettingsError(f"{name} could not join: {error.details()}") from None
+            if isinstance(farewell, Exit):
+                return
             broken, self._outbox = self._outbox, Outbox()
             broken.put(None)
             self._loop.tell([Disconnected()])
-            self._last_stream.wait(link.BEAT_SECONDS)
-            while self._is_hung() and not self._last_stream.wait(link.BEAT_SECONDS):
+            pause = _CHANGING_S if farewell else link.BEAT_SECONDS
+            while not self._last_stream.wait(pause) and not self._can_join(farewell):
                 pass
 
-    def _attend(self, address: link.LinkAddress) -> bool:
-        """One stream, to its end. True if that is because the worker is drained."""
+    def _can_join(self, change: Become | None) -> bool:
+        return not self._is_hung() and (not change or change.role == self._state.hello.role)
+
+    def _attend(self, address: link.LinkAddress) -> Exit | Become | None:
+        """One stream, to its end, or to the word that ends a drain."""
         with grpc.insecure_channel(address.target, self._options()) as channel:
             attach: grpc.StreamStreamMultiCallable[bytes, list[Command]] = channel.stream_stream(
                 f"/{link.SERVICE}/{link.METHOD}", response_deserializer=_decode_commands
             )
             secret = ((link.SECRET_KEY, address.secret),)
             for commands in attach(self._messages(self._outbox), metadata=secret):
-                if Exit() in commands:
-                    return True
+                for count, command in enumerate(commands, 1):
+                    if isinstance(command, Exit | Become):
+                        self._loop.tell(commands[:count] if isinstance(command, Become) else [])
+                        return command
                 self._loop.tell(commands)
-        return False
+        return None
 
     def _messages(self, outbox: Outbox) -> Iterator[bytes]:
         """Reports that gather while one message is being written all leave in the next."""

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from kv_transfer.writes import PlaneNews, PlaneOrder
-from model_engine.step import Engine, Launched, Step
+from model_engine.step import Engine, EngineLostError, Launched, Step
 from relay_protocol.messages import Command, Report
 from worker_runtime.core import WorkerCore
 from worker_runtime.inbound import ROUND_SECONDS
@@ -81,6 +81,8 @@ class StepLoop:
             self.core.absorb(result, time.monotonic())
 
     def _fail(self, error: Exception) -> None:
+        if isinstance(error, EngineLostError):
+            raise error
         log.error("a step failed", exc_info=error)
         # A CUDA fault is for good, and is raised again here: the worker ends, and its rows move.
         self.engine.pool.view(-1)[:1].cpu()

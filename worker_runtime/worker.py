@@ -2,61 +2,88 @@
 
 import os
 from concurrent import futures
+from typing import NamedTuple
 
 from kv_transfer.agent import Agent
+from kv_transfer.agents import Agents
 from kv_transfer.data_plane import DataPlane
 from model_engine.step import Engine
-from relay_protocol import views
 from relay_protocol.link import LinkAddress
 from relay_protocol.messages import Hello
 from relay_protocol.settings import Settings
-from worker_runtime.core import RoleFactory, WorkerCore
+from relay_protocol.shard import Shard
+from relay_protocol.views import Machine, Role
+from worker_runtime.core import Roles, WorkerCore
 from worker_runtime.link import RouterLink
+from worker_runtime.ranks import Followers, LeadingEngine
 from worker_runtime.state import WorkerState
 from worker_runtime.step_loop import StepLoop
+
+
+class Identity(NamedTuple):
+    name: str
+    incarnation: str
+    role: Role
+    machine: Machine = Machine()
+
+
+def open_agent(incarnation: str, engine: Engine, shard: Shard, settings: Settings) -> Agent:
+    return Agent(incarnation, engine.pool, shard, engine.kv_heads, settings.nixl_backend)
 
 
 class Worker:
     def __init__(
         self,
-        name: str,
-        incarnation: str,
-        role: tuple[views.Role, RoleFactory],
+        me: Identity,
+        roles: Roles,
         engine: Engine,
         settings: Settings,
+        followers: Followers | None = None,
     ) -> None:
-        agent = Agent(incarnation, engine.pool)
+        self._followers, self._patience = followers, settings.worker_timeout
+        planes = followers.planes if followers else []
+        own = open_agent(me.incarnation, engine, Shard(0, 1 + len(planes)), settings)
+        agents = Agents(own, planes)
         self.hello = Hello(
-            worker=name,
-            incarnation=incarnation,
-            role=role[0],
+            worker=me.name,
+            incarnation=me.incarnation,
+            role=me.role,
             pid=os.getpid(),
             device="simulated" if settings.engine == "simulated" else str(engine.pool.device),
             blocks=len(engine.pool),
             max_context=min(engine.max_context, len(engine.pool) * engine.format.block_size),
             limits=engine.limits,
             format=engine.format,
-            endpoint=agent.endpoint,
+            endpoint=agents.endpoint,
+            machine=me.machine,
         )
-        core = WorkerCore(WorkerState(self.hello, settings, engine.limits), role[1])
+        core = WorkerCore(WorkerState(self.hello, settings, engine.limits), roles)
         overlap = engine.pool.is_cuda if settings.overlap is None else settings.overlap
-        self.loop = StepLoop(core, engine, overlap)
-        self.plane = DataPlane(agent, self.hello, self.loop.tell, settings.verify_transfers)
+        self.loop = StepLoop(
+            core, LeadingEngine(engine, followers) if followers else engine, overlap
+        )
+        self.plane = DataPlane(agents, self.hello, self.loop.tell, settings.verify_transfers)
         self.link = RouterLink(self.loop, self.plane)
 
     def serve(self, address: LinkAddress) -> None:
         """Serve until drained. If one thread fails, all stop, and its error is raised."""
-        with futures.ThreadPoolExecutor(3, self.hello.worker) as threads:
+        followers = self._followers
+        with futures.ThreadPoolExecutor(4, self.hello.worker) as threads:
             parts = [
                 threads.submit(self._step),
                 threads.submit(self.plane.run),
                 threads.submit(self.link.run, address),
+                *([threads.submit(followers.watch, self._patience)] if followers else []),
             ]
-            futures.wait(parts, return_when=futures.FIRST_COMPLETED)
+            first = futures.wait(parts, return_when=futures.FIRST_COMPLETED).done
             self.link.close()
             self.loop.close()
             self.plane.close()
-        for part in parts:
+            if followers:
+                followers.stop_watching()
+        if followers:
+            followers.close()
+        for part in (*first, *parts):
             part.result()
 
     def _step(self) -> None:

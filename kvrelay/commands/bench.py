@@ -158,8 +158,7 @@ def _endpoint(args: argparse.Namespace, settings: Settings) -> "Endpoint":
     from load_test.witness import Witness
 
     if args.url is None:
-        address = config.join_host(settings.host, settings.grpc_port)
-        return (Witness if args.chaos else GrpcEndpoint)(address, settings.api_key, args.tls)
+        return (Witness if args.chaos else GrpcEndpoint)(*connect.door(args))
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each running request has a socket
     most = _MANY_FILES if hard == resource.RLIM_INFINITY else hard
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

@@ -4,12 +4,15 @@ import argparse
 from pathlib import Path
 
 from kvrelay import config
+from kvrelay.record import find_record
 from relay_protocol.client import Client
 from relay_protocol.errors import SettingsError
 
+_KEYS = "host", "grpc_port", "api_key"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    config.add_flags(parser, ("host", "grpc_port", "api_key"))
+    config.add_flags(parser, _KEYS)
     parser.add_argument(
         "--tls",
         nargs="?",
@@ -21,12 +24,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def door(args: argparse.Namespace) -> tuple[str, str | None, bool | Path]:
+    """The address, key and trust to use. Unless flags say where, a detached cluster's own."""
+    given, tls = config.given_flags(args), args.tls
+    found: dict[str, object] = config.from_environment()
+    if given.keys().isdisjoint(("host", "grpc_port")) and (record := find_record()):
+        found = {"host": record.host, "grpc_port": record.grpc_port, "api_key": record.api_key}
+        tls = tls or (Path(record.tls_cert) if record.tls_cert else False)
+    given = {key: value for key, value in given.items() if key in _KEYS}
+    settings = config.make_settings({"model": "any"} | found | given)
+    return config.join_host(settings.host, settings.grpc_port), settings.api_key, tls
+
+
 def client(args: argparse.Namespace) -> Client:
-    defaults = config.from_environment() | {"model": "any"}
-    settings = config.make_settings(defaults | config.given_flags(args))
+    address, key, tls = door(args)
     try:
-        return Client(
-            config.join_host(settings.host, settings.grpc_port), settings.api_key, tls=args.tls
-        )
+        return Client(address, key, tls=tls)
     except OSError as error:
         raise SettingsError(f"--tls: {error}") from None

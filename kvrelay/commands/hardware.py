@@ -44,6 +44,8 @@ def cluster(args: argparse.Namespace) -> tuple[Settings, dict[str, Profile]]:
     settings = config.make_settings(
         {"model": _DEFAULT_MODEL} | from_file | config.given_flags(args) | {"engine": "simulated"}
     )
+    if max(settings.prefill_tp, settings.decode_tp) > 1 and ("gpus" in args or not args.profile):
+        raise SettingsError("only simulate takes tensor parallelism, and from a real --profile")
     gpu = {name: value for name in _GPU_FLAGS if (value := getattr(args, f"gpu_{name}"))}
     if args.profile and gpu:
         raise SettingsError(f"--gpu-{min(gpu)} cannot go with --profile, which has its own speeds")

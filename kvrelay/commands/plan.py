@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
     from load_test import planning  # the cores are slow to import
 
     settings, profiles = hardware.cluster(args)
+    settings = msgspec.structs.replace(settings, planner=False)  # a config file may have it on
     if args.requests is None:
         args.requests = _REQUESTS_A_GPU * args.gpus
         args.requests = planning.window(settings, profiles, traffic.calls(args), args.gpus)

@@ -1,4 +1,4 @@
-"""Serve a model until Ctrl-C, or until it is drained."""
+"""Serve a model until Ctrl-C, or until it is drained; or leave it serving."""
 
 import argparse
 import json
@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 from kvrelay import config
-from kvrelay.signals import Terminated, ignore_ending, interrupt_once
+from kvrelay.detach import detach, log_path
+from kvrelay.signals import interrupt_once
 from relay_protocol import logs
 from relay_protocol.settings import Settings
 
@@ -29,22 +30,21 @@ def run(args: argparse.Namespace) -> None:
     )
     logs.configure(settings, "serve")
 
-    from kvrelay.deployment import deploy  # only this command needs Ray, which is slow to import
-
     def progress(step: str) -> None:
         print(f"[{time.monotonic() - began:5.1f} s] {step}", file=sys.stderr, flush=True)
+
+    if settings.detach:
+        started = detach(settings, progress)
+        progress("Ready")
+        print(_welcome(settings, started.http_url, started.grpc_address))
+        return
+
+    from kvrelay.deployment import deploy  # only this command needs Ray, which is slow to import
 
     with deploy(settings, progress) as deployment:
         progress("Ready")
         print(_welcome(settings, deployment.http_url, deployment.grpc_address), flush=True)
-        try:
-            deployment.wait()
-        except Terminated:
-            interrupt_once()
-            progress("Draining; another signal stops it at once")
-            deployment.drain()
-            deployment.wait()
-        ignore_ending()
+        deployment.serve_until_drained(progress)
 
 
 def _welcome(settings: Settings, http_url: str, grpc_address: str) -> str:
@@ -54,6 +54,7 @@ def _welcome(settings: Settings, http_url: str, grpc_address: str) -> str:
         "max_tokens": 64,
     }
     key = f' -H "Authorization: Bearer ${config.API_KEY_VARIABLE}"' if settings.api_key else ""
+    ending = f"It logs to {log_path()}. `kvrelay down`" if settings.detach else "Ctrl-C"
     return f"""
 Serving {settings.model_name}
   OpenAI API  {http_url}/v1
@@ -64,4 +65,4 @@ Try it:
   curl {http_url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\
     -d {shlex.quote(json.dumps(body))}
 
-Ctrl-C stops it."""
+{ending} stops it."""

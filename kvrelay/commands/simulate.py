@@ -12,7 +12,7 @@ from load_test.table import print_summaries
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    hardware.add_flags(parser, "prefill", "decode")
+    hardware.add_flags(parser, "prefill", "decode", "planner", "min_workers", "max_workers")
     traffic.add_flags(parser, requests=1000)
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 

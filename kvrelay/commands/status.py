@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -57,6 +58,7 @@ def _each_second(client: Client) -> Iterator[ClusterView]:
 
 
 def _render(view: ClusterView) -> Group:
+    addresses = {worker.machine.address for worker in view.workers}
     table = Table("worker", "state", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False)
     for title in _COUNTS:
         table.add_column(title, justify="right")
@@ -64,6 +66,12 @@ def _render(view: ClusterView) -> Group:
         blocks = worker.blocks
         counts = worker.requests, worker.waiting, blocks.in_use, blocks.cached, blocks.quarantined
         state = Text(worker.state, "green" if worker.state == "ready" else "red")
-        table.add_row(Text(worker.id), state, *map(str, (*counts, blocks.total)))
+        where = f" at {worker.machine.address}" if len(addresses) > 1 else ""
+        table.add_row(Text(worker.id + where), state, *map(str, (*counts, blocks.total)))
     state_line = f"{'ready' if view.ready else 'not ready'}, {view.in_flight} in flight"
+    roles = Counter(worker.role for worker in view.workers)
+    if (roles["prefill"], roles["decode"]) != (view.wanted_prefill, view.wanted_decode):
+        state_line += (
+            f", waiting to have {view.wanted_prefill} prefill and {view.wanted_decode} decode"
+        )
     return Group(Text(f"{view.model}: {state_line}", "bold"), table)

@@ -62,7 +62,7 @@ def _start(plan: Plan, card: Card, allowed: int, tuned: bool) -> GpuRunner:
     card.trim()
     one_block = torch.zeros(1, *plan.block_shape, dtype=plan.dtype, device=plan.device)
     _rehearse(GpuRunner(plan, card, model, one_block, pick))
-    budget = max(_pool_budget(allowed, card.memory()), 0)
+    budget = plan.ranks.least(max(_pool_budget(allowed, card.memory()), 0))
     if not tuned and plan.kv_blocks is None:
         budget //= 2  # plain attention's temporaries grow with the context, far past a rehearsal's
     if budget < (plan.kv_blocks or 1) * plan.block_bytes:
@@ -77,7 +77,7 @@ def _start(plan: Plan, card: Card, allowed: int, tuned: bool) -> GpuRunner:
 
 def _load(plan: Plan, card: Card, tuned: bool) -> tuple[Model, Pick]:
     if not tuned:
-        return Transformer(plan.weights, plan.max_context, Kernels()), gumbel_max
+        return Transformer(plan.weights, plan.max_context, Kernels(), plan.ranks), gumbel_max
     from model_engine.gpu import gumbel, model  # these import Triton
 
     return model.TritonTransformer(plan, card.processors), gumbel.gumbel_max
@@ -93,7 +93,8 @@ def _rehearse(runner: GpuRunner) -> None:
         for index in range(rows)
     ]
     runner.launch(Step(largest, rows)).result()
-    runner.launch(Step([Row(tokens, 0, 1, blocks, 1, _GREEDY, (0,), feed=0)], 0)).result()
+    feed = 0 if runner.plan.ranks.shard.leads else None
+    runner.launch(Step([Row(tokens, 0, 1, blocks, 1, _GREEDY, (0,), feed)], 0)).result()
 
 
 def _pool_budget(allowed: int, memory: Memory) -> int:

@@ -27,7 +27,7 @@ class _Fused(Kernels):
 
 class TritonTransformer(Transformer):
     def __init__(self, plan: Plan, processors: int) -> None:
-        super().__init__(plan.weights, plan.max_context, _Fused())
+        super().__init__(plan.weights, plan.max_context, _Fused(), plan.ranks)
         self._max_rows = padded_rows(plan.limits.max_batch_size)
         self._processors = processors
 

@@ -9,7 +9,7 @@ Status codes:
   RESOURCE_EXHAUSTED  the queue is full, a message is over 8 MiB, or a watcher fell behind
   UNAVAILABLE         no worker can serve now
   UNAUTHENTICATED     the server has an API key, and `authorization: Bearer KEY` did not match
-  INTERNAL            the request failed on each of its attempts
+  INTERNAL            a step failed on each of the request's attempts
 """
 
 from collections import abc as _abc
@@ -701,6 +701,7 @@ class Receipt(_message.Message):
     REMOTE_COST_MS_FIELD_NUMBER: _builtins.int
     PREDICTED_TTFT_MS_FIELD_NUMBER: _builtins.int
     TTFT_MS_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """"remote": a prefill worker computed the prompt. "local": decode did"""
     reason: _builtins.str
@@ -723,6 +724,8 @@ class Receipt(_message.Message):
     """from routing to the first token"""
     ttft_ms: _builtins.float
     """and what it came to"""
+    transport: _builtins.str
+    """that carried its blocks, as in Link"""
     def __init__(
         self,
         *,
@@ -740,10 +743,11 @@ class Receipt(_message.Message):
         remote_cost_ms: _builtins.float | None = ...,
         predicted_ttft_ms: _builtins.float | None = ...,
         ttft_ms: _builtins.float | None = ...,
+        transport: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "_ttft_ms", b"_ttft_ms", "local_cost_ms", b"local_cost_ms", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "remote_cost_ms", b"remote_cost_ms", "ttft_ms", b"ttft_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "_transport", b"_transport", "_ttft_ms", b"_ttft_ms", "local_cost_ms", b"local_cost_ms", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "remote_cost_ms", b"remote_cost_ms", "transport", b"transport", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "_ttft_ms", b"_ttft_ms", "blocks_fetched", b"blocks_fetched", "blocks_transferred", b"blocks_transferred", "cached_tokens", b"cached_tokens", "decode_worker", b"decode_worker", "local_cost_ms", b"local_cost_ms", "migrations", b"migrations", "path", b"path", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "reason", b"reason", "remote_cost_ms", b"remote_cost_ms", "simulated", b"simulated", "ttft_ms", b"ttft_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "_transport", b"_transport", "_ttft_ms", b"_ttft_ms", "blocks_fetched", b"blocks_fetched", "blocks_transferred", b"blocks_transferred", "cached_tokens", b"cached_tokens", "decode_worker", b"decode_worker", "local_cost_ms", b"local_cost_ms", "migrations", b"migrations", "path", b"path", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "reason", b"reason", "remote_cost_ms", b"remote_cost_ms", "simulated", b"simulated", "transport", b"transport", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__local_cost_ms: _TypeAlias = _typing.Literal["local_cost_ms"]  # noqa: Y015
     _WhichOneofArgType__local_cost_ms: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms"]  # noqa: Y015
@@ -755,6 +759,8 @@ class Receipt(_message.Message):
     _WhichOneofArgType__prefix_source: _TypeAlias = _typing.Literal["_prefix_source", b"_prefix_source"]  # noqa: Y015
     _WhichOneofReturnType__remote_cost_ms: _TypeAlias = _typing.Literal["remote_cost_ms"]  # noqa: Y015
     _WhichOneofArgType__remote_cost_ms: _TypeAlias = _typing.Literal["_remote_cost_ms", b"_remote_cost_ms"]  # noqa: Y015
+    _WhichOneofReturnType__transport: _TypeAlias = _typing.Literal["transport"]  # noqa: Y015
+    _WhichOneofArgType__transport: _TypeAlias = _typing.Literal["_transport", b"_transport"]  # noqa: Y015
     _WhichOneofReturnType__ttft_ms: _TypeAlias = _typing.Literal["ttft_ms"]  # noqa: Y015
     _WhichOneofArgType__ttft_ms: _TypeAlias = _typing.Literal["_ttft_ms", b"_ttft_ms"]  # noqa: Y015
     @_typing.overload
@@ -767,6 +773,8 @@ class Receipt(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prefix_source) -> _WhichOneofReturnType__prefix_source | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__remote_cost_ms) -> _WhichOneofReturnType__remote_cost_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__transport) -> _WhichOneofReturnType__transport | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ttft_ms) -> _WhichOneofReturnType__ttft_ms | None: ...
 
@@ -1085,6 +1093,8 @@ class Cluster(_message.Message):
     MAX_CONTEXT_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
+    WANTED_PREFILL_FIELD_NUMBER: _builtins.int
+    WANTED_DECODE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     ready: _builtins.bool
     in_flight: _builtins.int
@@ -1092,6 +1102,9 @@ class Cluster(_message.Message):
     """tokens of prompt and output together"""
     dtype: _builtins.str
     """of the KV"""
+    wanted_prefill: _builtins.int
+    """workers, once any scaling is done"""
+    wanted_decode: _builtins.int
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
     def __init__(
@@ -1103,10 +1116,12 @@ class Cluster(_message.Message):
         max_context: _builtins.int = ...,
         workers: _abc.Iterable[Global___Worker] | None = ...,
         dtype: _builtins.str = ...,
+        wanted_prefill: _builtins.int = ...,
+        wanted_decode: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "in_flight", b"in_flight", "max_context", b"max_context", "model", b"model", "ready", b"ready", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "in_flight", b"in_flight", "max_context", b"max_context", "model", b"model", "ready", b"ready", "wanted_decode", b"wanted_decode", "wanted_prefill", b"wanted_prefill", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1150,6 +1165,37 @@ class DrainResponse(_message.Message):
 Global___DrainResponse: _TypeAlias = DrainResponse  # noqa: Y015
 
 @_typing.final
+class ScaleRequest(_message.Message):
+    """A role that is not given stays as it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFILL_FIELD_NUMBER: _builtins.int
+    DECODE_FIELD_NUMBER: _builtins.int
+    prefill: _builtins.int
+    decode: _builtins.int
+    def __init__(
+        self,
+        *,
+        prefill: _builtins.int | None = ...,
+        decode: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_decode", b"_decode", "_prefill", b"_prefill", "decode", b"decode", "prefill", b"prefill"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode", b"_decode", "_prefill", b"_prefill", "decode", b"decode", "prefill", b"prefill"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__decode: _TypeAlias = _typing.Literal["decode"]  # noqa: Y015
+    _WhichOneofArgType__decode: _TypeAlias = _typing.Literal["_decode", b"_decode"]  # noqa: Y015
+    _WhichOneofReturnType__prefill: _TypeAlias = _typing.Literal["prefill"]  # noqa: Y015
+    _WhichOneofArgType__prefill: _TypeAlias = _typing.Literal["_prefill", b"_prefill"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__decode) -> _WhichOneofReturnType__decode | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill) -> _WhichOneofReturnType__prefill | None: ...
+
+Global___ScaleRequest: _TypeAlias = ScaleRequest  # noqa: Y015
+
+@_typing.final
 class Worker(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1173,6 +1219,9 @@ class Worker(_message.Message):
     SEND_SECONDS_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
     MISMATCHES_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    MACHINE_FIELD_NUMBER: _builtins.int
+    LINKS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode" """
@@ -1201,11 +1250,19 @@ class Worker(_message.Message):
     """with a KV write under way, since it started"""
     mismatches: _builtins.int
     """KV writes to it that failed their checksum, since it started"""
+    ranks: _builtins.int
+    """of tensor parallelism; `pid` is the first one's"""
     @_builtins.property
     def blocks(self) -> Global___Blocks: ...
     @_builtins.property
     def profile(self) -> Global___Profile:
         """once it has run a step"""
+
+    @_builtins.property
+    def machine(self) -> Global___Machine: ...
+    @_builtins.property
+    def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___Link]:
+        """to the workers that it writes to"""
 
     def __init__(
         self,
@@ -1230,16 +1287,79 @@ class Worker(_message.Message):
         send_seconds: _builtins.float = ...,
         profile: Global___Profile | None = ...,
         mismatches: _builtins.int = ...,
+        ranks: _builtins.int = ...,
+        machine: Global___Machine | None = ...,
+        links: _abc.Iterable[Global___Link] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "profile", b"profile"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "machine", b"machine", "profile", b"profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "id", b"id", "incarnation", b"incarnation", "mismatches", b"mismatches", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "requests", b"requests", "role", b"role", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "role", b"role", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__profile: _TypeAlias = _typing.Literal["profile"]  # noqa: Y015
     _WhichOneofArgType__profile: _TypeAlias = _typing.Literal["_profile", b"_profile"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__profile) -> _WhichOneofReturnType__profile | None: ...
 
 Global___Worker: _TypeAlias = Worker  # noqa: Y015
+
+@_typing.final
+class Machine(_message.Message):
+    """Where a worker runs, as its first rank sees it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    SOFTWARE_FIELD_NUMBER: _builtins.int
+    NET_DEVICES_FIELD_NUMBER: _builtins.int
+    RDMA_FIELD_NUMBER: _builtins.int
+    NET_BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    software: _builtins.str
+    """names and versions"""
+    net_devices: _builtins.str
+    """that NIXL may use"""
+    rdma: _builtins.bool
+    """one of those can"""
+    net_bytes_per_second: _builtins.float
+    """of the fastest, or 0 if it does not say"""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        software: _builtins.str = ...,
+        net_devices: _builtins.str = ...,
+        rdma: _builtins.bool = ...,
+        net_bytes_per_second: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "net_bytes_per_second", b"net_bytes_per_second", "net_devices", b"net_devices", "rdma", b"rdma", "software", b"software"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Machine: _TypeAlias = Machine  # noqa: Y015
+
+@_typing.final
+class Link(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEER_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    peer: _builtins.str
+    transport: _builtins.str
+    """"shared-memory", "cuda-ipc", "rdma" or "tcp" """
+    def __init__(
+        self,
+        *,
+        peer: _builtins.str = ...,
+        transport: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["peer", b"peer", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Link: _TypeAlias = Link  # noqa: Y015
 
 @_typing.final
 class Profile(_message.Message):

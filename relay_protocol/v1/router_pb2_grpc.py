@@ -79,6 +79,11 @@ class RouterStub:
                 request_serializer=relay__protocol_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
                 response_deserializer=relay__protocol_dot_v1_dot_router__pb2.DrainResponse.FromString,
                 _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/kvrelay.v1.Router/Scale',
+                request_serializer=relay__protocol_dot_v1_dot_router__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=relay__protocol_dot_v1_dot_router__pb2.Cluster.FromString,
+                _registered_method=True)
 
 
 class RouterServicer:
@@ -148,6 +153,14 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Scale(self, request, context):
+        """Changes roles, then adds or drains workers, and returns when they are all ready. Cancelling
+        the call does not stop it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RouterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -195,6 +208,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=relay__protocol_dot_v1_dot_router__pb2.DrainRequest.FromString,
                     response_serializer=relay__protocol_dot_v1_dot_router__pb2.DrainResponse.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=relay__protocol_dot_v1_dot_router__pb2.ScaleRequest.FromString,
+                    response_serializer=relay__protocol_dot_v1_dot_router__pb2.Cluster.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -440,6 +458,33 @@ class Router:
             '/kvrelay.v1.Router/Drain',
             relay__protocol_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
             relay__protocol_dot_v1_dot_router__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Router/Scale',
+            relay__protocol_dot_v1_dot_router__pb2.ScaleRequest.SerializeToString,
+            relay__protocol_dot_v1_dot_router__pb2.Cluster.FromString,
             options,
             channel_credentials,
             insecure,

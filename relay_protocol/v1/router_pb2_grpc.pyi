@@ -9,7 +9,7 @@ Status codes:
   RESOURCE_EXHAUSTED  the queue is full, a message is over 8 MiB, or a watcher fell behind
   UNAVAILABLE         no worker can serve now
   UNAUTHENTICATED     the server has an API key, and `authorization: Bearer KEY` did not match
-  INTERNAL            the request failed on each of its attempts
+  INTERNAL            a step failed on each of the request's attempts
 """
 
 from collections import abc as _abc
@@ -60,6 +60,10 @@ class RouterStub:
     """Empties one worker, which is then replaced, or else the whole cluster, which then exits.
     Returns when that is done. Cancelling the call does not stop it.
     """
+    Scale: _grpc.UnaryUnaryMultiCallable[_router_pb2.ScaleRequest, _router_pb2.Cluster]
+    """Changes roles, then adds or drains workers, and returns when they are all ready. Cancelling
+    the call does not stop it.
+    """
 
 @_typing.type_check_only
 class RouterAsyncStub(RouterStub):
@@ -83,6 +87,10 @@ class RouterAsyncStub(RouterStub):
     Drain: _aio.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainResponse]  # type: ignore[assignment]
     """Empties one worker, which is then replaced, or else the whole cluster, which then exits.
     Returns when that is done. Cancelling the call does not stop it.
+    """
+    Scale: _aio.UnaryUnaryMultiCallable[_router_pb2.ScaleRequest, _router_pb2.Cluster]  # type: ignore[assignment]
+    """Changes roles, then adds or drains workers, and returns when they are all ready. Cancelling
+    the call does not stop it.
     """
 
 class RouterServicer(metaclass=_abc_1.ABCMeta):
@@ -158,6 +166,16 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_router_pb2.DrainResponse, _abc.Awaitable[_router_pb2.DrainResponse]]:
         """Empties one worker, which is then replaced, or else the whole cluster, which then exits.
         Returns when that is done. Cancelling the call does not stop it.
+        """
+
+    @_abc_1.abstractmethod
+    def Scale(
+        self,
+        request: _router_pb2.ScaleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.Cluster, _abc.Awaitable[_router_pb2.Cluster]]:
+        """Changes roles, then adds or drains workers, and returns when they are all ready. Cancelling
+        the call does not stop it.
         """
 
 def add_RouterServicer_to_server(servicer: RouterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -18,7 +18,7 @@ from relay_protocol.requests import FinishReason, Placement
 from relay_protocol.settings import Settings
 from relay_protocol.v1 import router_pb2 as pb
 from router.checks import REQUEST_ID, patience
-from router.drain import drain
+from router.drain import drain, scale
 from router.generation import Generation, Order, Piece, together
 from router.intake import Intake
 from router.rpc import translate
@@ -115,6 +115,12 @@ class RouterService:
         async with self._statuses(context):
             await drain(self._relay, request.worker if request.HasField("worker") else None)
             return pb.DrainResponse()
+
+    async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.Cluster:
+        async with self._statuses(context):
+            given = {field.name: count for field, count in request.ListFields()}
+            await scale(self._relay, self._relay.core.shaper.wanted._replace(**given))
+            return wire.to_message(self._relay.cluster(), pb.Cluster)
 
     @asynccontextmanager
     async def _statuses(self, context: Context) -> AsyncIterator[None]:

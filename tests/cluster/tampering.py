@@ -73,7 +73,7 @@ def break_second_write(actor):
         if next(writes) == 0:
             return handle
         del agent.post
-        agent._agent.releaseXferReq(handle)
+        agent.own.release(agent._posted.pop(handle).parts[0])
         raise WriteError("injected", posted=True)
 
     agent.post = post_and_break
@@ -130,7 +130,7 @@ def cached_hashes(actor):
 
 def agents(actor):
     """The names of those that it is written through, and of the peers that it is connected to."""
-    agent = actor.worker.plane.agent
+    agent = actor.worker.plane.agent.own
     return list(agent._inbound), list(agent._remote)
 
 

@@ -10,7 +10,7 @@ def check_blocks(worker):
     """Each block is blank, idle or held, and each hold has one owner."""
     core, state = worker.core, worker.core.state
     role, pool = core.role, state.pool
-    if worker.hello.role == "prefill":
+    if state.hello.role == "prefill":
         sequences = role._admitted.values()
     else:
         sequences = [stream for job in role.jobs() for stream in role._roster.of_job(job)]

@@ -77,9 +77,9 @@ class FaultyCluster(VirtualCluster):
     def drain(self, worker):
         router = self.router
         if member := router.fleet.by_incarnation.get(worker.hello.incarnation):
-            router.drain(member)
+            router.drain(member, self.now)
             yield
-            router.evacuate(member, self.now)
+            router.tick(self.now + self.settings.drain_timeout)
 
     def restart_router(self):
         self._routers += 1

@@ -41,9 +41,9 @@ def serve(engine, settings, requests):
         max_context=engine.max_context,
         limits=engine.limits,
         format=engine.format,
-        endpoint=Endpoint("", b"", 0, blocks, None),
+        endpoint=Endpoint("", blocks),
     )
-    core = WorkerCore(WorkerState(hello, settings, engine.limits), DecodeScheduler)
+    core = WorkerCore(WorkerState(hello, settings, engine.limits), {"decode": DecodeScheduler})
     loop = StepLoop(core, engine, overlap=True)
     tokens, times = [[] for _ in requests], [[] for _ in requests]
     running = set(range(len(requests)))

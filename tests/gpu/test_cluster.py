@@ -54,6 +54,10 @@ def rig(request, model, device):
     """Every prompt is local, unless it pins `prefill-0`."""
     settings = {"model": model[0], "device": device, "http_port": 0, "grpc_port": 0}
     settings |= {"dtype": request.cls.dtype, "kv_blocks": request.cls.kv_blocks, "overlap": True}
+    settings |= getattr(request.cls, "sizes", {})
+    ranks = settings.get("prefill_tp", 1) + settings.get("decode_tp", 1)
+    if device == "cuda" and 2 < ranks > torch.cuda.device_count():
+        pytest.skip(f"needs {ranks} GPUs")
     settings |= {"disagg": "isl-bounding", "bypass_ratio": 2, "max_prefill_tokens": 64}
     with (
         deploy(make_settings(settings)) as deployment,
@@ -89,6 +93,13 @@ class TestFloat32:
         for worker in rig.deployment.workers:
             size = rig.inside(worker, lambda actor: actor.worker.loop.engine.pool.nbytes)
             assert allowed - 5 * 2**30 < size < allowed
+
+
+class TestTensorParallelism:
+    """NCCL, with its all-reduces inside the decode graphs, and writes from rank to rank."""
+
+    dtype, kv_blocks, sizes = "float32", None, {"decode_tp": 2}
+    test_greedy_tokens_are_transformers = TestFloat32.test_greedy_tokens_are_transformers
 
 
 class TestBfloat16:

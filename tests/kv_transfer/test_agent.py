@@ -6,6 +6,7 @@ import torch
 
 from kv_transfer.agent import Agent
 from kv_transfer.writes import Landed, Write, WriteError
+from relay_protocol.errors import SettingsError
 from tests.support.waiting import wait_for
 
 
@@ -35,6 +36,24 @@ def test_on_tcp_nothing_lands_through_a_retired_agent_and_its_successor_works(en
     write(sender, new, 3)
     assert pool.mean(dim=1).tolist() == [1, 1, 0, 1]
     assert receiver.checksum([3]) == sender.checksum([0]) != receiver.checksum([2])
+
+
+@pytest.mark.parametrize(("transports", "tcp"), [("tcp", True), ("sm,tcp", False)])
+def test_a_trial_write_shows_whether_a_link_is_tcp_and_touches_no_block(
+    monkeypatch, transports, tcp
+):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    monkeypatch.setenv("UCX_TLS", transports)
+    pool = torch.ones(4, 1024)
+    sender, receiver = Agent("sender", torch.zeros(4, 1024)), Agent("receiver", pool)
+    sender.connect(receiver.endpoint)
+    assert sender.crosses_tcp(receiver.endpoint.agent) == tcp
+    assert pool.all()
+
+
+def test_an_unknown_backend_is_refused_with_the_known_ones():
+    with pytest.raises(SettingsError, match=r"CARRIER backend did not start.*UCX"):
+        Agent("any", torch.zeros(1, 1), backend="CARRIER")
 
 
 def test_replacing_agents_leaks_no_handle_and_no_thread(ends):

@@ -5,10 +5,11 @@ import pytest
 
 from kvrelay.cli import main
 from kvrelay.config import make_settings, read_config
-from kvrelay.seats import seat_for
+from kvrelay.seats import claim_of, room_for, seat_for
 from model_engine.step import Seat
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Settings
+from tests.support.models import MODEL
 
 WANTED = Settings(model="Org/Name", kv_blocks=2048, disagg="isl-or-load", always_mixed=True)
 
@@ -66,8 +67,11 @@ def test_a_key_with_no_value_leaves_the_environments_api_key_alone(tmp_path):
     [
         ([], "name a model"),
         (["m", "--speculative", "ngram"], "not built yet"),
-        (["m", "--decode-tp", "2"], "not built yet"),
-        (["m", "--address", "auto"], "not built yet"),
+        ([MODEL, "--decode-tp", "2"], "9 heads and 3 KV heads split among 1, 3, 9 ranks"),
+        ([MODEL, "--decode-tp", "3", "--engine", "simulated"], "--decode-tp must be 1"),
+        (["m", "--address", "ray://127.0.0.1:1"], "use local, auto or HOST:PORT"),
+        ([MODEL, "--address", "127.0.0.1:1"], "cannot join Ray"),
+        (["m", "--decode", "4", "--max-workers", "3"], "make 5 workers"),
         (["m", "--decode", "0"], "--decode cannot be"),
         (["m", "--http-port", "70000"], "--http-port cannot be"),
         (["m", "--config", "nowhere.yaml"], "No such file"),
@@ -102,3 +106,16 @@ def test_help_imports_neither_torch_nor_ray():
 )
 def test_workers_split_the_machine(workers, cores, gpus, seat):
     assert seat_for(Settings(model="m", prefill=workers - 1), cores, gpus) == seat
+
+
+def test_ranks_never_share_a_gpu_and_a_private_ray_cannot_scale_past_its_gpus():
+    settings = Settings(model="m", prefill_tp=2, decode_tp=2)
+    with pytest.raises(SettingsError, match="there are 3 for 4"):
+        seat_for(settings, 16, 3)
+    assert room_for(settings, seat_for(settings, 16, 8), 16, 8) == 8
+
+
+def test_on_a_joined_cluster_each_rank_claims_a_whole_gpu_that_may_not_be_there_yet():
+    settings = Settings(model="m", address="auto", device="cuda", decode=7)
+    assert claim_of(seat_for(settings, 4, 0), settings) == {"GPU": 1}
+    assert room_for(settings, seat_for(settings, 4, 1), 4, 1) > 1000

@@ -133,6 +133,8 @@ def test_a_hot_prefix_spreads_and_conversations_keep_their_hits():
 def test_a_fresh_worker_gets_traffic_and_no_stampede(profile):
     calls = chats(600, rate=90 if profile is H100 else 12)
     run = Run([profile], decode=3)
+    grown = run.router.shaper.wanted._replace(decode=4)
+    run.clock.at(calls[300].at, lambda shape: run.router.scale(shape, run.clock.now), grown)
     run.clock.at(calls[300].at, lambda name: run.add_worker(name, "decode", profile), "decode-3")
     receipts = run.receipts(calls)
     assert 0.2 < shares(receipts[300:])["decode-3"] < 0.35

@@ -147,12 +147,12 @@ def test_a_draining_worker_gets_nothing_new_and_exits_when_its_requests_end_or_m
     cluster = VirtualCluster(prefill=0, decode=2)
     flight = cluster.submit(request("a"), decode_worker="decode-0")
     cluster.run(until=lambda: flight.generated > 3)
-    cluster.router.drain(member := cluster.router.fleet.named("decode-0", "decode"))
+    cluster.router.drain(cluster.router.fleet.named("decode-0", "decode"))
     assert {cluster.submit(request(name)).receipt.decode_worker for name in "bc"} == {"decode-1"}
     cluster.flush()
     assert states(cluster)["decode-0"] == "draining"
     if not in_time:
-        cluster.router.evacuate(member, cluster.now)
+        cluster.router.tick(cluster.now + cluster.settings.drain_timeout)
     cluster.run()
     assert is_right(flight) and flight.receipt.migrations == (not in_time)
     assert list(cluster.workers) == ["decode-1"]
@@ -215,3 +215,16 @@ def test_a_request_that_kills_workers_slowly_is_stopped_too():
         cluster.run(until=lambda: flight.generated >= 15 * life)  # noqa: B023
         cluster.replace(cluster.kill("decode-0"))
     assert "failed too often" in str(flight.error)
+
+
+@pytest.mark.parametrize("tcp", [False, True])
+def test_under_require_rdma_a_link_that_comes_back_on_tcp_is_never_used(tcp):
+    cluster = VirtualCluster(disagg="always", require_rdma=True)
+    cluster.fabric.tcp = tcp
+    cluster.replace(cluster.kill("prefill-0"))
+    cluster.settle(seconds=100)
+    flight = cluster.submit(request("a"))
+    cluster.run()
+    assert (flight.receipt.path, flight.receipt.transport) == (
+        ("local", None) if tcp else ("remote", "shared-memory")
+    )

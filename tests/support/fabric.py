@@ -97,7 +97,7 @@ class ToyAgent:
     def renew(self):
         name = next(self._names)
         self.inbound[name], self._fabric.agents[name] = [], self
-        return Endpoint(name, b"", 0, len(self.memory), None)
+        return Endpoint(name, len(self.memory))
 
     def retire(self, name):
         del self.inbound[name]
@@ -134,10 +134,13 @@ class ToyAgent:
         self._fabric.notices.append((flow.receiver, flow.write.agent, flow.write.notice))
         return True
 
+    def crosses_tcp(self, name):
+        return self._fabric.tcp
+
     def notices(self):
         arrived = [notice for queue in self.inbound.values() for notice in queue]
         self.inbound = {name: [] for name in self.inbound}
         return arrived
 
-    def checksum(self, blocks):
+    def checksum(self, blocks, sent_to=None):
         return hash(tuple(entry or 0 for block in blocks for entry in self.memory[block]))

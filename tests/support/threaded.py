@@ -5,17 +5,14 @@ import os
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
-from decode_worker.scheduler import DecodeScheduler
+from load_test.virtual_worker import ROLES
 from model_engine.simulated import SimulatedEngine
-from prefill_worker.planner import PrefillPlanner
 from relay_protocol.client import Client
 from relay_protocol.settings import Settings
 from router.server import RouterServer
 from tests.support.models import FIXED_POLICIES, MODEL, model_path
 from tests.support.waiting import wait_for, wait_until_clean
-from worker_runtime.worker import Worker
-
-ROLES = {"prefill": PrefillPlanner, "decode": DecodeScheduler}
+from worker_runtime.worker import Identity, Worker
 
 
 class ThreadedCluster:
@@ -70,9 +67,8 @@ class ThreadedCluster:
 
     def make_worker(self, name, role, settings):
         engine = self._make_engine(self._path, settings)
-        self.workers[name] = Worker(
-            name, f"{name}-{secrets.token_hex(6)}", (role, ROLES[role]), engine, settings
-        )
+        me = Identity(name, f"{name}-{secrets.token_hex(6)}", role)
+        self.workers[name] = Worker(me, ROLES, engine, settings)
         return self.workers[name]
 
     def client(self):

@@ -5,10 +5,9 @@ from collections import Counter, deque
 
 from msgspec import structs
 
-from decode_worker.scheduler import DecodeScheduler
 from kv_transfer.data_plane import DataPlane
-from prefill_worker.planner import PrefillPlanner
-from relay_protocol.messages import Endpoint, Exit, Hello, KvFormat
+from load_test.virtual_worker import ROLES
+from relay_protocol.messages import Become, Disconnected, Endpoint, Exit, Hello, KvFormat
 from relay_protocol.requests import Placement
 from relay_protocol.settings import Settings, StepLimits
 from router.core import RouterCore
@@ -32,7 +31,7 @@ def hello(name, blocks=64, block_size=4, limits=CPU_LIMITS, dtype="toy", life="i
         max_context=blocks * block_size,
         limits=limits,
         format=KvFormat("toy", dtype, block_size, "toy", block_size),
-        endpoint=Endpoint(f"{name}-{life}/0", b"", 0, blocks, None),
+        endpoint=Endpoint(f"{name}-{life}/0", blocks),
     )
 
 
@@ -40,8 +39,7 @@ class VirtualWorker:
     def __init__(self, name, settings, fabric=None, life="i"):
         limits = StepLimits.of(settings, gpu=False)
         self.hello = hello(name, settings.kv_blocks, settings.block_size, limits, life=life)
-        role = PrefillPlanner if self.hello.role == "prefill" else DecodeScheduler
-        self.core = WorkerCore(WorkerState(self.hello, settings, limits), role)
+        self.core = WorkerCore(WorkerState(self.hello, settings, limits), ROLES)
         self.device = ToyDevice(settings.kv_blocks, settings.block_size)
         self.agent = ToyAgent(self.hello.incarnation, self.device.memory, fabric or Fabric(None, 0))
         self.commands, self.orders, self.news = deque(), deque(), deque()
@@ -109,7 +107,8 @@ class VirtualCluster:
         worker = self.workers.pop(name)
         worker.agent.dead = True
         self.fabric.silence(worker.agent)
-        self.router.lose(worker.hello.incarnation, self.now)
+        if worker.linked:
+            self.router.lose(worker.hello.incarnation, self.now)
         return worker
 
     def bury(self, worker):
@@ -156,11 +155,23 @@ class VirtualCluster:
     def _deliver(self, worker, commands):
         if Exit() in commands:
             self._exit(worker)
-        else:
-            worker.commands += commands
+            return
+        worker.commands += commands
+        if isinstance(commands[-1], Become):
+            self.router.lose(worker.hello.incarnation, self.now)
+            worker.commands.append(Disconnected())
+            worker.linked = False
+
+    def _rejoin_in_new_role(self, worker):
+        del self.workers[worker.hello.worker]
+        worker.hello, worker.linked = worker.core.state.hello, True
+        worker.reports.clear()
+        worker.commands.append(Disconnected())
+        self.workers[worker.hello.worker] = worker
+        self.router.join(worker.hello, self.now)
 
     def _exit(self, worker):
-        self.kill(worker.hello.worker)
+        self.bury(self.kill(worker.hello.worker))
 
     def _possible_moves(self):
         self.flush()
@@ -170,6 +181,8 @@ class VirtualCluster:
                 moves.append((self._hear, worker))
             if not worker.agent.running:
                 continue
+            if worker.core.state.hello.role != worker.hello.role:
+                moves.append((self._rejoin_in_new_role, worker))
             if worker.awake or worker.commands or worker.news:
                 moves.append((self._tick, worker))
             if worker.orders or worker.agent.has_news:

@@ -61,7 +61,7 @@ class ScriptedWorker:
             max_context=self._context,
             limits=StepLimits(64, 512, 576),
             format=m.KvFormat("revision", "float32", 16, "layout", 1),
-            endpoint=m.Endpoint("agent", b"", 0, 10**6, None),
+            endpoint=m.Endpoint("agent", 10**6),
         )
         self._relay.join(hello, self._obey)
 

@@ -1,0 +1,5 @@
+# What the clusters in this folder serve. Any flag of `kvrelay serve` is a key here.
+model: Qwen/Qwen3-8B
+device: cuda # so that workers wait for machines with GPUs
+prefill: 1
+decode: 1

@@ -1,0 +1,86 @@
+"""Whether this machine has what kvrelay needs. Each check gives findings."""
+
+import os
+import resource
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, requires, version
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from packaging.requirements import Requirement
+
+from kv_transfer.network import rdma_ports
+from kvrelay.machine import software
+from relay_protocol.errors import KvRelayError
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "error"]
+    subject: str
+    text: str
+
+
+def check_machine(backend: str) -> Iterator[Finding]:
+    yield from (unmet := list(_unmet_requirements()))
+    if not unmet:
+        yield Finding("ok", "versions", software())
+        yield from (_device(), _nixl(backend), _network())
+
+
+def _unmet_requirements() -> Iterator[Finding]:
+    for needed in map(Requirement, requires("kvrelay") or ()):
+        if needed.marker is None:
+            try:
+                found = version(needed.name)
+            except PackageNotFoundError:
+                found = None
+            if found is None or not needed.specifier.contains(found, prereleases=True):
+                text = f"kvrelay needs {needed}, and found {found or 'none'}: install it again"
+                yield Finding("error", "versions", text)
+
+
+def _device() -> Finding:
+    import torch
+
+    from model_engine.cpu.library import builds
+
+    if torch.cuda.is_available():
+        gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+        text = ", ".join(f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus)
+        if any(gpu.major < 8 for gpu in gpus):
+            return Finding("warning", "devices", f"{text}: the fast kernels need Ampere or later")
+        return Finding("ok", "devices", text)
+    if Path("/dev/nvidia0").exists():
+        text = (
+            f"torch {torch.__version__} cannot use the GPU: install a build for its driver's CUDA"
+        )
+        return Finding("warning", "devices", text)
+    if not builds():
+        text = "no GPU, and no CPU kernels: install kvrelay again with a C compiler present"
+        return Finding("warning", "devices", text)
+    return Finding("ok", "devices", f"no GPU; CPU kernels for {next(iter(builds()))}")
+
+
+def _nixl(backend: str) -> Finding:
+    import torch
+
+    os.environ["UCX_NET_DEVICES"] = "lo"  # nothing else may reach this agent
+    try:
+        from kv_transfer.agent import Agent
+
+        pool = torch.zeros(1, 1, device="cuda" if torch.cuda.is_available() else "cpu")
+        Agent("doctor", pool, backend=backend)
+    except (ImportError, RuntimeError, KvRelayError) as error:
+        return Finding("error", "NIXL", str(error))
+    return Finding("ok", "NIXL", f"its {backend} backend starts, and registers memory")
+
+
+def _network() -> Finding:
+    if not (ports := rdma_ports()):
+        return Finding(
+            "ok", "network", "no RDMA port is up, so its links to other machines use tcp"
+        )
+    text = ", ".join(f"{port.name} ({port.bytes_per_second * 8 / 1e9:g} Gb/s)" for port in ports)
+    if resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] != resource.RLIM_INFINITY:
+        return Finding("warning", "network", f"{text}: RDMA needs `ulimit -l unlimited`")
+    return Finding("ok", "network", text)

@@ -1,0 +1,49 @@
+"""Naming a process of this machine so that no later one with its pid is mistaken for it."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+_STATE, _THREADS, _STARTED = 0, 17, 19  # fields of /proc/PID/stat, from the one after the name
+
+
+class Pid(NamedTuple):
+    number: int
+    started: str  # which boot, and when in it
+
+    @classmethod
+    def own(cls) -> "Pid":
+        return cls(os.getpid(), _start_of(_stat(os.getpid())))
+
+    def has_ended(self) -> bool:
+        """A zombie's other threads may still be running."""
+        try:
+            stat = _stat(self.number)
+        except (FileNotFoundError, ProcessLookupError):
+            return True
+        return _start_of(stat) != self.started or (stat[_STATE], stat[_THREADS]) == ("Z", "1")
+
+    def signal(self, number: int) -> None:
+        if not self.has_ended():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.number, number)
+
+    def wait(self) -> None:
+        while not self.has_ended():
+            time.sleep(0.05)
+
+
+def kill_and_wait(pid: Pid) -> None:
+    pid.signal(signal.SIGKILL)
+    pid.wait()
+
+
+def _stat(number: int) -> list[str]:
+    return Path(f"/proc/{number}/stat").read_bytes().rpartition(b")")[2].decode().split()
+
+
+def _start_of(stat: list[str]) -> str:
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{stat[_STARTED]}"

@@ -1,0 +1,50 @@
+"""Keeping a worker in each post that the router lists, and no others."""
+
+from collections.abc import Iterable
+
+from kvrelay.actors import Post, Source
+from kvrelay.keepers import RouterKeeper, WorkerKeeper
+from model_engine.step import Seat
+from relay_protocol.link import Pulse
+from relay_protocol.settings import Settings
+
+
+class Staff:
+    def __init__(self, router: RouterKeeper, model: Source, settings: Settings, seat: Seat) -> None:
+        self._router = router
+        self._terms = model, settings, seat
+        self.keepers: dict[str, WorkerKeeper] = {}  # by post
+        self._dismissed: list[WorkerKeeper] = []  # until their processes are seen to have ended
+
+    def hire(self, posts: Iterable[str]) -> None:
+        for name in posts:
+            if name not in self.keepers:
+                self.keepers[name] = WorkerKeeper(self._post(name), self._router)
+
+    def tend(self) -> None:
+        if pulse := self._router.pulse:
+            self._follow(pulse)
+        for keeper in (*self.keepers.values(), *self._dismissed):
+            keeper.tend()
+        self._router.failures = {n: k.failure for n, k in self.keepers.items() if k.failure}
+        self._dismissed = [keeper for keeper in self._dismissed if not keeper.is_gone]
+
+    def _follow(self, pulse: Pulse) -> None:
+        kept: dict[str, WorkerKeeper] = {}
+        serving = {who: seen.worker for who, seen in pulse.seen.items() if seen.attached}
+        # One that has changed role has a better claim to its post than one that is only starting.
+        for keeper in sorted(
+            self.keepers.values(), key=lambda keeper: keeper.incarnation not in serving
+        ):
+            name = serving.get(keeper.incarnation, keeper.name)
+            if name in pulse.posts and name not in kept:
+                keeper.post, keeper.name, keeper.wanted = self._post(name), name, pulse.posts[name]
+                kept[name] = keeper
+            else:
+                keeper.dismiss()
+                self._dismissed.append(keeper)
+        self.keepers = kept
+        self.hire(name for name, wanted in pulse.posts.items() if wanted)
+
+    def _post(self, name: str) -> Post:
+        return Post(name, "prefill" if name.startswith("prefill") else "decode", *self._terms)

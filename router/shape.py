@@ -1,0 +1,104 @@
+"""Bringing the cluster to a wanted number of workers in each role.
+
+A *post* is a worker's name, such as `decode-2`. The supervisor keeps a process in each post that
+is listed here, and ends any other.
+"""
+
+import logging
+from typing import NamedTuple
+
+from relay_protocol.messages import Become, Exit
+from relay_protocol.settings import Settings
+from relay_protocol.views import Role
+from router.departures import Departures
+from router.fleet import Fleet
+from router.member import Member
+
+log = logging.getLogger(__name__)
+
+
+class Shape(NamedTuple):
+    prefill: int
+    decode: int
+
+    def posts(self) -> dict[str, Role]:
+        counts: dict[Role, int] = {"prefill": self.prefill, "decode": self.decode}
+        return {f"{role}-{i}": role for role, count in counts.items() for i in range(count)}
+
+
+class Shaper:
+    """A worker to spare takes a vacant post of the other role if it can, and otherwise exits.
+
+    The last decode worker stays until another serves.
+    """
+
+    def __init__(self, settings: Settings, fleet: Fleet, departures: Departures) -> None:
+        self._fleet = fleet
+        self._departures = departures
+        self._convertible = settings.prefill_tp == settings.decode_tp
+        self.wanted = Shape(settings.prefill, settings.decode)
+        self._wanted_posts = self.wanted.posts()
+        self._filled = dict.fromkeys(self._wanted_posts)  # by a process, which may not have joined
+        self._changing: dict[str, tuple[str, str]] = {}  # by incarnation: its old post, and its new
+        self._grace = settings.drain_timeout
+        self.failures: dict[str, str] = {}  # from the supervisor: why posts' workers did not start
+
+    @property
+    def posts(self) -> dict[str, bool]:
+        """Each with whether its process should be replaced if it ends."""
+        return {name: name in self._wanted_posts for name in self._filled}
+
+    @property
+    def is_emptying(self) -> bool:
+        return bool(self._changing) or self._filled.keys() != self._wanted_posts.keys()
+
+    @property
+    def is_settled(self) -> bool:
+        members = map(self._fleet.by_name.get, self._filled)
+        return not self.is_emptying and all(m and m.state == "ready" for m in members)
+
+    def want(self, shape: Shape, grace: float) -> None:
+        """Workers that must go get `grace` seconds to finish what they have."""
+        log.warning("scaling to %d prefill and %d decode workers", *shape)
+        self.wanted, self._wanted_posts, self._grace = shape, shape.posts(), grace
+        self.reconcile()
+
+    def joined(self, member: Member) -> None:
+        """If its stream broke before it was told to change, it comes back as it was."""
+        old, new = self._changing.pop(member.hello.incarnation, ("", ""))
+        if member.hello.worker == new:
+            self._vacate(old)
+        self._filled.setdefault(member.hello.worker)  # if no longer wanted, it is drained
+        self.reconcile()
+
+    def buried(self, dead: set[str]) -> None:
+        self._changing = {who: posts for who, posts in self._changing.items() if who not in dead}
+        self.reconcile()
+
+    def reconcile(self) -> None:
+        if self._filled.keys() == self._wanted_posts.keys():
+            return
+        spoken_for = {post for posts in self._changing.values() for post in posts}
+        vacant = {
+            name: role
+            for name, role in self._wanted_posts.items()
+            if name not in self._filled and name not in spoken_for
+        }
+        for name in sorted(self._filled.keys() - self._wanted_posts.keys() - spoken_for):
+            member = self._fleet.by_name.get(name)
+            if member is None or member.state == "lost":
+                self._vacate(name)
+            elif member.state == "ready" and self._fleet.live["decode"] != [member]:
+                self._departures.begin(member, self._grace, self._future_of(member, vacant))
+        self._filled |= dict.fromkeys(vacant)
+
+    def _future_of(self, member: Member, vacant: dict[str, Role]) -> Exit | Become:
+        for name, role in vacant.items():
+            if self._convertible and role != member.hello.role:
+                self._changing[member.hello.incarnation] = member.hello.worker, name
+                return Become(name, vacant.pop(name))
+        return Exit()
+
+    def _vacate(self, name: str) -> None:
+        del self._filled[name]
+        self._fleet.forget(name)

@@ -1,0 +1,87 @@
+"""The deployment files, against Ray's validator and against kvrelay's own flags and metrics."""
+
+import json
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from prometheus_client import generate_latest
+from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.scripts.scripts import start
+
+from kvrelay import config
+from kvrelay.cli import build_parser
+from router.telemetry.metrics import Metrics
+from tests.support.virtual import VirtualCluster
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+LAUNCHERS = ["aws.yaml", "gcp.yaml", "machines.yaml"]
+
+
+def commands_of(name):
+    text = (DEPLOY / name).read_text()
+    if name == "Dockerfile":
+        return [json.loads(text.rpartition("ENTRYPOINT")[2])[-2]]
+    document = next(yaml.safe_load_all(text))
+    if name == "kuberay.yaml":
+        [router] = document["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
+        return router["args"][0].splitlines()
+    return document["head_start_ray_commands"] + document["worker_start_ray_commands"]
+
+
+def arguments_to(program, name):
+    found = (re.search(rf"(?:^|\s){program} (.*)", line) for line in commands_of(name))
+    return [shlex.split(match[1]) for match in found if match]
+
+
+@pytest.mark.parametrize("name", LAUNCHERS)
+def test_ray_takes_each_launcher_file_and_its_flags(name):
+    validate_config(prepare_config(yaml.safe_load((DEPLOY / name).read_text())))
+    starts = arguments_to("ray start", name)
+    assert [start.make_context("start", each).params["head"] for each in starts] == [True, False]
+
+
+@pytest.mark.parametrize("name", [*LAUNCHERS, "kuberay.yaml", "Dockerfile"])
+def test_each_file_ends_by_serving_with_flags_that_exist(name):
+    *_, last = [build_parser().parse_args(each) for each in arguments_to("kvrelay", name)]
+    from_file = config.read_config(DEPLOY / last.config.name) if last.config else {}
+    settings = config.make_settings(from_file | config.given_flags(last))
+    assert (settings.host, settings.detach) == ("0.0.0.0", name in LAUNCHERS)
+    assert settings.address == ("local" if name == "Dockerfile" else "auto")
+
+
+@pytest.mark.parametrize("name", [*LAUNCHERS, "kuberay.yaml", "Dockerfile"])
+def test_none_serves_without_a_key(name, tmp_path):
+    (tmp_path / ".kvrelay-api-key").write_text("\n")
+    script = "\n".join(line for line in commands_of(name) if "KVRELAY_API_KEY" in line)
+    script = "kvrelay() { :; }; exec() { :; }\n" + script
+    environment = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
+    done = subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True)
+    assert done.returncode and "parameter null or not set" in done.stderr
+
+
+def test_only_the_front_doors_are_opened():
+    aws = yaml.safe_load((DEPLOY / "aws.yaml").read_text())
+    rules = aws["provider"]["security_group"]["IpPermissions"]
+    _, service, policy = yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())
+    opened = service["spec"]["ports"], policy["spec"]["ingress"][1]["ports"]
+    doors = [getattr(config.make_settings({"model": "m"}), f"{d}_port") for d in ("http", "grpc")]
+    assert [(rule["FromPort"], rule["ToPort"]) for rule in rules] == [
+        (door, door) for door in doors
+    ]
+    assert [[entry["port"] for entry in ports] for ports in opened] == [doors, doors]
+
+
+def test_the_grafana_dashboard_asks_only_for_metrics_that_exist():
+    page = generate_latest(Metrics(VirtualCluster().router.view).registry).decode()
+    known = {
+        name + "_bucket" * (kind == "histogram")
+        for name, kind in re.findall(r"# TYPE (\w+) (\w+)", page)
+    }
+    panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
+    queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
+    asked = set(re.findall(r"kvrelay_\w+", queries))
+    assert len(asked) > 12 and asked <= known

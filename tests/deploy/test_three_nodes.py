@@ -1,0 +1,22 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.rig import tokens
+from tests.model_engine.tiny import generate, load
+
+APART = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
+
+
+@pytest.mark.timeout(600)
+def test_three_machines_serve_and_lose_no_request_to_a_cut_link_or_a_dead_machine(tiny_model):
+    if os.geteuid() or not shutil.which("ip") or subprocess.run([*APART, "true"]).returncode:
+        pytest.skip("making machines of network namespaces needs root, unshare and iproute2")
+    answer = generate(load(tiny_model), tokens(50), 12)
+    script = [sys.executable, "-m", "tests.deploy.three_nodes", tiny_model, json.dumps(answer)]
+    assert subprocess.run([*APART, *script], cwd=Path(__file__).parents[2]).returncode == 0

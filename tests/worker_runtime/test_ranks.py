@@ -1,0 +1,124 @@
+"""Tensor parallelism, with ranks as threads: real gloo, NIXL, sockets and router."""
+
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from kv_transfer.writes import WriteError
+from load_test.virtual_worker import ROLES
+from model_engine.collective import Distributed
+from model_engine.engine import load_engine
+from model_engine.step import Seat
+from relay_protocol.shard import Shard
+from tests.model_engine.tiny import random_tokens, write_model
+from tests.support.models import model_path
+from tests.support.reference import greedy, prompt
+from tests.support.threaded import ThreadedCluster
+from tests.support.waiting import wait_for
+from worker_runtime.ranks import Follower, Followers
+from worker_runtime.worker import Identity, Worker, open_agent
+
+SETTINGS = {"dtype": "float32", "kv_blocks": 32, "max_prefill_tokens": 32, "bypass_ratio": 2}
+SAMPLED = {"temperature": 1, "seed": 3, "n": 3, "max_tokens": 12, "repetition_penalty": 1.2}
+REMOTE = {"prefill_worker": "prefill-0"}
+
+
+class RankedCluster(ThreadedCluster):
+    def __init__(self, weights, **settings):
+        super().__init__(load_engine, **SETTINGS | {"verify_transfers": True} | settings)
+        self.weights, self.engines, self.agents = weights, {}, {}
+
+    def make_worker(self, name, role, settings):
+        me, ranks = Identity(name, secrets.token_hex(6), role), settings.ranks(role)
+
+        def load(shard, meeting):
+            group = [Distributed(shard, meeting, None, 60)] if ranks > 1 else []
+            self.engines[name, shard.rank] = load_engine(self.weights, settings, Seat(), *group)
+            self.engines[name, shard.rank].pool.data.normal_()  # unused slots differ by rank
+            return self.engines[name, shard.rank]
+
+        def follow(shard):
+            follower = Follower(me.incarnation, shard.rank, "secret")
+            engine = load(shard, follower.meeting)
+            agent = open_agent(me.incarnation, engine, shard, settings)
+            self.agents[name, shard.rank] = agent
+            follower.serve(engine, agent)
+
+        self._serving += [self._threads.submit(follow, Shard(r, ranks)) for r in range(1, ranks)]
+        followers = Followers(me.incarnation, ranks, "secret") if ranks > 1 else None
+        engine = load(Shard(0, ranks), followers and followers.meeting)
+        self.workers[name] = Worker(me, ROLES, engine, settings, followers)
+        return self.workers[name]
+
+
+def answers(cluster, **pins):
+    """Of prompts that run together, and share a prefix that is cached by then."""
+    stem = random_tokens(37)
+    prompts = [stem + random_tokens(length, length) for length in (0, 11, 27, 60)]
+    with cluster.client() as client, ThreadPoolExecutor(3) as threads:
+
+        def ask(tokens):
+            return client.generate(tokens, cache_salt=str(pins), **SAMPLED, **pins)
+
+        outputs = [ask(prompts[0]), *threads.map(ask, prompts[1:])]
+    assert {(o.receipt.path, o.receipt.migrations) for o in outputs} == {
+        ("remote" if pins else "local", 0)
+    }
+    cluster.wait_until_clean()
+    return [[choice.token_ids for choice in output.choices] for output in outputs]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Two KV heads, every bias, and an MLP that splits unevenly. With its tokens on one rank."""
+    folder = tmp_path_factory.mktemp("ranks")
+    shape = {"num_attention_heads": 8, "intermediate_size": 135, "vocab_size": 49152}
+    write_model(folder, attention_bias=True, mlp_bias=True, **shape)
+    with RankedCluster(folder, prefill=0) as cluster:
+        return folder, answers(cluster)
+
+
+@pytest.mark.parametrize(("prefill", "decode"), [(2, 1), (1, 2), (2, 4), (4, 2), (4, 1)])
+def test_any_two_sizes_give_the_tokens_of_one_rank(model, prefill, decode):
+    folder, wanted = model
+    with RankedCluster(
+        folder, prefill_tp=prefill, decode_tp=decode, overlap=decode == 2
+    ) as cluster:
+        assert answers(cluster, **REMOTE) == answers(cluster) == wanted
+
+
+def test_three_ranks_to_one_give_the_real_models_tokens():
+    with RankedCluster(model_path(), prefill_tp=3) as cluster, cluster.client() as client:
+        output = client.generate(prompt(50), max_tokens=12, temperature=0, **REMOTE)
+    assert (output.token_ids, output.receipt.migrations) == (greedy(prompt(50), 12), 0)
+
+
+def test_a_rank_holds_only_its_shard(model):
+    with RankedCluster(model[0], prefill_tp=4) as cluster:
+        whole, follower = cluster.engines["decode-0", 0], cluster.engines["prefill-0", 3]
+    assert follower.model.layers[0].out.weight.shape == (96, 2 * 32)
+    assert not hasattr(follower.model, "embedding")
+    assert follower.pool.nbytes * 2 == whole.pool.nbytes and follower.format == whole.format
+
+
+@pytest.mark.parametrize("fault", ["refused", "broken", "spoiled"])
+def test_one_ranks_bad_write_fails_the_transfer_and_the_prompt_is_recomputed(model, fault):
+    with RankedCluster(model[0], prefill_tp=2, decode_tp=2) as cluster, cluster.client() as client:
+        wanted = client.generate(random_tokens(20), cache_salt="other", **SAMPLED).token_ids
+        agent, method = cluster.agents["prefill-0", 1], "poll" if fault == "broken" else "post"
+
+        def misbehave(*arguments):
+            delattr(agent, method)
+            if fault == "spoiled":
+                with torch.inference_mode():
+                    agent._pool[arguments[0].sources[0]].neg_()
+                return agent.post(*arguments)
+            raise WriteError("injected", posted=fault == "broken")
+
+        wait_for(lambda: cluster.view().workers[0].links)
+        setattr(agent, method, misbehave)
+        output = client.generate(random_tokens(20), **SAMPLED, **REMOTE)
+        assert (output.token_ids, output.receipt.migrations) == (wanted, 1)
+        cluster.wait_until_clean()

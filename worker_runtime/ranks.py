@@ -1,0 +1,109 @@
+"""A worker of several ranks. The first is the worker; the others run its steps and its writes.
+
+They share a machine, and speak over Unix sockets that only holders of the cluster's secret can
+use. Steps are all-reduces, so whatever goes wrong with one rank ends them all.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from concurrent import futures
+from multiprocessing.connection import Client, Connection, Listener
+
+from kv_transfer.agent import Agent
+from kv_transfer.agents import answer
+from model_engine.step import Engine, EngineLostError, Launched, Row, Step
+from relay_protocol.link import BEAT_SECONDS
+from relay_protocol.requests import Sampling
+
+_UNSAMPLED = Sampling(max_tokens=1)
+
+
+class Followers:
+    """The first rank's end. Each follower has one connection for steps, and one for writes."""
+
+    def __init__(self, incarnation: str, ranks: int, secret: str) -> None:
+        self.meeting = f"/proc/{os.getpid()}/fd/{os.memfd_create('meeting')}"  # a nameless file
+        self._closed = threading.Event()
+        ends: dict[tuple[int, str], Connection] = {}
+        with Listener(f"\0{incarnation}", backlog=2 * ranks, authkey=secret.encode()) as listener:
+            for _ in range(2 * (ranks - 1)):
+                connection = listener.accept()
+                ends[connection.recv()] = connection
+        self.steps = [ends[rank, "steps"] for rank in range(1, ranks)]
+        self.planes = [ends[rank, "plane"] for rank in range(1, ranks)]
+        for follower in self.steps:
+            follower.send(self.meeting)
+
+    def watch(self, patience: float) -> None:
+        """Raise when one dies or freezes. It counts its sleeps, so a pause here blames no one."""
+        missed = dict.fromkeys(self.steps, 0)
+        while not self._closed.wait(BEAT_SECONDS):
+            for rank, follower in enumerate(self.steps, 1):
+                missed[follower] += 1
+                try:
+                    while follower.poll():
+                        missed[follower] = follower.recv()
+                except (EOFError, OSError):
+                    raise EngineLostError(f"rank {rank} has ended") from None
+                if missed[follower] * BEAT_SECONDS > patience:
+                    raise EngineLostError(f"rank {rank} is silent")
+
+    def stop_watching(self) -> None:
+        self._closed.set()
+
+    def close(self) -> None:
+        for connection in (*self.steps, *self.planes):
+            connection.close()
+
+
+class LeadingEngine:
+    """A step's last all-reduce follows all its KV writes, so its result speaks for all ranks."""
+
+    def __init__(self, own: Engine, followers: Followers) -> None:
+        self._own, self._followers = own, followers.steps
+        self.pool, self.format, self.kv_heads = own.pool, own.format, own.kv_heads
+        self.limits, self.max_context = own.limits, own.max_context
+
+    def launch(self, step: Step) -> Launched:
+        spans = [(row.start, row.stop, row.blocks) for row in step.rows]
+        try:
+            for follower in self._followers:
+                follower.send((spans, step.num_extends, step.copies))
+            return self._own.launch(step)
+        except Exception as error:
+            raise EngineLostError(f"the ranks are out of step: {error!r}") from error
+
+
+class Follower:
+    def __init__(self, incarnation: str, rank: int, secret: str) -> None:
+        self._steps = _connect(incarnation, secret)
+        self._steps.send((rank, "steps"))
+        self._plane = _connect(incarnation, secret)
+        self._plane.send((rank, "plane"))
+        self.meeting: str = self._steps.recv()
+
+    def serve(self, engine: Engine, agent: Agent) -> None:
+        """Until the leader has gone, or something fails here."""
+        threads = futures.ThreadPoolExecutor(2, "follower")
+        parts = [threads.submit(self._step, engine), threads.submit(answer, agent, self._plane)]
+        threads.shutdown(wait=False)
+        with contextlib.suppress(EOFError, ConnectionError):
+            while not (ended := futures.wait(parts, BEAT_SECONDS, futures.FIRST_COMPLETED).done):
+                self._steps.send(0)  # the beats that it has missed
+            ended.pop().result()
+
+    def _step(self, engine: Engine) -> None:
+        tokens = [0] * engine.max_context
+        while True:
+            spans, num_extends, copies = self._steps.recv()
+            rows = [Row(tokens, a, b, blocks, 0, _UNSAMPLED, ()) for a, b, blocks in spans]
+            engine.launch(Step(rows, num_extends, copies))
+
+
+def _connect(incarnation: str, secret: str) -> Connection:
+    while True:
+        with contextlib.suppress(ConnectionRefusedError):  # the leader is still starting
+            return Client(f"\0{incarnation}", authkey=secret.encode())
+        time.sleep(0.05)
