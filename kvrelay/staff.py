@@ -31,12 +31,13 @@ class Staff:
 
     def _follow(self, pulse: Pulse) -> None:
         kept: dict[str, WorkerKeeper] = {}
-        serving = {who: seen.worker for who, seen in pulse.seen.items() if seen.attached}
+        serving = {who for who, seen in pulse.seen.items() if seen.attached}
         # One that has changed role has a better claim to its post than one that is only starting.
         for keeper in sorted(
             self.keepers.values(), key=lambda keeper: keeper.incarnation not in serving
         ):
-            name = serving.get(keeper.incarnation, keeper.name)
+            seen = pulse.seen.get(keeper.incarnation)  # it may have changed role, and left again
+            name = seen.worker if seen else keeper.name
             if name in pulse.posts and name not in kept:
                 keeper.post, keeper.name, keeper.wanted = self._post(name), name, pulse.posts[name]
                 kept[name] = keeper

@@ -3,7 +3,8 @@
 import itertools
 from unittest.mock import Mock
 
-from kvrelay import keepers
+from kvrelay import keepers, staff
+from relay_protocol.link import Seen
 
 
 class Crashing(keepers.Keeper):
@@ -31,3 +32,15 @@ def test_backoff_doubles_to_ten_seconds_and_a_settled_life_resets_it(monkeypatch
     gaps = itertools.pairwise(keeper.starts)
     waits = [b - a - life for (a, b), life in zip(gaps, lives, strict=True)]
     assert waits == [0.25, 0.25, 0.5, 1, 2, 4, 8, 10, 10, 0.25, 0.25]
+
+
+def test_a_worker_that_changes_role_twice_between_pulses_is_kept(monkeypatch):
+    monkeypatch.setattr(staff, "WorkerKeeper", lambda post, router: Mock(incarnation="it"))
+    router = Mock()
+    hired = staff.Staff(router, None, None, None)
+    hired.hire(["decode-1"])
+    keeper = hired.keepers["decode-1"]
+    keeper.name = "decode-1"
+    router.pulse = Mock(seen={"it": Seen("prefill-1", attached=False)}, posts={"prefill-1": False})
+    hired.tend()
+    assert hired.keepers == {"prefill-1": keeper} and not keeper.dismiss.called

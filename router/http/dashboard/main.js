@@ -86,7 +86,8 @@ function drawFlow({ cluster, flows }) {
     return `H${from.x + BOX.width} C${middle} ${from.y} ${middle} ${to.y} ${to.x} ${to.y}`;
   };
   const requests = sum(flows.map(([, , count]) => count));
-  const paths = flows.map(([from, to, count]) => {
+  const drawn = flows.filter(([, to]) => seats.has(to)); // a worker may have left since
+  const paths = drawn.map(([from, to, count]) => {
     const via = seats.get(from) ?? lane;
     return svg(
       "path",
