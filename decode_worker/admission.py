@@ -1,14 +1,17 @@
 """Who holds a decode worker's blocks: admission, promotion, preemption and the end."""
 
+from collections.abc import Callable
+
 from decode_worker.roster import Phase, Roster, Stream
 from kv_cache.hashes import blocks_for
-from relay_protocol.messages import Manifest, Promoted
+from relay_protocol.messages import Manifest, Promoted, Receive, Serve
 from relay_protocol.requests import Token
 from worker_runtime.state import WorkerState
 
 
 class Admission:
-    def __init__(self, state: WorkerState, roster: Roster) -> None:
+    def __init__(self, state: WorkerState, roster: Roster, ended: Callable[[Stream], None]) -> None:
+        self._ended = ended
         self._state = state
         self._roster = roster
         self.preemptions = 0
@@ -35,6 +38,7 @@ class Admission:
                 stream.sender, stream.planned = None, stream.prompt_length
                 stream.table.publish(stream.tokens, stream.planned)
                 self._state.events.append(Promoted(stream.job))
+                _catch_guides_up(stream, stream.first)
                 self.promote(stream, stream.first, now)
 
     def promote(self, stream: Stream, drawn: list[Token], now: float) -> None:
@@ -44,7 +48,8 @@ class Admission:
             self.end(stream)
             return
         for token in going_on[1:]:
-            fork = Stream(stream.job, stream.request, self._state.new_table(stream.request))
+            table = self._state.new_table(stream.request)
+            fork = Stream(stream.job, stream.request, table, guides=stream.guides)
             self._roster.add(fork)
             _continue_with(fork, token, now)
             # Without a seat or a block it waits, as if preempted.
@@ -70,6 +75,7 @@ class Admission:
         if stream.sender is not None and stream.phase is Phase.INCOMING:
             self._state.receiver.close(stream.job)
         self._roster.move(stream, Phase.ENDED)
+        self._ended(stream)
         self._state.retire(stream.table)
 
     def _has_seat(self) -> bool:
@@ -88,11 +94,33 @@ class Admission:
         return True
 
     def _preempt(self, stream: Stream) -> None:
-        """Its whole blocks stay cached, so it recomputes only what is evicted meanwhile."""
+        """Its whole blocks stay cached or go to the swap, and it recomputes only the rest."""
         self.preemptions += 1
         self._state.retire(stream.table)
         stream.rewind()
         self._roster.move(stream, Phase.WAITING)
+
+
+def streams_for(order: Serve | Receive, state: WorkerState) -> list[Stream]:
+    """One for all of a new request's choices, or one for each that is resumed."""
+    job, request, guides = order.job, order.request, state.guides.pop(order.job, None)
+    if isinstance(order, Receive) or not order.resume:
+        sender = order.sender if isinstance(order, Receive) else None
+        return [Stream(job, request, state.new_table(request), sender, order.moved, guides)]
+    streams = []
+    for choice, output in order.resume.items():
+        streams.append(stream := Stream(job, request, state.new_table(request), None, True, guides))
+        stream.choices, stream.tokens = (choice,), stream.tokens + output
+    return streams
+
+
+def _catch_guides_up(stream: Stream, first: list[Token]) -> None:
+    """With the tokens that a prefill worker drew, under guides of its own."""
+    if stream.guides:
+        for token in first:
+            guide = stream.guides[token.choice]
+            guide.accept(token.id)
+            guide.calm = token.calm
 
 
 def _continue_with(stream: Stream, token: Token, now: float) -> None:

@@ -43,10 +43,13 @@ class Slai:
     """Prefill only as much as still lets every running stream meet its token deadline."""
 
     def __init__(self, state: WorkerState) -> None:
+        self._state = state
         self._fit = state.step_time
-        self._deadline = state.settings.itl_target / 1000
-        self._always_mixed = state.settings.always_mixed
         self._floor = max(1, int(state.limits.max_prefill_tokens * _FLOOR))
+
+    @property
+    def _deadline(self) -> float:
+        return self._state.settings.itl_target / 1000  # a lever, so it may change
 
     def order(self, prefilling: list[Stream]) -> list[Stream]:
         """The oldest first, so that none starves, and then the shortest."""
@@ -56,7 +59,7 @@ class Slai:
         )
 
     def slice(self, most: int, gap: float, decodes: Work, start: int) -> int:
-        if gap >= self._deadline * (1 if self._always_mixed else _HEADROOM):
+        if gap >= self._deadline * (1 if self._state.settings.always_mixed else _HEADROOM):
             return 0
         predict = self._fit.model.predict
         fits = bisect_right(

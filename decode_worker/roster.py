@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from kv_cache.table import BlockTable
 from relay_protocol.requests import Request, Token
+from steering.guide import Guide
 from worker_runtime.sequence import Sequence
 
 
@@ -27,7 +28,7 @@ _NEXT = {
 
 
 class Stream(Sequence):
-    __slots__ = ("draw", "first", "last_position", "last_token_at", "phase", "rank", "sender")
+    __slots__ = ("first", "last_position", "last_token_at", "phase", "rank", "sender")
 
     def __init__(
         self,
@@ -36,8 +37,9 @@ class Stream(Sequence):
         table: BlockTable,
         sender: str | None = None,
         moved: bool = False,
+        guides: dict[int, Guide] | None = None,
     ) -> None:
-        super().__init__(job, request, table)
+        super().__init__(job, request, table, guides)
         self.phase = Phase.WAITING
         # Jobs count up, so this is first come, first served, after those that a fault has moved.
         self.rank = (request.priority, job - moved * 2**64)
@@ -45,7 +47,6 @@ class Stream(Sequence):
         self.first: list[Token] | None = None  # from that sender
         self.last_position = self.prompt_length + self.sampling.max_tokens - 1
         self.last_token_at = 0.0
-        self.draw = 0  # its place among the draws of the last step that it was in
 
 
 class Roster:
@@ -55,6 +56,8 @@ class Roster:
         self.incoming: dict[Stream, None] = {}
         self.prefilling: dict[Stream, None] = {}
         self.decoding: dict[Stream, None] = {}
+        self.preempted: set[Stream] = set()  # of those waiting
+        self.guided = 0  # streams in any phase
         self._members = {
             Phase.WAITING: self.waiting,
             Phase.INCOMING: self.incoming,
@@ -77,6 +80,7 @@ class Roster:
 
     def add(self, stream: Stream) -> None:
         self._jobs.setdefault(stream.job, []).append(stream)
+        self.guided += stream.guides is not None
         self._enter(stream, Phase.WAITING)
 
     def next_waiting(self) -> Stream | None:
@@ -88,11 +92,16 @@ class Roster:
         if phase not in _NEXT[stream.phase]:
             raise RuntimeError(f"job {stream.job} cannot go from {stream.phase} to {phase}")
         del self._members[stream.phase][stream]
+        if phase is Phase.WAITING:
+            self.preempted.add(stream)
+        else:
+            self.preempted.discard(stream)
         self._enter(stream, phase)
 
     def _enter(self, stream: Stream, phase: Phase) -> None:
         stream.phase = phase
         if phase is Phase.ENDED:
+            self.guided -= stream.guides is not None
             self._jobs[stream.job].remove(stream)
             if not self._jobs[stream.job]:
                 del self._jobs[stream.job]

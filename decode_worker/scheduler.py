@@ -1,11 +1,12 @@
 """The decode worker's tick: admit, continue prefills, promote, decode, all in one mixed step."""
 
-from decode_worker.admission import Admission
+from decode_worker.admission import Admission, streams_for
 from decode_worker.policy import POLICIES, Policy
 from decode_worker.roster import Phase, Roster, Stream
+from decode_worker.speculation import Speculator
+from decode_worker.verifier import draft_rows, stands
 from model_engine.step import Row, StepResult, padded_rows
 from relay_protocol.messages import Cancel, Prefilled, Receive, Serve
-from relay_protocol.requests import Token
 from relay_protocol.step_time import Work
 from worker_runtime.core import Census
 from worker_runtime.plan import Plan
@@ -18,24 +19,18 @@ class DecodeScheduler:
         self._state = state
         self._block_size = state.pool.block_size
         self._roster = Roster()
-        self._admission = Admission(state, self._roster)
+        self._speculator = Speculator(state)
+        self._admission = Admission(state, self._roster, self._speculator.forget)
         self._policy: Policy = POLICIES[state.settings.scheduler](state)
 
     def handle(self, message: object, now: float) -> None:
-        new_table = self._state.new_table
         match message:
-            case Serve(job, request, resume) if resume:
-                for choice, output in resume.items():
-                    stream = Stream(job, request, new_table(request), moved=True)
-                    stream.choices, stream.tokens = (choice,), stream.tokens + output
+            case Serve() | Receive():
+                for stream in streams_for(message, self._state):
                     self._roster.add(stream)
-            case Serve(job, request, _, moved):
-                self._roster.add(Stream(job, request, new_table(request), moved=moved))
-            case Receive(job, request, sender, moved):
-                self._roster.add(Stream(job, request, new_table(request), sender, moved))
-            case Prefilled(job, _, first):
+            case Prefilled(job, _, first, drafts):
                 for stream in self._roster.of_job(job):
-                    stream.first = first
+                    stream.first, stream.handed = first, drafts
                 self._state.receiver.expect_soon(job, now)
             case Cancel(job, choice):
                 for stream in self._roster.of_job(job):
@@ -47,18 +42,25 @@ class DecodeScheduler:
                 raise TypeError(f"a decode worker cannot handle {type(message).__name__}")
 
     def plan(self, now: float) -> Plan[Stream]:
+        plan: Plan[Stream] = Plan()
+        if self._state.in_flight and self._needs_last_tokens():
+            return plan
         self._admission.promote_arrivals(now)
         decodes = self._ready_to_decode()
         self._admission.admit()
-        plan: Plan[Stream] = Plan()
         plan.work = Work(len(decodes), sum([stream.planned for stream in decodes]))
+        drafts = self._draft(plan, decodes)
         self._plan_chunks(plan, decodes, now)
         self._plan_decodes(plan, decodes)
+        for stream, rows in drafts.items():
+            plan.step.rows += rows
+            plan.sequences += [stream] * len(rows)
         return plan
 
     def absorb(self, plan: Plan[Stream], result: StepResult, now: float) -> None:
         self._absorb_chunks(plan, result, now)
         self._absorb_decodes(plan, result, now)
+        self._absorb_drafts(plan, result, now)
 
     def drop(self, job: int) -> None:
         for stream in self._roster.of_job(job):
@@ -74,7 +76,18 @@ class DecodeScheduler:
             len(roster.prefilling),
             len(roster.decoding),
             preemptions=self._admission.preemptions,
+            swapped=len(roster.preempted),
         )
+
+    def _needs_last_tokens(self) -> bool:
+        """Whether the next step must wait for the one in flight to be read."""
+        decoding = self._roster.decoding
+        if not decoding:
+            return False
+        if self._state.in_flight[-1].drafted or self._speculator.is_due():
+            return True
+        guides = (stream.guide for stream in decoding) if self._roster.guided else ()
+        return not all(guide.is_foreseeable for guide in guides if guide)
 
     def _ready_to_decode(self) -> list[Stream]:
         """The running streams that have a token to feed and a block to put it in."""
@@ -89,6 +102,20 @@ class DecodeScheduler:
             return due
         return [s for s in due if s.planned < len(s.table.blocks) * size]
 
+    def _draft(self, plan: Plan[Stream], decodes: list[Stream]) -> dict[Stream, list[Row]]:
+        state, limits, prompts = self._state, self._state.limits, len(self._roster.prefilling)
+        if state.settings.speculative == "off" or not decodes:
+            return {}
+        spare = limits.max_batch_size - len(decodes) - prompts
+        if prompts:  # which keep at least half of the step's tokens
+            spare = min(spare, (limits.max_batch_tokens - padded_rows(len(decodes))) // 2)
+        drafts = self._speculator.draft(plan, decodes, spare)
+        rows = {stream: draft_rows(stream, tokens) for stream, tokens in drafts.items()}
+        starts = [row.start for each in rows.values() for row in each]
+        plan.work = Work(plan.work.rows + len(starts), plan.work.context + sum(starts))
+        plan.drafted = len(starts)
+        return rows
+
     def _plan_chunks(self, plan: Plan[Stream], decodes: list[Stream], now: float) -> None:
         streams = [stream for stream in self._roster.prefilling if stream.unplanned]
         if not streams:
@@ -97,9 +124,13 @@ class DecodeScheduler:
             stream.catch_up()
         streams = self._policy.order(streams)
         limits = self._state.limits
-        budget = min(limits.max_prefill_tokens, limits.max_batch_tokens - padded_rows(len(decodes)))
+        room = limits.max_batch_tokens - padded_rows(plan.work.rows)
+        budget = min(limits.max_prefill_tokens, room)
         if decodes:
-            self._plan_slice(plan, streams, budget, now - min([s.last_token_at for s in decodes]))
+            # Drafting counts towards the gap, but never for so much that no slice is left.
+            drafting = min(plan.drafting, self._state.settings.itl_target / 2000)
+            gap = now + drafting - min([s.last_token_at for s in decodes])
+            self._plan_slice(plan, streams, budget, gap)
             return
         lengths = [stream.chunk_length(budget, self._block_size) for stream in streams]
         for index in next(waves(lengths, budget)):
@@ -138,6 +169,8 @@ class DecodeScheduler:
                     feed,
                 )
             )
+            if feed is None and s.guides and (guide := s.guide):
+                rows[-1].steer = guide.steer()
             s.planned, s.draw = at + 1, draw
         plan.sequences += decodes
 
@@ -154,23 +187,34 @@ class DecodeScheduler:
                 self._state.events.append(Prefilled(stream.job, stream.cached, drawn))
             else:
                 self._state.tokens += drawn
+            self._state.generated += len(drawn)
             self._admission.promote(stream, drawn, now)
 
     def _absorb_decodes(self, plan: Plan[Stream], result: StepResult, now: float) -> None:
-        for draw, stream in enumerate(plan.sequences[plan.step.num_extends :], plan.draws):
-            if _has_ended(stream):
-                continue
-            tokens, token = stream.tokens, result.tokens[draw]
-            if len(tokens) % self._block_size == 0:
-                stream.table.publish(tokens, len(tokens))
-            tokens.append(token)
-            stream.last_token_at = now
-            finish = stream.sampling.finish_reason(token, len(tokens) - stream.prompt_length)
-            self._state.tokens.append(
-                Token(stream.job, stream.choices[0], token, finish, result.logprobs.get(draw))
-            )
-            if finish is not None:
-                self._admission.end(stream)
+        plain = plan.sequences[plan.step.num_extends : len(plan.sequences) - plan.drafted]
+        for draw, stream in enumerate(plain, plan.draws):
+            if not _has_ended(stream):
+                self._advance(stream, result, draw, now)
+
+    def _absorb_drafts(self, plan: Plan[Stream], result: StepResult, now: float) -> None:
+        self._state.drafted += plan.drafted
+        for back in range(-plan.drafted, 0):
+            stream, row = plan.sequences[back], plan.step.rows[back]
+            if not _has_ended(stream) and stands(stream, row):
+                self._state.accepted += 1
+                stream.planned, stream.draw = row.stop, len(result.tokens) + back
+                self._advance(stream, result, stream.draw, now)
+
+    def _advance(self, stream: Stream, result: StepResult, draw: int, now: float) -> None:
+        tokens, token = stream.tokens, stream.token_of(stream.choices[0], result, draw)
+        if len(tokens) % self._block_size == 0:
+            stream.table.publish(tokens, len(tokens))
+        tokens.append(token.id)
+        stream.last_token_at = now
+        self._state.tokens.append(token)
+        self._state.generated += 1
+        if token.finish is not None:
+            self._admission.end(stream)
 
 
 def _has_ended(stream: Stream) -> bool:

@@ -3,7 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from relay_protocol.messages import Cleared, KvEvent, Removed, Stored
+from kv_cache.swap import Swap
+from relay_protocol.messages import CacheEvent, Cleared, Removed, Stored
 
 
 class BlockPool:
@@ -13,16 +14,17 @@ class BlockPool:
     cached hashes are always unbroken prefixes. The router's index relies on that.
     """
 
-    def __init__(self, total: int, block_size: int) -> None:
+    def __init__(self, total: int, block_size: int, swap: Swap | None = None) -> None:
         self.total = total
         self.block_size = block_size
+        self.swap = swap
         self._holds = [0] * total
         self._blank = list(reversed(range(total)))  # popped ascending: neighbours share a write
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._hash_of: dict[int, int] = {}
         # Sequences that compute the same prefix at once each publish a copy of it.
         self._copies: dict[int, list[int]] = {}
-        self._events: list[KvEvent] = []
+        self._events: list[CacheEvent] = []
 
     @property
     def free(self) -> int:
@@ -41,17 +43,28 @@ class BlockPool:
             blocks.append(self._copies[block_hash][0])
         return blocks
 
-    def take(self, fresh: int, shared: Sequence[int] = (), spare: int = 0) -> list[int] | None:
-        """Hold `shared` and return `fresh` new blocks, if `spare` stay free. All or nothing."""
+    def take(
+        self, fresh: int, shared: Sequence[int] = (), spare: int = 0, wanted: Sequence[int] = ()
+    ) -> list[int] | None:
+        """Hold `shared` and return `fresh` new blocks, if `spare` stay free. All or nothing.
+
+        The leading `wanted` hashes that the swap has come back, published, in the first of them.
+        """
         woken = sum(block in self._idle for block in shared)
         if fresh + woken + spare > self.free:
             return None
         self.hold(shared)
-        while len(self._blank) < fresh:
-            self._evict()
+        claim = self.swap.claim(wanted) if self.swap else []
+        if fresh > len(self._blank):
+            self._evict(fresh - len(self._blank))
         blocks = [self._blank.pop() for _ in range(fresh)]
         self.hold(blocks)
+        for index in range(self.swap.restore(claim, blocks) if self.swap and claim else 0):
+            self.publish(blocks[index], wanted[index])
         return blocks
+
+    def is_published(self, block: int) -> bool:
+        return block in self._hash_of
 
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:
@@ -75,14 +88,18 @@ class BlockPool:
         copies.append(block)
         if len(copies) == 1:
             self._note(Stored, block_hash)
+            if self.swap:
+                self.swap.discard(block_hash)
 
-    def take_events(self) -> list[KvEvent]:
+    def take_events(self) -> list[CacheEvent]:
         events, self._events = self._events, []
-        return events
+        return [*events, *self.swap.take_events()] if self.swap else events
 
     def snapshot(self) -> None:
         """Replace the unsent events with the whole cache."""
         self._events = [Cleared(), Stored(list(self._copies))]
+        if self.swap:
+            self.swap.snapshot()
 
     def _put_back(self, block: int) -> None:
         if block not in self._hash_of:
@@ -96,8 +113,16 @@ class BlockPool:
         if copies[0] in self._idle:
             self._idle.move_to_end(copies[0])  # it now stands for a parent that was just used
 
-    def _evict(self) -> None:
-        self._forget(self._idle.popitem(last=False)[0])
+    def _evict(self, count: int) -> None:
+        leaving = []
+        for _ in range(count):
+            block = self._idle.popitem(last=False)[0]
+            block_hash = self._hash_of[block]
+            self._forget(block)
+            if self.swap and block_hash not in self._copies:
+                leaving.append((block_hash, block))
+        if self.swap:
+            self.swap.save(leaving)
 
     def _forget(self, block: int) -> None:
         block_hash = self._hash_of.pop(block)

@@ -1,5 +1,8 @@
 """One sequence's blocks."""
 
+from collections.abc import Sequence
+from itertools import takewhile
+
 from kv_cache.hashes import blocks_for, chain_hashes
 from kv_cache.pool import BlockPool
 
@@ -29,15 +32,17 @@ class BlockTable:
         """
         cached = self._pool.match(self._hashed(tokens)) if reuse else []
         if len(cached) * self._size < len(tokens):
-            opened = self._open(cached, len(tokens) + room, spare)
-            return len(cached) * self._size if opened else None
+            swapped = self._hashes[len(cached) : (len(tokens) - 1) // self._size] if reuse else []
+            opened = self._open(cached, len(tokens) + room, spare, wanted=swapped)
+            return self._published * self._size if opened else None
         # The source stands in for the room, so that a prompt which fits the pool still opens.
         return len(tokens) - 1 if self._open(cached[:-1], len(tokens), spare, cached[-1]) else None
 
     def open_to_receive(self, tokens: list[int], spare: int) -> int | None:
         """Take blocks for `tokens` and one more. Returns how many need no sending."""
         cached = self._pool.match(self._hashed(tokens))
-        return len(cached) * self._size if self._open(cached, len(tokens) + 1, spare) else None
+        opened = self._open(cached, len(tokens) + 1, spare, wanted=self._hashes[len(cached) :])
+        return self._published * self._size if opened else None
 
     def open_as_fork(self, parent: "BlockTable", length: int) -> bool:
         """Share the whole blocks of `parent`'s first `length` tokens, and copy the partial one."""
@@ -64,6 +69,13 @@ class BlockTable:
         self.blocks += fresh or ()
         return fresh is not None
 
+    def cover(self, length: int, spare: int = 0) -> bool:
+        """Grow to hold `length` tokens, if `spare` blocks stay free."""
+        lacking = blocks_for(length, self._size) - len(self.blocks)
+        fresh = self._pool.take(lacking, spare=spare) if lacking > 0 else []
+        self.blocks += fresh or ()
+        return fresh is not None
+
     def take_copy(self) -> tuple[int, int] | None:
         """The (source, destination) copy that is due. The hold on the source goes with it."""
         source, self.source = self.source, None
@@ -82,12 +94,21 @@ class BlockTable:
         self.blocks, self.source, self._published = [], None, 0
         return held
 
-    def _open(self, shared: list[int], length: int, spare: int, source: int | None = None) -> bool:
+    def _open(
+        self,
+        shared: list[int],
+        length: int,
+        spare: int,
+        source: int | None = None,
+        wanted: Sequence[int] = (),
+    ) -> bool:
         held = shared if source is None else [*shared, source]
-        fresh = self._pool.take(blocks_for(length, self._size) - len(shared), held, spare)
+        fresh = self._pool.take(blocks_for(length, self._size) - len(shared), held, spare, wanted)
         if fresh is None:
             return False
-        self.blocks, self.source, self._published = shared + fresh, source, len(shared)
+        restored = list(takewhile(self._pool.is_published, fresh))
+        self.blocks, self.source = shared + fresh, source
+        self._published = len(shared) + len(restored)
         return True
 
     def _hashed(self, tokens: list[int]) -> list[int]:

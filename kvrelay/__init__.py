@@ -14,6 +14,7 @@ from relay_protocol.messages import Cleared, KvBatch, Removed, Stored
 from relay_protocol.options import Chat
 from relay_protocol.outputs import Output
 from relay_protocol.requests import FinishReason, Receipt
+from relay_protocol.settings import Levers
 from relay_protocol.views import ClusterView, Reservation, Route
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "InvalidRequestError",
     "KvBatch",
     "KvRelayError",
+    "Levers",
     "NotFoundError",
     "Output",
     "OverloadedError",

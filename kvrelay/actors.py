@@ -14,6 +14,7 @@ from kvrelay.machine import join_network
 from kvrelay.pids import Pid
 from kvrelay.processes import own_address, own_node
 from model_engine.checkpoint import locate
+from model_engine.config import ModelConfig
 from model_engine.step import Engine, Seat
 from relay_protocol import logs
 from relay_protocol.errors import SettingsError
@@ -50,6 +51,7 @@ class Post(Struct, frozen=True):
     model: Source
     settings: Settings
     seat: Seat
+    draft_model: Source | None = None
 
 
 class Actor:
@@ -94,6 +96,7 @@ class RankActor(Actor):
         """Load the model, join the router, and return only when this worker is finished."""
         from decode_worker.scheduler import DecodeScheduler
         from prefill_worker.planner import PrefillPlanner
+        from steering.lexicon import load_lexicon
         from worker_runtime.ranks import Followers
         from worker_runtime.worker import Identity, Worker
 
@@ -102,9 +105,12 @@ class RankActor(Actor):
         shard = Shard(0, post.settings.ranks(post.role))
         me = Identity(post.name, incarnation, post.role, _join_network(post, shard))
         followers = Followers(incarnation, shard.ranks, router.secret) if shard.ranks > 1 else None
+        model = post.model.find(post.settings)
+        lexicon = load_lexicon(model, ModelConfig.load(model).vocab_size)
+        draft = _load_draft_engine(post)
         engine = _load_engine(post, shard, followers.meeting if followers else None)
         roles: Roles = {"prefill": PrefillPlanner, "decode": DecodeScheduler}
-        self.worker = Worker(me, roles, engine, post.settings, followers)
+        self.worker = Worker(me, roles, engine, post.settings, followers, lexicon, draft)
         gc.freeze()
         self.worker.serve(router)
 
@@ -120,7 +126,7 @@ class RankActor(Actor):
         follower = Follower(incarnation, rank, router.secret)
         engine = _load_engine(post, shard, follower.meeting)
         gc.freeze()
-        follower.serve(engine, open_agent(incarnation, engine, shard, post.settings))
+        follower.serve(engine, open_agent(incarnation, engine, shard, post.settings), post.settings)
 
     def _on_sigterm(self, *_: object) -> None:
         if self.worker is None:
@@ -135,21 +141,36 @@ def _join_network(post: Post, shard: Shard) -> Machine:
 
 
 def _load_engine(post: Post, shard: Shard, meeting: str | None) -> Engine:
-    import torch
-
     from model_engine.collective import ALONE, Distributed
     from model_engine.engine import load_engine
     from model_engine.simulated import SimulatedEngine
 
-    settings, seat = post.settings, post.seat
+    settings = post.settings
     model = post.model.find(settings)
     if settings.engine == "simulated":
         return SimulatedEngine(model, settings)
-    if seat.gpu is not None and not torch.cuda.is_available():
-        problem = f"there is a GPU, but torch {torch.__version__} cannot use it"
-        if settings.device == "cuda":
-            raise SettingsError(problem)
-        log.warning("%s, so the model runs on the CPU", problem)
-        seat = structs.replace(seat, gpu=None)
+    seat = _usable_seat(post)
     ranks = Distributed(shard, meeting, seat.gpu, settings.joining_timeout) if meeting else ALONE
     return load_engine(model, settings, seat, ranks)
+
+
+def _load_draft_engine(post: Post) -> Engine | None:
+    """On the first rank alone. A prefill worker has one too, if it could change role."""
+    from model_engine.engine import load_draft_engine
+
+    settings = post.settings
+    if post.draft_model is None or settings.ranks(post.role) != settings.decode_tp:
+        return None
+    return load_draft_engine(post.draft_model.find(settings), settings, _usable_seat(post))
+
+
+def _usable_seat(post: Post) -> Seat:
+    import torch
+
+    if post.seat.gpu is None or torch.cuda.is_available():
+        return post.seat
+    problem = f"there is a GPU, but torch {torch.__version__} cannot use it"
+    if post.settings.device == "cuda":
+        raise SettingsError(problem)
+    log.warning("%s, so the model runs on the CPU", problem)
+    return structs.replace(post.seat, gpu=None)

@@ -4,7 +4,19 @@ import argparse
 import sys
 from importlib.metadata import version
 
-from kvrelay.commands import bench, chat, doctor, down, drain, plan, scale, serve, simulate, status
+from kvrelay.commands import (
+    bench,
+    chat,
+    doctor,
+    down,
+    drain,
+    levers,
+    plan,
+    scale,
+    serve,
+    simulate,
+    status,
+)
 from relay_protocol.errors import KvRelayError
 
 _COMMANDS = {
@@ -13,6 +25,7 @@ _COMMANDS = {
     "status": status,
     "doctor": doctor,
     "scale": scale,
+    "levers": levers,
     "drain": drain,
     "down": down,
     "bench": bench,

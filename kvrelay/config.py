@@ -14,13 +14,12 @@ import yaml
 from msgspec import inspect
 
 from relay_protocol.errors import SettingsError
-from relay_protocol.settings import Settings
+from relay_protocol.settings import Settings, checked_proposers
 
 MAX_CONFIG_BYTES = 2**16
 API_KEY_VARIABLE = "KVRELAY_API_KEY"
 
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
-_NOT_BUILT = {"speculative": "speculative decoding"}
 _ADDRESS = re.compile(r"local|auto|[\w.-]+:\d{1,5}", re.ASCII)
 _SECRET = ("api_key", "otlp_endpoint")
 _SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
@@ -36,12 +35,16 @@ def join_host(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def add_flags(parser: argparse.ArgumentParser, keys: Iterable[str] = _FIELDS) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, keys: Iterable[str] = _FIELDS, with_defaults: bool = True
+) -> None:
     """Flags that are not given stay out of the namespace, so a config file can set them."""
     for key in keys:
         kind, text = _describe(key)
         default = _FIELDS[key].default
-        if default not in (None, False, msgspec.NODEFAULT) or type(default) is int:
+        if with_defaults and (
+            default not in (None, False, msgspec.NODEFAULT) or type(default) is int
+        ):
             text += f" (default: {default})"
         options: dict[str, Any] = {"help": text.replace("%", "%%"), "default": argparse.SUPPRESS}
         if key == "model":
@@ -64,7 +67,7 @@ def given_flags(args: argparse.Namespace) -> dict[str, object]:
 
 
 def make_settings(values: Mapping[str, object]) -> Settings:
-    checked = {key: _convert(key, value) for key, value in values.items()}
+    checked = {key: convert(key, value) for key, value in values.items()}
     if not checked.get("model"):
         raise SettingsError("name a model: a Hugging Face name, or a folder")
     settings = Settings(**checked)
@@ -73,6 +76,9 @@ def make_settings(values: Mapping[str, object]) -> Settings:
 
 
 def _check_together(settings: Settings) -> None:
+    checked_proposers(settings.speculative, settings.draft_model is not None)
+    if settings.swap_dir is not None and not settings.swap_disk_mib:
+        raise SettingsError("--swap-dir needs --swap-disk-mib, which says how much of it to use")
     total, (fewest, most) = settings.prefill + settings.decode, settings.worker_bounds
     if not fewest <= total <= most:
         raise SettingsError(
@@ -93,7 +99,7 @@ def read_config(path: Path) -> dict[str, object]:
             key = written.strip().lower().lstrip("-").replace("-", "_").replace(" ", "_")
             if key in values:
                 raise SettingsError(f"{written} is set twice")
-            values[key] = _convert(key, value)
+            values[key] = convert(key, value)
     except RecursionError:
         raise SettingsError(f"{path}: settings do not nest") from None
     except (tomllib.TOMLDecodeError, yaml.YAMLError) as error:
@@ -130,7 +136,7 @@ def _parse(text: str, suffix: str) -> Iterable[tuple[str, object]]:
     return [(k.value, None if v.tag.endswith(":null") else v.value) for k, v in root.value]
 
 
-def _convert(key: str, value: object) -> Any:
+def convert(key: str, value: object) -> Any:
     if key not in _FIELDS:
         close = difflib.get_close_matches(key, _FIELDS, 1)
         hint = f"; did you mean {close[0]}?" if close else ""
@@ -143,6 +149,9 @@ def _convert(key: str, value: object) -> Any:
     if isinstance(kind, inspect.StrType):
         if value == "":  # as a host, it would mean every interface
             raise SettingsError(f"{flag(key)} cannot be empty")
+        if key == "speculative":
+            listed = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+            return checked_proposers(listed, has_draft_model=True)
         if key == "address":
             value = str(value).strip().lower()
             if not _ADDRESS.fullmatch(value):
@@ -168,8 +177,7 @@ def _choose(key: str, value: object, choices: dict[str, object]) -> object:
     word = str(value).strip().lower().replace("_", "-")
     if word in choices:
         return choices[word]
-    note = f" ({_NOT_BUILT[key]} is not built yet)" if key in _NOT_BUILT else ""
-    raise SettingsError(f"{flag(key)} cannot be {value!r:.80}: use {', '.join(choices)}{note}")
+    raise SettingsError(f"{flag(key)} cannot be {value!r:.80}: use {', '.join(choices)}")
 
 
 def _describe(key: str) -> tuple[inspect.Type, str]:

@@ -47,10 +47,11 @@ def deploy(settings: Settings, progress: Progress = log.info) -> Iterator["Deplo
         config.check_ranks(settings.ranks(role), f"--{role}-tp")
         if settings.engine == "simulated" and settings.ranks(role) > 1:
             raise SettingsError(f"--engine simulated has no ranks, so --{role}-tp must be 1")
+    draft = _find_draft_model(settings, config) if settings.draft_model else None
     private = settings.address == "local"
     progress("Starting Ray" if private else "Joining Ray")
     with private_ray() if private else joined_ray(settings.address):
-        deployment = Deployment(settings, model)
+        deployment = Deployment(settings, model, draft)
         try:
             deployment.wait_until_ready(progress)
             yield deployment
@@ -58,8 +59,26 @@ def deploy(settings: Settings, progress: Progress = log.info) -> Iterator["Deplo
             deployment.close()
 
 
+def _find_draft_model(settings: Settings, served: ModelConfig) -> Source:
+    assert settings.draft_model is not None
+    if settings.engine == "simulated":
+        raise SettingsError("--engine simulated runs no model, so takes no --draft-model")
+    folder = Source(settings.draft_model).find(settings)
+    if (size := ModelConfig.load(folder).vocab_size) != served.vocab_size:
+        raise SettingsError(
+            f"--draft-model has a vocabulary of {size} tokens, and the model {served.vocab_size}:"
+            " they must be the same"
+        )
+    return _source(settings.draft_model, folder, settings)
+
+
+def _source(name: str, folder: Path, settings: Settings) -> Source:
+    by_name = settings.address != "local" and not Path(name).expanduser().is_dir()
+    return Source(name, folder.name) if by_name else Source(str(folder))
+
+
 class Deployment:
-    def __init__(self, settings: Settings, model: Path) -> None:
+    def __init__(self, settings: Settings, model: Path, draft: Source | None = None) -> None:
         resources = ray.cluster_resources()
         cores = min(int(resources.get("CPU", 1)), psutil.cpu_count(logical=False) or 1)
         gpus = int(resources.get("GPU", 0))
@@ -67,9 +86,8 @@ class Deployment:
         fewest, most = settings.worker_bounds  # which go by the first shape, whatever follows
         self.settings = structs.replace(settings, min_workers=fewest, max_workers=most)
         self.router = RouterKeeper(self.settings, model, room_for(settings, seat, cores, gpus))
-        by_name = settings.address != "local" and not Path(settings.model).expanduser().is_dir()
-        source = Source(settings.model, model.name) if by_name else Source(str(model))
-        self._staff = Staff(self.router, source, settings, seat)
+        source = _source(settings.model, model, settings)
+        self._staff = Staff(self.router, source, settings, seat, draft)
         self._staff.hire(Shape(settings.prefill, settings.decode).posts())
         self._closing = threading.Event()
         self._supervisor = ThreadPoolExecutor(1, "supervisor")

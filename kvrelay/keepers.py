@@ -137,7 +137,8 @@ class RouterKeeper(Keeper):
             if isinstance(answer, Pulse):
                 self.pulse, (prefill, decode) = answer, answer.shape
                 self.draining |= answer.draining
-                self._settings = structs.replace(self._settings, prefill=prefill, decode=decode)
+                settings = self._settings.with_levers(answer.levers)
+                self._settings = structs.replace(settings, prefill=prefill, decode=decode)
             orders = Orders(list(self.dead), self.failures, self._most_ranks, self.draining)
             self._call = self.process.actor.pulse.remote(orders)
         limit = _ROUTER_PATIENCE * self._settings.worker_timeout

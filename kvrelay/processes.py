@@ -27,7 +27,8 @@ class ActorProcess:
 
     def __init__(self, kind: type, *args: object, **options: object) -> None:
         remote: Any = ray.remote(kind)
-        self.actor = remote.options(num_cpus=0, **options).remote(*args)
+        # Ray would keep a record of every pulse, and grow by about 40 MB an hour.
+        self.actor = remote.options(num_cpus=0, enable_task_events=False, **options).remote(*args)
         self.located = self.actor.locate.remote()
         self._node = ""
         self._pid: Pid | None = None

@@ -10,9 +10,16 @@ from relay_protocol.settings import Settings
 
 
 class Staff:
-    def __init__(self, router: RouterKeeper, model: Source, settings: Settings, seat: Seat) -> None:
+    def __init__(
+        self,
+        router: RouterKeeper,
+        model: Source,
+        settings: Settings,
+        seat: Seat,
+        draft_model: Source | None = None,
+    ) -> None:
         self._router = router
-        self._terms = model, settings, seat
+        self._terms = model, settings, seat, draft_model
         self.keepers: dict[str, WorkerKeeper] = {}  # by post
         self._dismissed: list[WorkerKeeper] = []  # until their processes are seen to have ended
 

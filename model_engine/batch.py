@@ -24,6 +24,7 @@ class Batch(NamedTuple):
     wanted: Tensor  # the tokens whose hidden states are returned, ascending
     spans: list[tuple[int, int]]  # each row's (start, stop), for the host
     num_extends: int
+    shallow: bool = False
 
     @classmethod
     def of(cls, step: Step, block_size: int, drawn: Tensor) -> "Batch":
@@ -61,7 +62,7 @@ class Batch(NamedTuple):
             tensors[0][at] = drawn[source].int()
         tensors[5] = tensors[5].view(tables.shape)
         spans = [(row.start, row.stop) for row in step.rows]
-        return cls._make([*tensors, spans, step.num_extends])
+        return cls._make([*tensors, spans, step.num_extends, step.shallow])
 
 
 def states_wanted(row: Row) -> int:

@@ -10,6 +10,7 @@ from model_engine.batch import Batch
 from model_engine.collective import ALONE, Collective
 from model_engine.kernels import Kernels
 from model_engine.rope import rope_table
+from model_engine.step import shallow_layers
 from model_engine.weights import Layer, Linear, Weights
 
 
@@ -36,11 +37,14 @@ class Transformer:
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
         ops, eps, total = self.kernels, self.config.norm_eps, self.ranks.total
-        next_norms = [layer.attention_norm for layer in self.layers[1:]] + [self.final_norm]
+        kept = shallow_layers(len(self.layers)) if batch.shallow else range(len(self.layers))
+        next_norms = [self.layers[index].attention_norm for index in kept[1:]] + [self.final_norm]
         residual = total(self._embed(batch.tokens))
         x = ops.norm(residual.clone(), self.layers[0].attention_norm, eps)
-        for layer, kv, next_norm in zip(self.layers, pool.unbind(2), next_norms, strict=True):
-            x = total(self._attend(x, layer, kv, batch))
+        pools = pool.unbind(2)
+        for index, next_norm in zip(kept, next_norms, strict=True):
+            layer = self.layers[index]
+            x = total(self._attend(x, layer, pools[index], batch))
             x, residual = ops.add_norm(x, residual, layer.mlp_norm, eps)
             x = total(ops.linear(ops.gated(ops.linear(x, layer.gate_up)), layer.down))
             x, residual = ops.add_norm(x, residual, next_norm, eps)

@@ -10,7 +10,7 @@ from model_engine.batch import Batch, states_wanted, upload_ints
 from model_engine.gumbel import gumbel_max
 from model_engine.model import Model
 from model_engine.plan import Plan
-from model_engine.sampler import Pick, Ranking, sample
+from model_engine.sampler import Pick, Ranking, entropies, sample
 from model_engine.step import Launched, Row, Step, StepResult
 from relay_protocol.requests import Logprobs
 
@@ -24,13 +24,15 @@ class Outputs(Struct):
     asked: dict[int, int]  # by draw: how many alternatives it wants
     rankings: list[Ranking]  # of those draws, in slices
     scores: dict[int, list[Ranking]]  # by row, in slices
+    entropies: list[tuple[list[int], Tensor]] = []  # draws, and a value for each
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Outputs":
         def moved(parts: list[Ranking]) -> list[Ranking]:
             return [Ranking(*map(move, part)) for part in parts]
 
         scores = {row: moved(parts) for row, parts in self.scores.items()}
-        return Outputs(move(self.tokens), self.asked, moved(self.rankings), scores)
+        spreads = [(draws, move(values)) for draws, values in self.entropies]
+        return Outputs(move(self.tokens), self.asked, moved(self.rankings), scores, spreads)
 
     def result(self) -> StepResult:
         ranked = (entry for part in self.rankings for entry in part.read())
@@ -42,7 +44,12 @@ class Outputs(Struct):
             row: [entry for part in parts for entry in part.read()]
             for row, parts in self.scores.items()
         }
-        return StepResult(self.tokens.tolist(), logprobs, scores)
+        spreads = {
+            draw: value
+            for draws, values in self.entropies
+            for draw, value in zip(draws, values.tolist(), strict=True)
+        }
+        return StepResult(self.tokens.tolist(), logprobs, scores, spreads)
 
 
 class Runner:
@@ -92,6 +99,8 @@ class Runner:
         for first in range(0, len(draws), self.limits.max_batch_size):
             part = slice(first, first + self.limits.max_batch_size)
             logits = self.model.logits(_select(hidden, states[part]))
+            if spread := entropies(logits, draws[part]):
+                outputs.entropies.append(([first + draw for draw in spread[0]], spread[1]))
             tokens, asked, ranking = sample(logits, draws[part], self._drawn, self.pick)
             outputs.tokens = torch.cat([outputs.tokens, tokens]) if first else tokens
             outputs.asked |= {first + draw: count for draw, count in asked.items()}

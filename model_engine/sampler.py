@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from model_engine.batch import upload, upload_ints
 from model_engine.gumbel import TINY, Dice
 from model_engine.step import Row
-from relay_protocol.requests import Logprobs
+from relay_protocol.requests import Logprobs, Sampling
 
 Draw = tuple[Row, int]  # a row, and one of its choices
 Pick = Callable[[Tensor, Dice], Tensor]  # `gumbel_max`, or a faster equal
@@ -52,8 +53,9 @@ def sample(
     _bias(logits, rows)
     _penalize(logits, rows, previous)
     _forbid_endings(logits, rows)
+    _mask(logits, rows)
     if any(row.sampling.temperature for row in rows):
-        dice = [(row.sampling, choice, row.stop) for row, choice in draws]
+        dice = [(_steered(row), choice, row.stop) for row, choice in draws]
         tokens = pick(logits, Dice.of(dice, logits.shape[1], device))
     elif device.type == "cpu":
         tokens = torch.from_numpy(logits.numpy().argmax(axis=1))  # torch's is not vectorized
@@ -61,6 +63,34 @@ def sample(
         tokens = logits.argmax(dim=1)
     ranking = Ranking.of(logprobs, tokens[asking], max(asked.values())) if asked else None
     return tokens, asked, ranking
+
+
+def entropies(logits: Tensor, draws: list[Draw]) -> tuple[list[int], Tensor] | None:
+    """The draws whose steers ask, and the entropy of the model's own distribution for each."""
+    asking = [i for i, (row, _) in enumerate(draws) if row.steer and row.steer.wants_entropy]
+    if not asking:
+        return None
+    chances = logits[upload_ints(logits.device, asking)[0]].softmax(dim=1)
+    return asking, torch.special.entr(chances).sum(dim=1)
+
+
+def _steered(row: Row) -> Sampling:
+    if row.steer is None:
+        return row.sampling
+    return structs.replace(row.sampling, temperature=row.steer.temperature)
+
+
+def _mask(logits: Tensor, rows: list[Row]) -> None:
+    """It wins over `min_tokens`: if it allows only an ending, that is drawn."""
+    masks = {i: row.steer.allowed for i, row in enumerate(rows) if row.steer and row.steer.allowed}
+    if not masks:
+        return
+    device = logits.device
+    packed = upload(device, np.frombuffer(bytearray().join(masks.values()), np.uint8))
+    bits = packed.view(len(masks), -1, 1) >> torch.arange(8, dtype=torch.uint8, device=device)
+    barred = (bits & 1).flatten(1)[:, : logits.shape[1]] == 0
+    (at,) = upload_ints(device, list(masks))
+    logits[at] = logits[at].clamp_(min=-_HUGE).masked_fill_(barred, -math.inf)
 
 
 def _bias(logits: Tensor, rows: list[Row]) -> None:

@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from model_engine.config import ModelConfig
@@ -40,14 +42,16 @@ class SimulatedEngine:
         self._time_scale = settings.simulated_time_scale
         # Special tokens and raw bytes sit at the ends of a vocabulary.
         self._words = range(config.vocab_size // 4, config.vocab_size // 2)
+        self._vocab_size = config.vocab_size
         self._free_at = 0.0
 
     def launch(self, step: Step) -> _Sleep:
-        result, words = StepResult([]), self._words
+        result = StepResult([])
         for index, row in enumerate(step.rows):
             sampling = row.sampling
+            words = self._allowed(row.steer.allowed if row.steer else None)
             for choice in row.choices:
-                token = words[hash((sampling.seed, choice, row.stop)) % len(words)]
+                token = int(words[hash((sampling.seed, choice, row.stop)) % len(words)])
                 if sampling.logprobs is not None:
                     result.logprobs[len(result.tokens)] = _certain(token, sampling.logprobs)
                 result.tokens.append(token)
@@ -56,6 +60,13 @@ class SimulatedEngine:
                 result.scores[index] = [_certain(t, sampling.prompt_logprobs) for t in scored]
         self._free_at = max(self._free_at, time.monotonic()) + self._seconds(step)
         return _Sleep(self._free_at, result)
+
+    def _allowed(self, mask: bytes | None) -> range | npt.NDArray[np.intp]:
+        if mask is None:
+            return self._words
+        bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+        allowed = np.flatnonzero(bits[: self._vocab_size])
+        return allowed if len(allowed) else self._words  # a dead end, which its guide will report
 
     def _seconds(self, step: Step) -> float:
         decodes = step.rows[step.num_extends :]

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
+from relay_protocol.guidance import Steer
 from relay_protocol.messages import KvFormat
 from relay_protocol.requests import Logprobs, Sampling
 from relay_protocol.settings import StepLimits
@@ -17,6 +18,9 @@ class Row(Struct, gc=False):
 
     A prompt chunk, a decode and a recompute are all rows. The two lists are the sequence's own,
     so an engine reads them during `launch` and keeps neither.
+
+    Each layer stores a whole step's KV before it attends, so a row may follow on from another of
+    the same step. That is how drafts are verified: as further decode rows, which graphs can replay.
     """
 
     tokens: list[int]  # the prompt and the output so far
@@ -29,18 +33,21 @@ class Row(Struct, gc=False):
     # The row's one token is still in flight, so not in `tokens`: it is this draw of the last step.
     feed: int | None = None
     scored: bool = False  # report logprobs of tokens[start + 1 : min(stop + 1, prompt_length)]
+    steer: Steer | None = None
 
 
 class Step(Struct):
     rows: list[Row]  # extend rows, then decode rows of one token and one draw each
     num_extends: int
     copies: list[tuple[int, int]] = []  # (source, destination) blocks, copied before any row runs
+    shallow: bool = False  # run only the `shallow_layers`: a draft, whose KV is to be overwritten
 
 
 class StepResult(Struct):
     tokens: list[int]  # one a draw: in row order, then in choice order
     logprobs: dict[int, Logprobs] = {}  # by draw, where its row's sampling asks
     scores: dict[int, list[Logprobs]] = {}  # by row, for scored rows
+    entropies: dict[int, float] = {}  # by draw, in nats, where its row's steer asks
 
 
 class EngineLostError(Exception):
@@ -70,6 +77,11 @@ class Engine(Protocol):
     max_context: int
 
     def launch(self, step: Step) -> Launched: ...
+
+
+def shallow_layers(layers: int) -> list[int]:
+    """Those that self-drafting keeps: the first two, the last two, and every other between."""
+    return [i for i in range(layers) if i < 2 or i >= layers - 2 or i % 2]
 
 
 def padded_rows(rows: int) -> int:

@@ -7,6 +7,7 @@ from model_engine.step import Row, StepResult
 from relay_protocol.messages import Prefill, Prefilled
 from relay_protocol.requests import Token
 from worker_runtime.core import Census
+from worker_runtime.drafts.lookup import FIRST_WINDOW, as_text, copy_ahead
 from worker_runtime.plan import Plan
 from worker_runtime.sequence import Sequence
 from worker_runtime.state import WorkerState
@@ -17,7 +18,8 @@ class Prompt(Sequence):
     __slots__ = ("manifest", "slot")
 
     def __init__(self, order: Prefill, state: WorkerState) -> None:
-        super().__init__(order.manifest.job, order.request, state.new_table(order.request))
+        job, request = order.manifest.job, order.request
+        super().__init__(job, request, state.new_table(request), state.guides.pop(job, None))
         self.manifest = order.manifest
         self.slot = -1
 
@@ -67,12 +69,13 @@ class PrefillPlanner:
             if prompt.job not in self._computing:
                 continue
             prompt.table.publish(prompt.tokens, row.stop)
-            done.append((prompt, row, first))
+            drafts = self._drafts(prompt, first[0]) if first else []
+            done.append((prompt, row, first, drafts))
             if scored:
                 self._state.events.append(scored)
             if first:
                 del self._computing[prompt.job]
-                self._state.events.append(Prefilled(prompt.job, prompt.cached, first))
+                self._state.events.append(Prefilled(prompt.job, prompt.cached, first, drafts))
         staged = Staged()
         staged.stage(_batch_rows(done))
         self._state.plane_orders.append(staged)
@@ -86,6 +89,13 @@ class PrefillPlanner:
 
     def census(self) -> Census:
         return Census(len(self._waiting), len(self._computing), sending=len(self._admitted))
+
+    def _drafts(self, prompt: Prompt, first: Token) -> list[int]:
+        """For decode's first step. Only a lookup is worth a prefill worker's time."""
+        if first.finish or {"ngram", "prompt-lookup"}.isdisjoint(self._state.settings.proposers):
+            return []
+        draft = copy_ahead(as_text([*prompt.tokens, first.id]), FIRST_WINDOW)
+        return draft.tokens if draft else []
 
     def _admit(self) -> None:
         while self._waiting and self._free_slots:
@@ -101,15 +111,15 @@ def _priority(prompt: Prompt) -> int:
     return prompt.request.priority
 
 
-def _batch_rows(chunks: list[tuple[Prompt, Row, list[Token]]]) -> BatchRows:
+def _batch_rows(chunks: list[tuple[Prompt, Row, list[Token], list[int]]]) -> BatchRows:
     return BatchRows(
-        request_ids=[prompt.job for prompt, _, _ in chunks],
-        request_pool_indices=[prompt.slot for prompt, _, _ in chunks],
-        input_lengths=[row.stop - row.start for _, row, _ in chunks],
-        prefill_lengths=[row.prompt_length for _, row, _ in chunks],
-        extend_prefix_lens=[row.start for _, row, _ in chunks],
-        decode_input_ids=[[token.id for token in first] for _, _, first in chunks],
-        spec_candidate_ids=[[] for _ in chunks],
+        request_ids=[prompt.job for prompt, *_ in chunks],
+        request_pool_indices=[prompt.slot for prompt, *_ in chunks],
+        input_lengths=[row.stop - row.start for _, row, *_ in chunks],
+        prefill_lengths=[row.prompt_length for _, row, *_ in chunks],
+        extend_prefix_lens=[row.start for _, row, *_ in chunks],
+        decode_input_ids=[[token.id for token in first] for _, _, first, _ in chunks],
+        spec_candidate_ids=[drafts for *_, drafts in chunks],
         num_extends=len(chunks),
-        tables={FULL_ATTENTION: [list(row.blocks) for _, row, _ in chunks]},
+        tables={FULL_ATTENTION: [list(row.blocks) for _, row, *_ in chunks]},
     )

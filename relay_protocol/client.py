@@ -8,9 +8,10 @@ import grpc
 
 from relay_protocol import client_calls as calls
 from relay_protocol import wire
-from relay_protocol.client_calls import AnyPrompt, GenerateOptions, RouteOptions
+from relay_protocol.client_calls import AnyPrompt, GenerateOptions, LeverChanges, RouteOptions
 from relay_protocol.messages import KvBatch
 from relay_protocol.outputs import Output, joined
+from relay_protocol.settings import Levers
 from relay_protocol.v1 import router_pb2 as pb
 from relay_protocol.v1.router_pb2_grpc import RouterStub
 from relay_protocol.views import ClusterView, Reservation, Route
@@ -108,6 +109,10 @@ class Client:
         request = pb.ScaleRequest(prefill=prefill, decode=decode)
         return wire.to_struct(self._call(self._stub.Scale, request, None), ClusterView)
 
+    def levers(self, **changes: Unpack[LeverChanges]) -> Levers:
+        """The settings that can change while it serves, after any `changes`."""
+        return wire.to_struct(self._call(self._stub.SetLevers, pb.Levers(**changes)), Levers)
+
     def close(self) -> None:
         self._channel.close()
 
@@ -203,6 +208,9 @@ class AsyncClient:
     async def scale(self, *, prefill: int | None = None, decode: int | None = None) -> ClusterView:
         request = pb.ScaleRequest(prefill=prefill, decode=decode)
         return wire.to_struct(await self._call(self._stub.Scale, request, None), ClusterView)
+
+    async def levers(self, **changes: Unpack[LeverChanges]) -> Levers:
+        return wire.to_struct(await self._call(self._stub.SetLevers, pb.Levers(**changes)), Levers)
 
     async def close(self) -> None:
         await self._channel.close()

@@ -1,8 +1,9 @@
 """What the two clients share: building requests, reading replies, and raising errors."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -39,6 +40,14 @@ class GenerateOptions(RouteOptions, total=False):
     timeout: float | None  # seconds, after which the request ends with the tokens that it has
 
 
+class LeverChanges(TypedDict, total=False):
+    watchdog: bool
+    always_mixed: bool
+    mixed_slice_tokens: int
+    itl_target: float
+    speculative: str
+
+
 def channel_options(address: str) -> list[tuple[str, int]]:
     by_proxy = not address.startswith(_LOOPBACK)  # a proxy's loopback is not ours
     return [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", int(by_proxy))]
@@ -53,6 +62,10 @@ def request(kind: type[M], prompts: Sequence[AnyPrompt], given: Mapping[str, Any
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]
     try:
+        if isinstance(options.get("json_schema"), dict):
+            options["json_schema"] = json.dumps(options["json_schema"])
+        if options.get("choice") == []:  # on the wire, it would mean any reply
+            raise ValueError("choice is empty")
         if -(2**63) <= options.get("seed", 0) < 0:
             options["seed"] += 2**64
         if kind is pb.GenerateBatchRequest:
@@ -93,6 +106,7 @@ def output(message: pb.Output) -> Output:
             list(choice.token_ids),
             list(map(_logprobs, choice.logprobs)),
             _FINISH_REASONS.get(choice.finish_reason),
+            choice.reasoning,
         )
         for choice in message.choices
     ]

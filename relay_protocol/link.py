@@ -6,6 +6,8 @@ heartbeat. The router sends lists of commands.
 
 from msgspec import Struct
 
+from relay_protocol.settings import Levers
+
 SERVICE = "kvrelay.internal.Link"
 METHOD = "Attach"
 SECRET_KEY = "kvrelay-secret"
@@ -41,5 +43,6 @@ class Pulse(Struct, frozen=True, kw_only=True):
     seen: dict[str, Seen]  # for the latest incarnation of each worker to have joined
     posts: dict[str, bool]  # workers that should run, and whether to replace each if it ends
     shape: tuple[int, int]  # prefill and decode workers wanted, for the next router to know
+    levers: Levers  # likewise
     draining: bool  # the whole cluster is
     drained: bool

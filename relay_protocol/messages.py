@@ -12,7 +12,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from relay_protocol.requests import Logprobs, Request, Token
-from relay_protocol.settings import StepLimits
+from relay_protocol.settings import Levers, StepLimits
 from relay_protocol.step_time import Timing
 from relay_protocol.views import Load, Machine, Role
 
@@ -88,6 +88,7 @@ class Prefilled(Message, frozen=True):
     job: int
     cached_tokens: int
     first: list[Token]
+    drafts: list[int] = []  # to follow the first of them: its row's `spec_candidate_ids`
 
 
 class Stopped(Message, frozen=True):
@@ -160,11 +161,22 @@ class Removed(Message, frozen=True):
     hashes: list[int]
 
 
+Tier = Literal["host", "disk"]
+
+
+class Swapped(Message, frozen=True):
+    """These blocks are now in this tier of the swap; or with None, in neither."""
+
+    hashes: list[int]
+    tier: Tier | None
+
+
 class Cleared(Message, frozen=True):
-    """Forget every earlier event. A snapshot is this, followed by one `Stored`."""
+    """Forget every earlier event. A snapshot is this, followed by what is held."""
 
 
 KvEvent = Stored | Removed | Cleared
+CacheEvent = KvEvent | Swapped
 
 
 class KvBatch(Struct, frozen=True):
@@ -183,7 +195,7 @@ class Report(Message, frozen=True):
     load: Load
     events: list[Event]
     tokens: list[Token]
-    kv_events: list[KvEvent]
+    kv_events: list[CacheEvent]
     kv_sequence: int  # the number of the first of them
     timing: Timing | None = None  # when it has changed
 
@@ -198,6 +210,7 @@ class Serve(Message, frozen=True):
     request: Request
     resume: dict[int, list[int]] = {}
     moved: bool = False  # from another attempt, so it has waited its turn already
+    calm: dict[int, int] = {}  # of each resumed choice's last token
 
 
 class Receive(Message, frozen=True):
@@ -253,6 +266,10 @@ class SendSnapshot(Message, frozen=True):
     """The router missed KV events, and needs the whole cache again."""
 
 
+class SetLevers(Message, frozen=True):
+    levers: Levers
+
+
 class Exit(Message, frozen=True):
     """The worker is drained."""
 
@@ -282,6 +299,7 @@ Command = (
     | Retired
     | PeerLost
     | SendSnapshot
+    | SetLevers
     | Exit
     | Become
     | Disconnected

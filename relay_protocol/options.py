@@ -9,11 +9,13 @@ MAX_NESTING = 32
 MAX_PROMPTS = 1024  # in one call
 MAX_MESSAGES = 4096
 MAX_TEMPLATE_BYTES = 2**16  # of a chat template's variables
+MAX_SCHEMA_BYTES = 2**16  # of a schema, a regex, or the choices together
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
 _StopString = Annotated[str, Meta(min_length=1, max_length=256)]
+_Form = Annotated[str, Meta(min_length=1, max_length=MAX_SCHEMA_BYTES)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 MaxTokens = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
@@ -42,12 +44,20 @@ class Options(TypedDict, total=False):
     add_special_tokens: bool | None
     cache_salt: Annotated[str, Meta(max_length=256)] | None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] | None
+    json_schema: dict[str, Any] | _Form | None  # or its JSON text
+    regex: _Form | None
+    choice: Annotated[list[_Form], Meta(min_length=1, max_length=1024)] | None
+    thinking_budget: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None
+    separate_reasoning: bool | None
+    watchdog: bool | None
+    adaptive_sampling: bool | None
+    stop_at_new_turn: bool | None
 
 
 class Chat(Struct, frozen=True):
     """Messages, each with a `role` and its `content`, for the model's chat template."""
 
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
     template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # by default, unless the last message is continued

@@ -11,12 +11,14 @@ class Choice(Struct, frozen=True):
     token_ids: list[int]
     logprobs: list[Logprobs]  # one for each token, if asked for
     finish_reason: FinishReason | None  # None while it runs
+    reasoning: str = ""  # what a model thought before its `text`, in a chat
 
 
 class Usage(Struct, frozen=True):
     prompt_tokens: int
     generated_tokens: int  # of all choices
     elapsed_seconds: float
+    reasoning_tokens: int = 0  # of those generated
 
 
 class Output(Struct, frozen=True):
@@ -57,6 +59,7 @@ def joined(stream: list[Output]) -> Output:
             [token for part in parts[index] for token in part.token_ids],
             [entry for part in parts[index] for entry in part.logprobs],
             parts[index][-1].finish_reason,
+            "".join(part.reasoning for part in parts[index]),
         )
         for index in sorted(parts)
     ]

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from relay_protocol.guidance import Guidance
+
 Path = Literal["local", "remote"]
 
 
@@ -15,12 +17,13 @@ class FinishReason(StrEnum):
     TIMEOUT = "timeout"
     CANCELLED = "cancelled"
     ERROR = "error"
+    LOOP = "loop"  # the watchdog found the reply repeating itself
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How tokens are chosen, and when they stop. A front door has checked every value.
 
-    With the prompt, this decides the output wholly: no worker keeps sampling state.
+    With the prompt and any guidance, this decides the output wholly.
     """
 
     max_tokens: int
@@ -55,6 +58,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     sampling: Sampling
     cache_salt: str = ""  # requests with different salts share no KV
     priority: int = 0  # lower is served first
+    guidance: Guidance | None = None
 
 
 class Placement(Struct, frozen=True):
@@ -78,6 +82,7 @@ class Token(Struct, array_like=True, gc=False):
     id: int
     finish: FinishReason | None = None  # set on a choice's last token
     logprobs: Logprobs | None = None
+    calm: int = 0  # low-entropy draws in a row: all of a guide that its tokens do not tell
 
 
 class Receipt(Struct, kw_only=True):

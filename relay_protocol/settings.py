@@ -2,7 +2,9 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
+
+from relay_protocol.errors import SettingsError
 
 
 def _doc(text: str) -> Meta:
@@ -10,6 +12,7 @@ def _doc(text: str) -> Meta:
 
 
 MAX_WORKERS = 1024  # in a role
+PROPOSERS = ("ngram", "prompt-lookup", "shared-lookup", "self", "draft")
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Ranks = Annotated[int, Meta(ge=1, le=64)]
@@ -17,7 +20,18 @@ Workers = Annotated[int, Meta(ge=1, le=2 * MAX_WORKERS)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Threshold = Annotated[float, Meta(ge=0, le=1e9)]
+Amount = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Disagg = Literal["auto", "isl-bounding", "prefill-load", "isl-or-load", "always", "never"]
+
+
+class Levers(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The settings that can change while a cluster serves."""
+
+    watchdog: bool
+    always_mixed: bool
+    mixed_slice_tokens: Annotated[int, Meta(ge=0, le=2**63 - 1)]
+    itl_target: Positive
+    speculative: str
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -104,7 +118,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     itl_target: Annotated[Positive, _doc("wanted gap between tokens, in ms")] = 100.0
     always_mixed: Annotated[bool, _doc("fuse a prefill slice even when slai would wait")] = False
     mixed_slice_tokens: Annotated[
-        int, Meta(ge=0), _doc("most prefill tokens fused with decodes; 0 sets no cap")
+        int, Meta(ge=0, le=2**63 - 1), _doc("most prefill tokens fused with decodes; 0 sets no cap")
     ] = 0
     max_batch_size: Annotated[Count | None, _doc("sequences a step: 256 on GPU, 64 on CPU")] = None
     max_prefill_tokens: Annotated[
@@ -116,7 +130,35 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     overlap: Annotated[
         bool | None, _doc("launch a step before the last one's tokens are read: on for GPUs")
     ] = None
-    speculative: Annotated[Literal["off"], _doc("speculative decoding")] = "off"
+
+    # Speculation
+    speculative: Annotated[
+        str, _doc(f"off, or proposers to try in order, comma-separated: {', '.join(PROPOSERS)}")
+    ] = "off"
+    draft_model: Annotated[str | None, _doc("a smaller model with the same vocabulary")] = None
+    num_drafts: Annotated[
+        int, Meta(ge=1, le=16), _doc("most tokens that self and draft propose for a step")
+    ] = 4
+    adaptive_drafts: Annotated[bool, _doc("verify only drafts that should save time")] = True
+    shared_lookup_mib: Annotated[
+        int, Meta(ge=1, le=2**14), _doc("of finished replies that each worker keeps to copy from")
+    ] = 16
+
+    # Swap
+    swap_host_mib: Annotated[Amount, _doc("host memory a worker, for evicted KV blocks")] = 0
+    swap_disk_mib: Annotated[Amount, _doc("disk a worker, for those that leave host memory")] = 0
+    swap_dir: Annotated[str | None, _doc("where on disk; by default the temporary folder")] = None
+
+    # Replies. A request's own option wins over each of the first four.
+    thinking_budget: Annotated[Amount | None, _doc("most tokens that a model may think for")] = None
+    watchdog: Annotated[bool, _doc("cut thinking or a reply short when it loops")] = False
+    adaptive_sampling: Annotated[
+        bool, _doc("sample cooler in tool calls and grammars, and warmer in a rut")
+    ] = False
+    stop_at_new_turn: Annotated[bool, _doc("end a reply that opens another turn")] = False
+    tool_format: Annotated[
+        Literal["auto", "hermes", "llama3", "mistral"], _doc("how the model writes tool calls")
+    ] = "auto"
 
     # Faults
     worker_timeout: Annotated[
@@ -170,8 +212,31 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """For a worker to start, which may mean downloading the model."""
         return 15 * self.step_timeout
 
+    @property
+    def proposers(self) -> list[str]:
+        return [] if self.speculative == "off" else self.speculative.split(",")
+
+    @property
+    def levers(self) -> Levers:
+        return Levers(**{name: getattr(self, name) for name in Levers.__struct_fields__})
+
+    def with_levers(self, levers: Levers) -> "Settings":
+        return structs.replace(self, **structs.asdict(levers))
+
     def ranks(self, role: str) -> int:
         return self.prefill_tp if role == "prefill" else self.decode_tp
+
+
+def checked_proposers(text: str, has_draft_model: bool) -> str:
+    """A value of `speculative`, as `Settings` holds it."""
+    names = list(dict.fromkeys(text.lower().replace("_", "-").replace(",", " ").split()))
+    if names != ["off"] and not (names and set(names) <= set(PROPOSERS)):
+        raise SettingsError(
+            f"--speculative cannot be {text!r:.80}: use off, or any of {', '.join(PROPOSERS)}"
+        )
+    if "draft" in names and not has_draft_model:
+        raise SettingsError("--speculative draft needs a cluster started with --draft-model")
+    return ",".join(names)
 
 
 class StepLimits(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from relay_protocol.requests import Path
-from relay_protocol.settings import StepLimits
+from relay_protocol.settings import Levers, StepLimits
 from relay_protocol.step_time import StepTime
 
 Role = Literal["prefill", "decode"]
@@ -17,6 +17,8 @@ class Blocks(Struct, frozen=True):
     in_use: int = 0  # held by requests
     cached: int = 0  # held by none, and kept for their prefix
     quarantined: int = 0  # a write may still land in them
+    host: int = 0  # swapped out, and no part of the total
+    disk: int = 0
 
 
 class Load(Struct, frozen=True):
@@ -26,12 +28,17 @@ class Load(Struct, frozen=True):
     waiting: int = 0
     prefilling: int = 0
     decoding: int = 0
+    swapped: int = 0  # of those waiting, the preempted
     transfers: int = 0
     steps: int = 0  # since it started, as are the rest
     preemptions: int = 0
     sent_bytes: int = 0
     send_seconds: float = 0.0  # with a write under way
     mismatches: int = 0  # writes to it that failed their checksum
+    generated: int = 0  # tokens
+    drafted: int = 0  # tokens that it has verified
+    accepted: int = 0
+    restored: int = 0  # blocks, from the swap
 
 
 class Profile(Struct, frozen=True, kw_only=True):
@@ -85,6 +92,12 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     ranks: int = 1
     machine: Machine = Machine()
     links: list[Link] = []  # to those that it writes to
+    swapped: int = 0
+    generated: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    restored: int = 0
+    tokens_per_second: float = 0.0  # over the last second or two
 
 
 class ClusterView(Struct, frozen=True, kw_only=True):
@@ -96,6 +109,7 @@ class ClusterView(Struct, frozen=True, kw_only=True):
     dtype: str = ""  # of the KV
     wanted_prefill: int = 0  # workers, once any scaling is done
     wanted_decode: int = 0
+    levers: Levers | None = None
 
     @property
     def clean(self) -> bool:
@@ -121,6 +135,8 @@ class Candidate(Struct, frozen=True, kw_only=True):
     active_blocks: int  # with this request added
     capacity_blocks: int
     cost: float  # the lowest wins: in ms under `auto` routing, and otherwise in blocks
+    host_blocks: int = 0  # that follow the overlap, in its swap
+    disk_blocks: int = 0
 
 
 class Route(Struct, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ import msgspec
 from relay_protocol.errors import InvalidRequestError
 from relay_protocol.options import MAX_MESSAGES, MAX_NESTING, MAX_TEMPLATE_BYTES, Chat, Options
 from relay_protocol.settings import Settings
+from router.tools.formats import ToolChat
 
 T = TypeVar("T")
 
@@ -64,11 +65,12 @@ def check_chat(chat: Chat) -> None:
         raise InvalidRequestError(
             "add_generation_prompt cannot go with continue_final_message", "add_generation_prompt"
         )
+    roles = (*_ROLES, "tool") if isinstance(chat, ToolChat) else _ROLES
     for index, message in enumerate(chat.messages):
-        if message["role"] not in _ROLES:
+        if message["role"] not in roles:
             param = f"messages[{index}].role"
             raise InvalidRequestError(
-                f"{param} {message['role']!r:.40} is not supported: use {', '.join(_ROLES)}", param
+                f"{param} {message['role']!r:.40} is not supported: use {', '.join(roles)}", param
             )
     check_nesting(chat.template_kwargs)
 

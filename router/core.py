@@ -11,7 +11,7 @@ from relay_protocol.errors import (
     UnavailableError,
 )
 from relay_protocol.requests import Placement, Request
-from relay_protocol.settings import MAX_WORKERS, Settings
+from relay_protocol.settings import MAX_WORKERS, Levers, Settings
 from relay_protocol.views import ClusterView, Route
 from router.demand import DemandMeter
 from router.departures import Departures
@@ -33,6 +33,7 @@ class RouterCore:
         self.fleet = Fleet(1 if restarted else settings.prefill + settings.decode)
         self.most_ranks = math.inf  # that there is room for
         self.closing = False  # the whole cluster is draining
+        self._levers_moved = restarted  # from those that each worker starts with
         self._routing = Routing(settings, self.fleet, seed=first_job)
         self._jobs = Jobs(self.fleet, self._routing, first_job, settings.require_rdma)
         self._reserved: dict[str, tuple[Request, Admitted]] = {}
@@ -57,6 +58,7 @@ class RouterCore:
             dtype=self.fleet.format.dtype if self.fleet.format else "",
             wanted_prefill=self.shaper.wanted.prefill,
             wanted_decode=self.shaper.wanted.decode,
+            levers=self.settings.levers,
         )
 
     def take_actions(self) -> Actions:
@@ -111,6 +113,8 @@ class RouterCore:
             raise SettingsError("it has been given up for dead, with its machine")
         member = self.fleet.join(hello)
         self._jobs.peers.welcome(member)
+        if self._levers_moved:
+            self._jobs.send(member, m.SetLevers(self.settings.levers))
         self.shaper.joined(member)
 
     def lose(self, incarnation: str, now: float) -> None:
@@ -157,6 +161,12 @@ class RouterCore:
         self.fleet.now = now
         self.shaper.want(shape, self.settings.drain_timeout)
 
+    def set_levers(self, levers: Levers) -> None:
+        self.settings = self._routing.settings = self.settings.with_levers(levers)
+        self._meter.gap, self._levers_moved = levers.itl_target / 1000, True
+        for member in self.fleet.by_incarnation.values():
+            self._jobs.send(member, m.SetLevers(levers))
+
     def tick(self, now: float) -> None:
         """Call this several times a second."""
         self.fleet.now = now
@@ -172,10 +182,11 @@ class RouterCore:
         member = self.fleet.by_incarnation.get(report.incarnation)
         if member is None:
             return
+        events = [event for event in report.kv_events if not isinstance(event, m.Swapped)]
         if not self.fleet.follow(member, report):
             self._jobs.send(member, m.SendSnapshot())
-        elif report.kv_events and member.in_step:
-            batch = member.hello.worker, report.incarnation, report.kv_sequence, report.kv_events
+        elif events and member.in_step:
+            batch = member.hello.worker, report.incarnation, report.kv_sequence, events
             self._jobs.actions.kv_batches.append(m.KvBatch(*batch))
         self._count_step(member, report)
         self._jobs.hear(member, report)

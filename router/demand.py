@@ -37,7 +37,7 @@ class Demand(NamedTuple):
 class DemandMeter:
     def __init__(self, settings: Settings, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._gap = settings.itl_target / 1000
+        self.gap = settings.itl_target / 1000
         self._history: deque[_Totals] = deque()
 
     def read(self) -> Demand | None:
@@ -64,7 +64,7 @@ class DemandMeter:
         context = member.context / member.streams + self._fleet.output_tokens / 2
         per_stream = max(step.per_row + step.per_context * context, 1e-9)
         room = hello.blocks * hello.format.block_size / context
-        on_time = max(self._gap - step.base, step.base) / per_stream
+        on_time = max(self.gap - step.base, step.base) / per_stream
         most = max(1.0, min(hello.limits.max_batch_size, room, on_time))
         step_now = step.base + per_stream * min(streams, most)
         return streams / step_now / (most / (step.base + per_stream * most))

@@ -7,7 +7,17 @@ from msgspec import structs
 
 from kv_cache.hashes import blocks_for, chain_hashes, root_hash
 from relay_protocol.errors import NotFoundError, SettingsError
-from relay_protocol.messages import Cleared, Hello, KvBatch, KvFormat, Removed, Report, Stored
+from relay_protocol.messages import (
+    Cleared,
+    Hello,
+    KvBatch,
+    KvFormat,
+    Removed,
+    Report,
+    Stored,
+    Swapped,
+    Tier,
+)
 from relay_protocol.requests import Request
 from relay_protocol.step_time import TYPICAL_ON_CPU, TYPICAL_ON_GPU, LinkFit, Timing
 from relay_protocol.views import Link, Load, Role, WorkerView
@@ -38,6 +48,7 @@ class Fleet:
         self.live: dict[Role, list[Member]] = {"prefill": [], "decode": []}  # and not draining
         self.masks: dict[Role, int] = {"prefill": 0, "decode": 0}  # the same, a bit for each
         self.cached = PrefixIndex()  # what workers report, and what was just routed to them
+        self.swapped = PrefixIndex()  # which continue prefixes, so only `holders` applies
         self.active = PrefixIndex()  # what booked requests hold
         self.breakers = Breakers()
         self.max_context = 0
@@ -156,7 +167,7 @@ class Fleet:
 
     def follow(self, member: Member, report: Report) -> bool:
         """Take in a report. False if KV events were missed, and a snapshot is needed."""
-        member.load = report.load
+        member.take_load(report.load, self.now)
         if report.timing is not None:
             member.timing = self.timing = report.timing
         gap = report.kv_sequence != member.kv_sequence
@@ -175,6 +186,8 @@ class Fleet:
                 case Removed(hashes):
                     member.stored.difference_update(hashes)
                     self.cached.remove(member.number, hashes)
+                case Swapped(hashes, tier):
+                    self._swap(member, hashes, tier)
                 case Cleared():
                     self._clear(member)
         return True
@@ -188,9 +201,9 @@ class Fleet:
     def views(self, now: float) -> list[WorkerView]:
         members = sorted(self.by_name.values(), key=_prefill_first)
         resting = self.breakers.resting(now)
-        return [self._view(member, resting) for member in members]
+        return [self._view(member, resting, now) for member in members]
 
-    def _view(self, member: Member, resting: set[Part]) -> WorkerView:
+    def _view(self, member: Member, resting: set[Part], now: float) -> WorkerView:
         hello = member.hello
         load = member.load if member.state != "lost" and member.load else Load()
         return WorkerView(
@@ -207,10 +220,19 @@ class Fleet:
             ranks=len(hello.endpoint.ranks) or 1,
             machine=hello.machine,
             links=[Link(peer.hello.worker, way) for peer, way in member.transports.items()],
+            tokens_per_second=member.tokens_per_second(now) if load.decoding else 0.0,
             **structs.asdict(load),
         )
 
+    def _swap(self, member: Member, hashes: list[int], tier: Tier | None) -> None:
+        known = [block for block in hashes if member.swapped.pop(block, None)]
+        self.swapped.remove(member.number, known)
+        if tier is not None:
+            member.swapped.update(dict.fromkeys(hashes, tier))
+            self.swapped.add(member.number, hashes)
+
     def _clear(self, member: Member) -> None:
+        self._swap(member, list(member.swapped), None)
         self.cached.remove(member.number, member.stored)
         member.stored.clear()
 

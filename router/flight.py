@@ -43,6 +43,7 @@ class Flight:
         self.outputs: dict[int, list[int]] = {  # of the choices that go on
             choice: [] for choice in range(request.sampling.n)
         }
+        self.calm: dict[int, int] = {}  # of each choice's last token
         self.unread: list[Token] = []
         self.prompt_logprobs: list[Logprobs] = []
         self.cut_short: FinishReason | None = None
@@ -107,6 +108,7 @@ class Flight:
         if output is None:
             return  # the choice was ended here while the token was on its way
         output.append(token.id)
+        self.calm[token.choice] = token.calm
         self.unread.append(token)
         self.generated += 1
         if token.finish is not None:

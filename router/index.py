@@ -49,6 +49,9 @@ class PrefixIndex:
             elif others := holders.pop(block) ^ bit:
                 holders[block] = others
 
+    def holders(self, block: int) -> int:
+        return self._holders.get(block, 0)
+
     def overlaps(self, hashes: list[int]) -> Overlaps:
         holders = self._holders
         levels = []

@@ -5,8 +5,11 @@ import copy
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
+
+from msgspec import structs
 
 from model_engine.config import ModelConfig
 from relay_protocol.errors import InvalidRequestError, OverloadedError
@@ -14,10 +17,14 @@ from relay_protocol.options import Chat, Options, Prompt
 from relay_protocol.requests import Placement, Request, Sampling
 from router.checks import check_chat, check_token_ids
 from router.defaults import Defaults
-from router.generation import Generation, Order
+from router.generation import Generation
+from router.grammars import FORMS
+from router.guidance import Guidelines
+from router.pieces import Order
 from router.relay import Relay
 from router.telemetry.records import Stopwatch
 from router.text.tokenizer import Tokenizer
+from router.tools.formats import ToolChat
 
 T = TypeVar("T")
 
@@ -26,6 +33,7 @@ _MOST_ON_LOOP = 8192
 _MOST_IN_QUICK_LANE = 2**17
 _MOST_WAITING = 2**27
 _MOST_HELD = 2**29  # bytes of bodies half sent, and of replies not yet read
+_MOST_COMPILING = 1024
 _MESSAGE_COST = 64
 _TOKEN_COST = 2
 _MAX_REPORTED = 2**22  # logprobs and echoed tokens in one call
@@ -35,10 +43,13 @@ class Intake:
     def __init__(self, relay: Relay, folder: Path) -> None:
         vocab_size = ModelConfig.load(folder).vocab_size
         self.relay = relay
-        self._tokenizer = Tokenizer(folder, vocab_size)
+        self._tokenizer = Tokenizer(folder, vocab_size, relay.core.settings.tool_format)
         self.vocabulary = self._tokenizer.vocabulary
+        self._guidelines = Guidelines(self.vocabulary, self._tokenizer.tool_format)
         self._defaults = Defaults(folder, vocab_size, self._tokenizer.eos_token_id)
         self._lanes = [ThreadPoolExecutor(1, f"intake-{lane}") for lane in ("quick", "slow")]
+        self._compilers = ThreadPoolExecutor(2, "intake-grammars")
+        self._compiling = 0
         self._waiting = 0
         self._held = 0
 
@@ -63,12 +74,14 @@ class Intake:
             starts_text = all(self.vocabulary.plain_texts[token] == "" for token in tokens)
         stop = options.get("stop") or []
         salt, priority = options.get("cache_salt") or "", options.get("priority") or 0
-        return Order(
+        order = Order(
             request=Request(request_id, tokens, sampling, salt, priority),
             stop=[stop] if isinstance(stop, str) else stop,
             skip_special=options.get("skip_special_tokens") is not False,
             starts_text=starts_text,
         )
+        await self._add_controls(order, prompt, options)
+        return order
 
     def start(
         self, order: Order, placement: Placement, call: Stopwatch, timeout: float | None = None
@@ -143,8 +156,39 @@ class Intake:
             )
 
     def close(self) -> None:
-        for lane in self._lanes:
+        for lane in (*self._lanes, self._compilers):
             lane.shutdown(wait=False, cancel_futures=True)
+
+    async def _add_controls(self, order: Order, prompt: Prompt, options: Options) -> None:
+        """What holds the reply to a form or ends it, and what parts its text is read into."""
+        lines, request, settings = self._guidelines, order.request, self.relay.core.settings
+        grammar, sampling = None, request.sampling
+        order.exact = not options.keys().isdisjoint(FORMS)
+        if order.exact or (isinstance(prompt, ToolChat) and prompt.is_enforced):
+            grammar = await self._compile(partial(lines.grammar, prompt, options, sampling))
+        if options.get("stop_at_new_turn", settings.stop_at_new_turn):
+            ends = sampling.stop_token_ids | lines.turn_openers
+            sampling = structs.replace(sampling, stop_token_ids=ends)
+        apart = isinstance(prompt, Chat) and options.get("separate_reasoning") is not False
+        thinking = None
+        if apart or not grammar:  # thinking that stayed in the text would spoil its form
+            budget = options.get("thinking_budget", settings.thinking_budget)
+            thinking = lines.thinking(prompt, request.prompt, budget)
+        guidance = lines.guidance(prompt, options, settings, grammar, thinking)
+        order.request = structs.replace(request, sampling=sampling, guidance=guidance)
+        order.thinking = thinking if apart else None
+        if isinstance(prompt, ToolChat) and prompt.callable:
+            tags = self._tokenizer.tool_format.tags
+            order.calls = tags, frozenset(tool.name for tool in prompt.callable)
+
+    async def _compile(self, work: Callable[[], T]) -> T:
+        if self._compiling >= _MOST_COMPILING:
+            raise OverloadedError("too many grammars are waiting to be compiled")
+        self._compiling += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._compilers, work)
+        finally:
+            self._compiling -= 1
 
 
 def _param(prompt: Prompt) -> str:
@@ -156,4 +200,5 @@ def _cost(prompt: str | Chat) -> int:
         return len(prompt)
     texts = (text for message in prompt.messages for text in message.values())
     variables = len(str(prompt.template_kwargs))
+    variables += prompt.tool_bytes if isinstance(prompt, ToolChat) else 0
     return variables + _MESSAGE_COST * len(prompt.messages) + sum(map(len, texts))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from relay_protocol import messages as m
-from relay_protocol.errors import KvRelayError, UnavailableError
+from relay_protocol.errors import InvalidRequestError, KvRelayError, UnavailableError
 from relay_protocol.logs import fields
 from relay_protocol.requests import FinishReason, Token
 from router.disagg import Reason
@@ -173,6 +173,9 @@ class Jobs:
             job.booked.decode.prompt_done()
         if job.flight.squeezed and token.finish is FinishReason.MAX_TOKENS:
             self._out_of_room(job.flight)
+        elif token.finish is FinishReason.ERROR:  # it would fail in the same way anywhere
+            error = InvalidRequestError("the grammar reached a dead end, or became too complex")
+            self.cut_short(job.flight, FinishReason.ERROR, error)
         elif job.flight.outputs:
             job.flight.accept(token)
             self._changed(job.flight)
@@ -198,7 +201,8 @@ class Jobs:
             self.send(job.receiver, m.Receive(job.number, flight.request, sender, moved))
         else:
             resume = {choice: list(output) for choice, output in flight.outputs.items() if output}
-            self.send(job.receiver, m.Serve(job.number, flight.request, resume, moved))
+            calm = dict(flight.calm)
+            self.send(job.receiver, m.Serve(job.number, flight.request, resume, moved, calm))
 
     def _end_fetch(self, job: Job, fetched: bool) -> None:
         """Either way the plan goes on: what did not come is computed."""

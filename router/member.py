@@ -1,8 +1,10 @@
 """One worker as the router knows it."""
 
+from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
 
-from relay_protocol.messages import Hello
+from relay_protocol.messages import Hello, Tier
 from relay_protocol.step_time import Timing
 from relay_protocol.views import Load, Profile, State
 
@@ -50,6 +52,8 @@ class Member:
     transports: dict["Member", str] = field(default_factory=dict)  # of its writes to others
     timing: Timing | None = None
     stored: set[int] = field(default_factory=set)
+    swapped: dict[int, Tier] = field(default_factory=dict)
+    pace: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=2))  # time, tokens
     kv_sequence: int = 0  # of the event expected next
     in_step: bool = True  # False from a gap in its events until their snapshot
     # What is booked on it.
@@ -63,6 +67,24 @@ class Member:
     churn: float = 0.0  # see `Fleet.churn`
     churn_at: float = 0.0
     last_booking: int = 0  # its number among the fleet's
+
+    def take_load(self, load: Load, now: float) -> None:
+        if not (self.load and self.load.decoding):
+            self.pace.clear()
+        if not self.pace or now - self.pace[-1][0] >= 1:
+            self.pace.append((now, load.generated))
+        self.load = load
+
+    def tokens_per_second(self, now: float) -> float:
+        if not (self.load and self.load.decoding and now > self.pace[0][0]):
+            return 0.0
+        since, generated = self.pace[0]
+        return round((self.load.generated - generated) / (now - since), 1)
+
+    def swapped_run(self, hashes: list[int], start: int) -> tuple[int, int]:
+        """How many blocks from `start` on it has in host memory, and on disk."""
+        tiers = list(takewhile(bool, map(self.swapped.get, islice(hashes, start, None))))
+        return tiers.count("host"), tiers.count("disk")
 
     def profile(self) -> Profile | None:
         hello = self.hello

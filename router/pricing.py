@@ -18,6 +18,7 @@ _LATE = 4.0  # what a second past a target costs, beyond itself
 _CAPACITY = 1.0  # what a second of computing costs the requests that come later
 _LINK = 0.25  # and a second of a link
 _REUSE = 0.25  # the chance that an evicted block would have been wanted again
+_HOST_SPEED, _DISK_SPEED = 8e9, 1e9  # bytes a second out of a swap: assumed, not measured
 _LEAST_SHARE = 1 / 16  # of its time, that a decode worker gives to prefill
 
 
@@ -54,6 +55,19 @@ class Prices:
         """Let plans fetch the prefix from one of these, as far as it is really there yet."""
         offers = [(member, self._stored(member)) for member in holders]
         self._source = max(offers, key=lambda o: (o[1], -self._reaction(o[0])), default=None)
+
+    def swapped(self, member: Member) -> tuple[int, int]:
+        """The blocks after its cached ones that it has in host memory, and on disk."""
+        if not member.swapped:
+            return 0, 0
+        return member.swapped_run(self._prompt.hashes, self.cached.of(member.number))
+
+    def swap_holders(self) -> int:
+        """A mask of the workers whose swap carries on from where some cache ends."""
+        hashes, mask = self._prompt.hashes, 0
+        for depth in {0, *(depth for depth, _ in self.cached.levels)} - {len(hashes)}:
+            mask |= self._fleet.swapped.holders(hashes[depth])
+        return mask
 
     def active_blocks(self, member: Member) -> int:
         """With this request. Bookings know of prompts on their way, and the worker of outputs."""
@@ -103,6 +117,13 @@ class Prices:
         if cached and member.arriving:  # its own prefill would not wait for what is on its way
             cached = self._stored(member)
         quote = self._quote(member, host, manifest, cached, None)
+        if member.swapped:
+            in_memory, on_disk = member.swapped_run(self._prompt.hashes, cached)
+            size = member.hello.format.block_bytes
+            restoring = size * (in_memory / _HOST_SPEED + on_disk / _DISK_SPEED)
+            quote = self._quote(
+                member, host, manifest + restoring, cached + in_memory + on_disk, None
+            )
         if self._source is None or self._source[1] <= cached:
             return quote
         source, blocks = self._source

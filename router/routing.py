@@ -22,6 +22,7 @@ _ALL_PRICED = 8
 _SHORTLIST = 2  # each of: the prompt's best holders, the freest, and the lightest
 _SAMPLE = 32  # workers, in rotation, among which the last two kinds are found
 _EQUALS = 8  # holders of the same prefix, likewise
+_HOST_CREDIT, _DISK_CREDIT = 0.75, 0.25  # for a swapped block, under `kv` routing
 
 
 class Setback(NamedTuple):
@@ -63,16 +64,16 @@ class Admitted:
 
 class Routing:
     def __init__(self, settings: Settings, fleet: Fleet, seed: int) -> None:
-        self._settings = settings
+        self.settings = settings
         self._fleet = fleet
         self._seed = seed
         self._turns: dict[Role, int] = {"prefill": 0, "decode": 0}  # admissions so far
 
     def preview(self, prompt: Prompt, pins: Placement, setback: Setback | None = None) -> Preview:
-        prices = Prices(self._settings, self._fleet, prompt)
+        prices = Prices(self.settings, self._fleet, prompt)
         decodes = self._eligible("decode", pins.decode_worker, prices, setback)
         prefills = self._eligible("prefill", pins.prefill_worker, prices, setback)
-        if self._settings.routing == "auto":
+        if self.settings.routing == "auto":
             distrusted = 1 << setback.failed.number if setback else 0
             prices.offer(self._holders(prices, sum(self._fleet.masks.values()) & ~distrusted))
         local = self._pick(decodes, prompt, prices, prices.local)
@@ -117,7 +118,7 @@ class Routing:
     def _decide(
         self, prompt: Prompt, placement: Placement, local: Pick, remote: Pick | None
     ) -> disagg.Reason:
-        settings = self._settings
+        settings = self.settings
         has_prefill = bool(self._fleet.live["prefill"])
         if has_prefill and not remote and settings.disagg != "never":
             return disagg.Reason.PREFILL_RESTING
@@ -147,13 +148,14 @@ class Routing:
         if setback or prices.resting:
             members = self._sound(role, prices.resting, setback)
             mask = sum(1 << member.number for member in members)
-        if self._settings.routing != "auto" or len(members) <= _ALL_PRICED:
+        if self.settings.routing != "auto" or len(members) <= _ALL_PRICED:
             return members
         start = self._turns[role] * _SAMPLE % len(members)
         sample = (members[start : start + _SAMPLE] + members[: min(start, _SAMPLE)])[:_SAMPLE]
         lightest = sorted(sample, key=attrgetter("context"))
         freest = sorted(lightest, key=attrgetter("booked_tokens"))
-        holders = self._holders(prices, mask)
+        swappers = self._fleet.some_of(prices.swap_holders() & mask, _SHORTLIST, self._turns[role])
+        holders = self._holders(prices, mask) + swappers
         return list(dict.fromkeys(holders + freest[:_SHORTLIST] + lightest[:_SHORTLIST]))
 
     def _sound(self, role: Role, resting: set[Part], setback: Setback | None) -> list[Member]:
@@ -180,7 +182,7 @@ class Routing:
     def _pick(
         self, members: list[Member], prompt: Prompt, prices: Prices, ask: Callable[[Member], Quote]
     ) -> Pick:
-        routing, role = self._settings.routing, members[0].hello.role
+        routing, role = self.settings.routing, members[0].hello.role
         quotes = list(map(ask, members)) if routing == "auto" else [None] * len(members)
         candidates = [
             self._candidate(member, prompt, prices, quote)
@@ -194,7 +196,7 @@ class Routing:
 
     def _host(self, decodes: list[Member], local: Pick, prices: Prices) -> Quote:
         """Where a remote prompt would decode. Only under `auto` can it differ from `local`."""
-        if self._settings.routing != "auto":
+        if self.settings.routing != "auto":
             return prices.receive(local.quote.member)
         quotes = list(map(prices.receive, decodes))
         return quotes[self._cheapest([_ms(quote.cost) for quote in quotes], "decode")]
@@ -210,7 +212,9 @@ class Routing:
     ) -> Candidate:
         size, role = self._fleet.block_size, member.hello.role
         cached, active = prices.cached.of(member.number), prices.active_blocks(member)
-        to_compute = max(0.0, (member.booked_tokens + prompt.length) / size - cached)
+        host, disk = prices.swapped(member)
+        credit = cached + _HOST_CREDIT * host + _DISK_CREDIT * disk
+        to_compute = max(0.0, (member.booked_tokens + prompt.length) / size - credit)
         return Candidate(
             worker=member.hello.worker,
             role=role,
@@ -219,6 +223,8 @@ class Routing:
             active_blocks=active,
             capacity_blocks=member.load.blocks.total if member.load else 0,
             cost=_ms(quote.cost) if quote else to_compute + (active if role == "decode" else 0),
+            host_blocks=host,
+            disk_blocks=disk,
         )
 
 

@@ -70,6 +70,7 @@ class RouterServer:
                 seen={m.hello.incarnation: Seen(name, m.state != "lost") for name, m in members},
                 posts=core.shaper.posts,
                 shape=core.shaper.wanted,
+                levers=core.settings.levers,
                 draining=core.closing,
                 drained=core.closing and not self.relay.unclosed,
             )

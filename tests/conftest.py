@@ -18,3 +18,10 @@ def tiny_model(tmp_path_factory):
     for file in model_path().glob("tokenizer*"):
         shutil.copy(file, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory):
+    from tests.support.thinker import write_thinker
+
+    return write_thinker(tmp_path_factory.mktemp("thinker"))

@@ -3,6 +3,7 @@
 import pytest
 
 from relay_protocol.requests import FinishReason, Request, Sampling
+from tests.faults.checks import check_swap
 from tests.support import scenarios
 from tests.support.scenarios import check_output, random_request, random_settings
 from tests.support.toy import expected_output
@@ -40,7 +41,7 @@ def exercise(cluster, cancels=0.25, requests=25):
 
 @pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 200, 100)])
 def test_every_schedule_gives_the_right_tokens_and_ends_clean(seeds):
-    preemptions = fetches = 0
+    preemptions = fetches = accepted = restored = 0
     for seed in seeds:
         cluster = random_cluster(seed)
         cluster.fabric.refusal_rate = 0.1 * (seed % 2)
@@ -50,8 +51,10 @@ def test_every_schedule_gives_the_right_tokens_and_ends_clean(seeds):
             member = cluster.router.fleet.by_incarnation[worker.hello.incarnation]
             assert member.stored == set(worker.core.state.pool._copies)
             assert cluster.router.fleet.cached.size(member.number) == len(member.stored)
+            check_swap(worker, member)
             preemptions += member.load.preemptions
-    assert preemptions > 100 and fetches > 30
+            accepted, restored = accepted + member.load.accepted, restored + member.load.restored
+    assert preemptions > 100 and fetches > 30 and accepted > 1000 and restored > 300
 
 
 def test_no_step_passes_its_limits():

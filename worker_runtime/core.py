@@ -18,10 +18,14 @@ from relay_protocol.messages import (
     Fetch,
     Hello,
     PeerLost,
+    Prefill,
     Probed,
+    Receive,
     Report,
     Retired,
     SendSnapshot,
+    Serve,
+    SetLevers,
     Share,
     Stop,
     Stopped,
@@ -29,6 +33,7 @@ from relay_protocol.messages import (
 from relay_protocol.step_time import LinkFit, Timing
 from relay_protocol.views import Blocks, Load
 from worker_runtime.inbound import Inbound
+from worker_runtime.lobby import Lobby
 from worker_runtime.mover import PrefixMover
 from worker_runtime.plan import Plan
 from worker_runtime.state import WorkerState
@@ -40,6 +45,7 @@ class Census(NamedTuple):
     decoding: int = 0
     sending: int = 0
     preemptions: int = 0
+    swapped: int = 0
 
 
 class Role(Protocol):
@@ -70,6 +76,7 @@ class WorkerCore:
         self._becoming: Become | None = None
         self._mover = PrefixMover(state)
         self._inbound = Inbound(state)
+        self._lobby = Lobby(state)
         self._link = LinkFit()
         self._refitted = False
         self._steps = 0
@@ -99,15 +106,21 @@ class WorkerCore:
                 self.state.receiver.quarantine.stopped(command)
             case SendSnapshot():
                 self.state.pool.snapshot()
+            case SetLevers(levers):
+                self.state.settings = self.state.settings.with_levers(levers)
+            case Serve() | Receive() | Prefill() if command.request.guidance:
+                self._lobby.enter(command)
             case Fetch():
                 self._mover.fetch(command, self.role.census().decoding, now)
             case Share():
                 self._mover.share(command)
             case Cancel(job, None):
                 self._mover.cancel(job)
-                self.role.drop(job)
+                self._drop(job)
+            case Cancel(job) if job in self._lobby.jobs:
+                self._lobby.defer(job, command)
             case Stop(job):
-                self.role.drop(job)
+                self._drop(job)
                 self.state.plane_orders.append(command)
             case _:
                 self.role.handle(command, now)
@@ -136,11 +149,13 @@ class WorkerCore:
         self._inbound.make_round(now)
         if self._becoming:
             self._change_role(self._becoming)
+        for command in self._lobby.release() if self._lobby.jobs else ():
+            self.role.handle(command, now)
         plan = self.role.plan(now)
         if not plan.sequences:
             return None
         if not self.state.in_flight:
-            self._busy_since = now
+            self._busy_since = now + plan.drafting
         self.state.in_flight.append(plan)
         return plan.step
 
@@ -188,12 +203,16 @@ class WorkerCore:
         """The router has moved every job, or is gone. The next one to listen knows nothing."""
         for job in self._mover.jobs():
             self._mover.cancel(job)
-        for job in self.role.jobs():
-            self.role.drop(job)
+        for job in (*self._lobby.jobs, *self.role.jobs()):
+            self._drop(job)
         self.state.plane_orders.append(Disconnected())
         self.state.events.append(self.state.hello)
         self.state.pool.snapshot()
         self._refitted = self._steps > 0
+
+    def _drop(self, job: int) -> None:
+        self._lobby.drop(job)
+        self.role.drop(job)
 
     def _change_role(self, new: Become) -> None:
         """It has no jobs, but the old role must still see off their last steps and writes."""
@@ -210,11 +229,15 @@ class WorkerCore:
         return plan
 
     def _load(self) -> Load:
-        pool, receiver, census = self.state.pool, self.state.receiver, self.role.census()
+        state, census = self.state, self.role.census()
+        pool, receiver, swap = state.pool, state.receiver, state.pool.swap
         quarantined = receiver.quarantine.blocks
+        in_use = pool.total - pool.free - quarantined
+        tiers = (swap.count("host"), swap.count("disk")) if swap else (0, 0)
         return Load(
-            Blocks(pool.total, pool.total - pool.free - quarantined, pool.idle, quarantined),
-            waiting=census.waiting,
+            Blocks(pool.total, in_use, pool.idle, quarantined, *tiers),
+            waiting=census.waiting + len(self._lobby.jobs),
+            swapped=census.swapped if swap else 0,
             prefilling=census.prefilling,
             decoding=census.decoding,
             transfers=receiver.transfers + census.sending + self._mover.sharing,
@@ -223,4 +246,8 @@ class WorkerCore:
             sent_bytes=self._sent_bytes,
             send_seconds=self._send_seconds,
             mismatches=self._inbound.mismatches,
+            generated=state.generated,
+            drafted=state.drafted,
+            accepted=state.accepted,
+            restored=swap.restored if swap else 0,
         )

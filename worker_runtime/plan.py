@@ -19,6 +19,8 @@ class Plan(Generic[S]):
     sequences: list[S] = field(default_factory=list)  # one a row
     draws: int = 0  # by the extend rows
     work: Work = field(default_factory=Work)
+    drafted: int = 0  # rows, which come last
+    drafting: float = 0.0  # seconds that the device spent on drafts, ahead of the step
     releases: list[list[int]] = field(default_factory=list)  # holds that end with this step
 
     def extend(self, sequence: S, length: int) -> None:
@@ -42,11 +44,8 @@ class Plan(Generic[S]):
         for index, row in enumerate(self.step.rows[: self.step.num_extends]):
             sequence = self.sequences[index]
             scores = result.scores.get(index)
-            tokens = []
-            for choice in row.choices:
-                token = result.tokens[draw]
-                finish = row.sampling.finish_reason(token, row.stop + 1 - row.prompt_length)
-                tokens.append(Token(sequence.job, choice, token, finish, result.logprobs.get(draw)))
-                draw += 1
+            draws = enumerate(row.choices, draw)
+            tokens = [sequence.token_of(choice, result, at) for at, choice in draws]
+            draw += len(tokens)
             scored = Scored(sequence.job, row.start + 1, scores) if scores else None
             yield sequence, row, scored, tokens

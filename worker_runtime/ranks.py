@@ -11,30 +11,43 @@ import time
 from concurrent import futures
 from multiprocessing.connection import Client, Connection, Listener
 
+from kv_cache.swap import Carry, Move
 from kv_transfer.agent import Agent
 from kv_transfer.agents import answer
+from model_engine.shelf import Shelf, swap_sizes
 from model_engine.step import Engine, EngineLostError, Launched, Row, Step
 from relay_protocol.link import BEAT_SECONDS
 from relay_protocol.requests import Sampling
+from relay_protocol.settings import Settings
 
 _UNSAMPLED = Sampling(max_tokens=1)
 
 
 class Followers:
-    """The first rank's end. Each follower has one connection for steps, and one for writes."""
+    """The first rank's end. Each follower has a connection each for steps, writes and its swap."""
 
     def __init__(self, incarnation: str, ranks: int, secret: str) -> None:
         self.meeting = f"/proc/{os.getpid()}/fd/{os.memfd_create('meeting')}"  # a nameless file
         self._closed = threading.Event()
         ends: dict[tuple[int, str], Connection] = {}
-        with Listener(f"\0{incarnation}", backlog=2 * ranks, authkey=secret.encode()) as listener:
-            for _ in range(2 * (ranks - 1)):
+        with Listener(f"\0{incarnation}", backlog=3 * ranks, authkey=secret.encode()) as listener:
+            for _ in range(3 * (ranks - 1)):
                 connection = listener.accept()
                 ends[connection.recv()] = connection
         self.steps = [ends[rank, "steps"] for rank in range(1, ranks)]
         self.planes = [ends[rank, "plane"] for rank in range(1, ranks)]
+        self._shelves = [ends[rank, "shelf"] for rank in range(1, ranks)]
         for follower in self.steps:
             follower.send(self.meeting)
+
+    def carry(self, own: Carry, moves: list[Move]) -> set[int]:
+        """Every rank moves its heads of each block. A move fails if it does on any."""
+        try:
+            for follower in self._shelves:
+                follower.send(moves)
+            return own(moves).union(*(follower.recv() for follower in self._shelves))
+        except (EOFError, OSError) as error:
+            raise EngineLostError("a rank has ended") from error
 
     def watch(self, patience: float) -> None:
         """Raise when one dies or freezes. It counts its sleeps, so a pause here blames no one."""
@@ -54,7 +67,7 @@ class Followers:
         self._closed.set()
 
     def close(self) -> None:
-        for connection in (*self.steps, *self.planes):
+        for connection in (*self.steps, *self.planes, *self._shelves):
             connection.close()
 
 
@@ -70,7 +83,7 @@ class LeadingEngine:
         spans = [(row.start, row.stop, row.blocks) for row in step.rows]
         try:
             for follower in self._followers:
-                follower.send((spans, step.num_extends, step.copies))
+                follower.send((spans, step.num_extends, step.copies, step.shallow))
             return self._own.launch(step)
         except Exception as error:
             raise EngineLostError(f"the ranks are out of step: {error!r}") from error
@@ -82,12 +95,16 @@ class Follower:
         self._steps.send((rank, "steps"))
         self._plane = _connect(incarnation, secret)
         self._plane.send((rank, "plane"))
+        self._shelf = _connect(incarnation, secret)
+        self._shelf.send((rank, "shelf"))
         self.meeting: str = self._steps.recv()
 
-    def serve(self, engine: Engine, agent: Agent) -> None:
+    def serve(self, engine: Engine, agent: Agent, settings: Settings) -> None:
         """Until the leader has gone, or something fails here."""
-        threads = futures.ThreadPoolExecutor(2, "follower")
+        threads = futures.ThreadPoolExecutor(3, "follower")
         parts = [threads.submit(self._step, engine), threads.submit(answer, agent, self._plane)]
+        if sizes := swap_sizes(settings, engine.format):
+            parts.append(threads.submit(self._carry, Shelf(engine.pool, sizes, settings.swap_dir)))
         threads.shutdown(wait=False)
         with contextlib.suppress(EOFError, ConnectionError):
             while not (ended := futures.wait(parts, BEAT_SECONDS, futures.FIRST_COMPLETED).done):
@@ -97,9 +114,13 @@ class Follower:
     def _step(self, engine: Engine) -> None:
         tokens = [0] * engine.max_context
         while True:
-            spans, num_extends, copies = self._steps.recv()
+            spans, *rest = self._steps.recv()
             rows = [Row(tokens, a, b, blocks, 0, _UNSAMPLED, ()) for a, b, blocks in spans]
-            engine.launch(Step(rows, num_extends, copies))
+            engine.launch(Step(rows, *rest))
+
+    def _carry(self, shelf: Shelf) -> None:
+        while True:
+            self._shelf.send(shelf.carry(self._shelf.recv()))
 
 
 def _connect(incarnation: str, secret: str) -> Connection:

@@ -1,8 +1,9 @@
 """A run of tokens with its blocks: what both roles schedule."""
 
 from kv_cache.table import BlockTable
-from model_engine.step import Row
-from relay_protocol.requests import Request
+from model_engine.step import Row, StepResult
+from relay_protocol.requests import Request, Token
+from steering.guide import Guide
 
 
 class Sequence:
@@ -12,6 +13,9 @@ class Sequence:
         "_reached",
         "cached",
         "choices",
+        "draw",
+        "guides",
+        "handed",
         "job",
         "planned",
         "prompt_length",
@@ -21,7 +25,9 @@ class Sequence:
         "tokens",
     )
 
-    def __init__(self, job: int, request: Request, table: BlockTable) -> None:
+    def __init__(
+        self, job: int, request: Request, table: BlockTable, guides: dict[int, Guide] | None = None
+    ) -> None:
         self.job = job
         self.request = request
         self.sampling = request.sampling
@@ -29,6 +35,9 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.choices = tuple(range(request.sampling.n))
         self.table = table
+        self.guides = guides  # by choice, for the whole job
+        self.handed: list[int] = []  # a prefill worker's drafts, to follow the first token
+        self.draw = 0  # its place among the draws of the last step that it was in
         self.planned = 0  # tokens whose KV exists once every launched step has run
         self.cached = 0  # tokens that it never had to compute
         self._reached = 0  # the most that `planned` was before a preemption
@@ -40,6 +49,11 @@ class Sequence:
     @property
     def is_prompt(self) -> bool:
         return len(self.tokens) == self.prompt_length
+
+    @property
+    def guide(self) -> Guide | None:
+        """Before their first tokens, all its choices' guides are alike."""
+        return self.guides[self.choices[0]] if self.guides else None
 
     @property
     def scored(self) -> bool:
@@ -71,6 +85,7 @@ class Sequence:
     def plan_chunk(self, length: int) -> Row:
         start = self.planned
         self.planned += length
+        guide = None if self.unplanned else self.guide
         return Row(
             self.tokens,
             start,
@@ -80,7 +95,18 @@ class Sequence:
             self.sampling,
             () if self.unplanned else self.choices,
             scored=self.scored,
+            steer=guide.steer() if guide else None,
         )
+
+    def token_of(self, choice: int, result: StepResult, draw: int) -> Token:
+        """A choice's next token, which its guide now takes in. It is not yet in `tokens`."""
+        token, logprobs = result.tokens[draw], result.logprobs.get(draw)
+        if self.guides is None:
+            finish = self.sampling.finish_reason(token, len(self.tokens) + 1 - self.prompt_length)
+            return Token(self.job, choice, token, finish, logprobs)
+        guide = self.guides[choice]
+        finish = guide.accept(token, result.entropies.get(draw, 0.0))
+        return Token(self.job, choice, token, finish, logprobs, guide.calm)
 
     def _skip_to(self, position: int) -> None:
         self.cached += max(0, position - max(self._reached, self.planned))

@@ -12,18 +12,24 @@ from relay_protocol.messages import Event, Hello
 from relay_protocol.requests import Request, Token
 from relay_protocol.settings import Settings, StepLimits
 from relay_protocol.step_time import TYPICAL_ON_CPU, TYPICAL_ON_GPU, StepTimeFit
+from worker_runtime.aids import Aids, Guides
 from worker_runtime.plan import Plan
 
 
 class WorkerState:
-    def __init__(self, hello: Hello, settings: Settings, limits: StepLimits) -> None:
+    def __init__(
+        self, hello: Hello, settings: Settings, limits: StepLimits, aids: Aids | None = None
+    ) -> None:
         self.hello = hello
         self.settings = settings
         self.limits = limits
-        self.pool = BlockPool(hello.blocks, hello.format.block_size)
+        self.aids = aids or Aids()
+        self.pool = BlockPool(hello.blocks, hello.format.block_size, self.aids.swap)
         self.receiver = Receiver(self.pool, hello, settings.worker_timeout)
         self.step_time = StepTimeFit(TYPICAL_ON_CPU if hello.device == "cpu" else TYPICAL_ON_GPU)
         self.in_flight: deque[Plan[Any]] = deque()  # launched, and not yet read
+        self.guides: dict[int, Guides] = {}  # by job, on their way from the lobby to the role
+        self.generated = self.drafted = self.accepted = 0  # tokens
         # Actions, until the shell takes them.
         self.events: list[Event] = []
         self.tokens: list[Token] = []

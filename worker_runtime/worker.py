@@ -1,19 +1,27 @@
 """A running worker: a core and an engine, with a thread each for steps, blocks and the router."""
 
 import os
+from collections.abc import Callable
 from concurrent import futures
+from functools import partial
 from typing import NamedTuple
 
+from kv_cache.swap import Swap
 from kv_transfer.agent import Agent
 from kv_transfer.agents import Agents
 from kv_transfer.data_plane import DataPlane
+from model_engine.shelf import Shelf, swap_sizes
 from model_engine.step import Engine
 from relay_protocol.link import LinkAddress
 from relay_protocol.messages import Hello
 from relay_protocol.settings import Settings
 from relay_protocol.shard import Shard
 from relay_protocol.views import Machine, Role
+from steering.lexicon import Lexicon
+from worker_runtime.aids import Aids, Guides
 from worker_runtime.core import Roles, WorkerCore
+from worker_runtime.drafts.models import DraftModel, SelfDrafter
+from worker_runtime.drafts.proposer import Proposer
 from worker_runtime.link import RouterLink
 from worker_runtime.ranks import Followers, LeadingEngine
 from worker_runtime.state import WorkerState
@@ -31,6 +39,13 @@ def open_agent(incarnation: str, engine: Engine, shard: Shard, settings: Setting
     return Agent(incarnation, engine.pool, shard, engine.kv_heads, settings.nixl_backend)
 
 
+def _open_swap(engine: Engine, settings: Settings, followers: Followers | None) -> Swap | None:
+    if not (sizes := swap_sizes(settings, engine.format)):
+        return None
+    carry = Shelf(engine.pool, sizes, settings.swap_dir).carry
+    return Swap(sizes, partial(followers.carry, carry) if followers else carry)
+
+
 class Worker:
     def __init__(
         self,
@@ -39,6 +54,8 @@ class Worker:
         engine: Engine,
         settings: Settings,
         followers: Followers | None = None,
+        lexicon: Lexicon | None = None,
+        draft_engine: Engine | None = None,
     ) -> None:
         self._followers, self._patience = followers, settings.worker_timeout
         planes = followers.planes if followers else []
@@ -57,11 +74,15 @@ class Worker:
             endpoint=agents.endpoint,
             machine=me.machine,
         )
-        core = WorkerCore(WorkerState(self.hello, settings, engine.limits), roles)
+        whole = LeadingEngine(engine, followers) if followers else engine
+        drafters: dict[str, Proposer] = {"self": SelfDrafter(whole)}
+        if draft_engine:
+            drafters["draft"] = DraftModel(draft_engine)
+        self._compilers = futures.ThreadPoolExecutor(2, "grammars")
+        aids = Aids(lexicon, self._later, drafters, _open_swap(engine, settings, followers))
+        core = WorkerCore(WorkerState(self.hello, settings, engine.limits, aids), roles)
         overlap = engine.pool.is_cuda if settings.overlap is None else settings.overlap
-        self.loop = StepLoop(
-            core, LeadingEngine(engine, followers) if followers else engine, overlap
-        )
+        self.loop = StepLoop(core, whole, overlap)
         self.plane = DataPlane(agents, self.hello, self.loop.tell, settings.verify_transfers)
         self.link = RouterLink(self.loop, self.plane)
 
@@ -81,10 +102,16 @@ class Worker:
             self.plane.close()
             if followers:
                 followers.stop_watching()
+        self._compilers.shutdown(cancel_futures=True)
         if followers:
             followers.close()
         for part in (*first, *parts):
             part.result()
+
+    def _later(self, work: Callable[[], Guides]) -> futures.Future[Guides]:
+        future = self._compilers.submit(work)
+        future.add_done_callback(lambda _: self.loop.tell([]))
+        return future
 
     def _step(self) -> None:
         self.plane.agent.bind_thread()

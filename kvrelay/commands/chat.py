@@ -53,6 +53,7 @@ def _reply(client: Client, messages: list[dict[str, str]], args: argparse.Namesp
     for output in client.stream(messages, max_tokens=args.max_tokens, temperature=args.temperature):
         for choice in output.choices:
             text += choice.text
+            print(_CONTROLS.sub("", choice.reasoning), end="", file=sys.stderr, flush=True)
             print(_CONTROLS.sub("", choice.text), end="", flush=True)
     print(flush=True)
     print(_receipt_line(output), file=sys.stderr)

@@ -46,6 +46,8 @@ def cluster(args: argparse.Namespace) -> tuple[Settings, dict[str, Profile]]:
     )
     if max(settings.prefill_tp, settings.decode_tp) > 1 and ("gpus" in args or not args.profile):
         raise SettingsError("only simulate takes tensor parallelism, and from a real --profile")
+    if settings.proposers or settings.swap_host_mib or settings.swap_disk_mib:
+        raise SettingsError("the simulator models neither --speculative nor a swap")
     gpu = {name: value for name in _GPU_FLAGS if (value := getattr(args, f"gpu_{name}"))}
     if args.profile and gpu:
         raise SettingsError(f"--gpu-{min(gpu)} cannot go with --profile, which has its own speeds")

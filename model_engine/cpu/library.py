@@ -44,7 +44,7 @@ class CModel(Structure):
 class CStep(Structure):
     _fields_ = (
         *_fields(c_void_p, "tokens positions slots offsets lengths tables wanted"),
-        *_fields(c_void_p, "pool residual qkv normed attended gated"),
+        *_fields(c_void_p, "pool residual qkv normed attended gated skipped"),
         *_fields(c_int, "token_count row_count wanted_count table_width pool_blocks block_size"),
     )
 

@@ -11,6 +11,7 @@ from model_engine.cpu.packing import Packer, huge_pages
 from model_engine.plan import Plan
 from model_engine.rope import rope_table
 from model_engine.runner import Runner
+from model_engine.step import shallow_layers
 from model_engine.weights import Linear, Weights
 
 DTYPES = {torch.bfloat16: "bfloat16", torch.float32: "float32"}
@@ -57,6 +58,8 @@ class NativeModel:
             context=context,
             norm_eps=c.norm_eps,
         )
+        kept = shallow_layers(c.layers)
+        self._skipped = torch.tensor([index not in kept for index in range(c.layers)])
         self._reserve(1)
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
@@ -67,6 +70,7 @@ class NativeModel:
             **{name: getattr(batch, name).data_ptr() for name, _ in CStep._fields_[:7]},
             **{name: buffer.data_ptr() for name, buffer in self._buffers.items()},
             pool=pool.data_ptr(),
+            skipped=self._skipped.data_ptr() if batch.shallow else None,
             token_count=count,
             row_count=len(batch.spans),
             wanted_count=wanted,

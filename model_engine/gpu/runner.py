@@ -34,7 +34,8 @@ class GpuRunner(Runner):
         return super().launch(step)
 
     def compute(self, step: Step) -> Tensor:
-        if self.graphs and not step.num_extends and len(step.rows) <= self.graphs.max_rows:
+        plain = not (step.num_extends or step.shallow)
+        if self.graphs and plain and len(step.rows) <= self.graphs.max_rows:
             return self.graphs.run(step.rows, self._drawn)
         return super().compute(step)
 

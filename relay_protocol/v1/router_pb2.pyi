@@ -45,6 +45,8 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     """by Abort"""
     FINISH_REASON_ERROR: _FinishReason.ValueType  # 6
     """in a batch; a stream ends with a status instead"""
+    FINISH_REASON_LOOP: _FinishReason.ValueType  # 7
+    """by the watchdog"""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
@@ -58,6 +60,8 @@ FINISH_REASON_CANCELLED: FinishReason.ValueType  # 5
 """by Abort"""
 FINISH_REASON_ERROR: FinishReason.ValueType  # 6
 """in a batch; a stream ends with a status instead"""
+FINISH_REASON_LOOP: FinishReason.ValueType  # 7
+"""by the watchdog"""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
@@ -221,6 +225,14 @@ class Options(_message.Message):
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    JSON_SCHEMA_FIELD_NUMBER: _builtins.int
+    REGEX_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
+    SEPARATE_REASONING_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
+    WATCHDOG_FIELD_NUMBER: _builtins.int
+    ADAPTIVE_SAMPLING_FIELD_NUMBER: _builtins.int
+    STOP_AT_NEW_TURN_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """Cut to the room that the prompt leaves. Default: all of that room, or 512 in a batch."""
     min_tokens: _builtins.int
@@ -256,6 +268,23 @@ class Options(_message.Message):
     """requests with different salts share no KV"""
     priority: _builtins.int
     """lower is served first"""
+    json_schema: _builtins.str
+    """At most one of these three: the whole answer must match it. Each takes up to 64 KiB.
+    as JSON text
+    """
+    regex: _builtins.str
+    separate_reasoning: _builtins.bool
+    """return a chat's thinking apart; default true"""
+    thinking_budget: _builtins.int
+    """The default of these four is the server's flag of the same name.
+    tokens, after which thinking is closed
+    """
+    watchdog: _builtins.bool
+    """cut thinking or the answer short when it loops"""
+    adaptive_sampling: _builtins.bool
+    """cooler under a grammar, and warmer in a rut"""
+    stop_at_new_turn: _builtins.bool
+    """end where the model opens another turn"""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """token id to -100..100"""
@@ -268,6 +297,8 @@ class Options(_message.Message):
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """the token is returned, and its text is not"""
 
+    @_builtins.property
+    def choice(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -292,11 +323,21 @@ class Options(_message.Message):
         add_special_tokens: _builtins.bool | None = ...,
         cache_salt: _builtins.str | None = ...,
         priority: _builtins.int | None = ...,
+        json_schema: _builtins.str | None = ...,
+        regex: _builtins.str | None = ...,
+        choice: _abc.Iterable[_builtins.str] | None = ...,
+        separate_reasoning: _builtins.bool | None = ...,
+        thinking_budget: _builtins.int | None = ...,
+        watchdog: _builtins.bool | None = ...,
+        adaptive_sampling: _builtins.bool | None = ...,
+        stop_at_new_turn: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_adaptive_sampling", b"_adaptive_sampling", "_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_skip_special_tokens", b"_skip_special_tokens", "_stop_at_new_turn", b"_stop_at_new_turn", "_temperature", b"_temperature", "_thinking_budget", b"_thinking_budget", "_top_k", b"_top_k", "_top_p", b"_top_p", "_watchdog", b"_watchdog", "adaptive_sampling", b"adaptive_sampling", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop_at_new_turn", b"stop_at_new_turn", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "top_k", b"top_k", "top_p", b"top_p", "watchdog", b"watchdog"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adaptive_sampling", b"_adaptive_sampling", "_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_skip_special_tokens", b"_skip_special_tokens", "_stop_at_new_turn", b"_stop_at_new_turn", "_temperature", b"_temperature", "_thinking_budget", b"_thinking_budget", "_top_k", b"_top_k", "_top_p", b"_top_p", "_watchdog", b"_watchdog", "adaptive_sampling", b"adaptive_sampling", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_at_new_turn", b"stop_at_new_turn", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "top_k", b"top_k", "top_p", b"top_p", "watchdog", b"watchdog"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__adaptive_sampling: _TypeAlias = _typing.Literal["adaptive_sampling"]  # noqa: Y015
+    _WhichOneofArgType__adaptive_sampling: _TypeAlias = _typing.Literal["_adaptive_sampling", b"_adaptive_sampling"]  # noqa: Y015
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
     _WhichOneofReturnType__cache_salt: _TypeAlias = _typing.Literal["cache_salt"]  # noqa: Y015
@@ -305,6 +346,8 @@ class Options(_message.Message):
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
     _WhichOneofReturnType__ignore_eos: _TypeAlias = _typing.Literal["ignore_eos"]  # noqa: Y015
     _WhichOneofArgType__ignore_eos: _TypeAlias = _typing.Literal["_ignore_eos", b"_ignore_eos"]  # noqa: Y015
+    _WhichOneofReturnType__json_schema: _TypeAlias = _typing.Literal["json_schema"]  # noqa: Y015
+    _WhichOneofArgType__json_schema: _TypeAlias = _typing.Literal["_json_schema", b"_json_schema"]  # noqa: Y015
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
@@ -321,18 +364,30 @@ class Options(_message.Message):
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__regex: _TypeAlias = _typing.Literal["regex"]  # noqa: Y015
+    _WhichOneofArgType__regex: _TypeAlias = _typing.Literal["_regex", b"_regex"]  # noqa: Y015
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__separate_reasoning: _TypeAlias = _typing.Literal["separate_reasoning"]  # noqa: Y015
+    _WhichOneofArgType__separate_reasoning: _TypeAlias = _typing.Literal["_separate_reasoning", b"_separate_reasoning"]  # noqa: Y015
     _WhichOneofReturnType__skip_special_tokens: _TypeAlias = _typing.Literal["skip_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__skip_special_tokens: _TypeAlias = _typing.Literal["_skip_special_tokens", b"_skip_special_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__stop_at_new_turn: _TypeAlias = _typing.Literal["stop_at_new_turn"]  # noqa: Y015
+    _WhichOneofArgType__stop_at_new_turn: _TypeAlias = _typing.Literal["_stop_at_new_turn", b"_stop_at_new_turn"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    _WhichOneofReturnType__thinking_budget: _TypeAlias = _typing.Literal["thinking_budget"]  # noqa: Y015
+    _WhichOneofArgType__thinking_budget: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget"]  # noqa: Y015
     _WhichOneofReturnType__top_k: _TypeAlias = _typing.Literal["top_k"]  # noqa: Y015
     _WhichOneofArgType__top_k: _TypeAlias = _typing.Literal["_top_k", b"_top_k"]  # noqa: Y015
     _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
     _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
+    _WhichOneofReturnType__watchdog: _TypeAlias = _typing.Literal["watchdog"]  # noqa: Y015
+    _WhichOneofArgType__watchdog: _TypeAlias = _typing.Literal["_watchdog", b"_watchdog"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__adaptive_sampling) -> _WhichOneofReturnType__adaptive_sampling | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
     @_typing.overload
@@ -341,6 +396,8 @@ class Options(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__frequency_penalty) -> _WhichOneofReturnType__frequency_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ignore_eos) -> _WhichOneofReturnType__ignore_eos | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__json_schema) -> _WhichOneofReturnType__json_schema | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
     @_typing.overload
@@ -358,17 +415,27 @@ class Options(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__regex) -> _WhichOneofReturnType__regex | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__separate_reasoning) -> _WhichOneofReturnType__separate_reasoning | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__skip_special_tokens) -> _WhichOneofReturnType__skip_special_tokens | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stop_at_new_turn) -> _WhichOneofReturnType__stop_at_new_turn | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking_budget) -> _WhichOneofReturnType__thinking_budget | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_k) -> _WhichOneofReturnType__top_k | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__watchdog) -> _WhichOneofReturnType__watchdog | None: ...
 
 Global___Options: _TypeAlias = Options  # noqa: Y015
 
@@ -574,11 +641,14 @@ class Choice(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     text: _builtins.str
     """Whole characters only, and nothing that may yet become a stop string: it can lag the tokens."""
     finish_reason: Global___FinishReason.ValueType
     """set once, when the choice ends"""
+    reasoning: _builtins.str
+    """what a model thought before its text, in a chat"""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -593,10 +663,11 @@ class Choice(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
         finish_reason: Global___FinishReason.ValueType | None = ...,
+        reasoning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_finish_reason", b"_finish_reason", "finish_reason", b"finish_reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_finish_reason", b"_finish_reason", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_finish_reason", b"_finish_reason", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__finish_reason: _TypeAlias = _typing.Literal["finish_reason"]  # noqa: Y015
     _WhichOneofArgType__finish_reason: _TypeAlias = _typing.Literal["_finish_reason", b"_finish_reason"]  # noqa: Y015
@@ -661,21 +732,25 @@ class Usage(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     ELAPSED_SECONDS_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """counted once, whatever n is"""
     generated_tokens: _builtins.int
     """of all choices"""
     elapsed_seconds: _builtins.float
+    reasoning_tokens: _builtins.int
+    """of those generated"""
     def __init__(
         self,
         *,
         prompt_tokens: _builtins.int = ...,
         generated_tokens: _builtins.int = ...,
         elapsed_seconds: _builtins.float = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["elapsed_seconds", b"elapsed_seconds", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["elapsed_seconds", b"elapsed_seconds", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -936,6 +1011,8 @@ class Candidate(_message.Message):
     ACTIVE_BLOCKS_FIELD_NUMBER: _builtins.int
     CAPACITY_BLOCKS_FIELD_NUMBER: _builtins.int
     COST_FIELD_NUMBER: _builtins.int
+    HOST_BLOCKS_FIELD_NUMBER: _builtins.int
+    DISK_BLOCKS_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
     role: _builtins.str
     """"prefill" or "decode" """
@@ -946,6 +1023,9 @@ class Candidate(_message.Message):
     capacity_blocks: _builtins.int
     cost: _builtins.float
     """the lowest wins: in ms under auto routing, and otherwise in blocks"""
+    host_blocks: _builtins.int
+    """that follow the overlap, in its swap"""
+    disk_blocks: _builtins.int
     def __init__(
         self,
         *,
@@ -956,10 +1036,12 @@ class Candidate(_message.Message):
         active_blocks: _builtins.int = ...,
         capacity_blocks: _builtins.int = ...,
         cost: _builtins.float = ...,
+        host_blocks: _builtins.int = ...,
+        disk_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_blocks", b"active_blocks", "cached_tokens", b"cached_tokens", "capacity_blocks", b"capacity_blocks", "cost", b"cost", "overlap_blocks", b"overlap_blocks", "role", b"role", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_blocks", b"active_blocks", "cached_tokens", b"cached_tokens", "capacity_blocks", b"capacity_blocks", "cost", b"cost", "disk_blocks", b"disk_blocks", "host_blocks", b"host_blocks", "overlap_blocks", b"overlap_blocks", "role", b"role", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1095,6 +1177,7 @@ class Cluster(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     WANTED_PREFILL_FIELD_NUMBER: _builtins.int
     WANTED_DECODE_FIELD_NUMBER: _builtins.int
+    LEVERS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     ready: _builtins.bool
     in_flight: _builtins.int
@@ -1107,6 +1190,8 @@ class Cluster(_message.Message):
     wanted_decode: _builtins.int
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
+    @_builtins.property
+    def levers(self) -> Global___Levers: ...
     def __init__(
         self,
         *,
@@ -1118,14 +1203,69 @@ class Cluster(_message.Message):
         dtype: _builtins.str = ...,
         wanted_prefill: _builtins.int = ...,
         wanted_decode: _builtins.int = ...,
+        levers: Global___Levers | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["levers", b"levers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "in_flight", b"in_flight", "max_context", b"max_context", "model", b"model", "ready", b"ready", "wanted_decode", b"wanted_decode", "wanted_prefill", b"wanted_prefill", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "in_flight", b"in_flight", "levers", b"levers", "max_context", b"max_context", "model", b"model", "ready", b"ready", "wanted_decode", b"wanted_decode", "wanted_prefill", b"wanted_prefill", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Cluster: _TypeAlias = Cluster  # noqa: Y015
+
+@_typing.final
+class Levers(_message.Message):
+    """The settings that can change while a cluster serves. Each is a flag of `kvrelay serve`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WATCHDOG_FIELD_NUMBER: _builtins.int
+    ALWAYS_MIXED_FIELD_NUMBER: _builtins.int
+    MIXED_SLICE_TOKENS_FIELD_NUMBER: _builtins.int
+    ITL_TARGET_FIELD_NUMBER: _builtins.int
+    SPECULATIVE_FIELD_NUMBER: _builtins.int
+    watchdog: _builtins.bool
+    """for requests that arrive later"""
+    always_mixed: _builtins.bool
+    mixed_slice_tokens: _builtins.int
+    itl_target: _builtins.float
+    """in ms"""
+    speculative: _builtins.str
+    def __init__(
+        self,
+        *,
+        watchdog: _builtins.bool | None = ...,
+        always_mixed: _builtins.bool | None = ...,
+        mixed_slice_tokens: _builtins.int | None = ...,
+        itl_target: _builtins.float | None = ...,
+        speculative: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_always_mixed", b"_always_mixed", "_itl_target", b"_itl_target", "_mixed_slice_tokens", b"_mixed_slice_tokens", "_speculative", b"_speculative", "_watchdog", b"_watchdog", "always_mixed", b"always_mixed", "itl_target", b"itl_target", "mixed_slice_tokens", b"mixed_slice_tokens", "speculative", b"speculative", "watchdog", b"watchdog"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_always_mixed", b"_always_mixed", "_itl_target", b"_itl_target", "_mixed_slice_tokens", b"_mixed_slice_tokens", "_speculative", b"_speculative", "_watchdog", b"_watchdog", "always_mixed", b"always_mixed", "itl_target", b"itl_target", "mixed_slice_tokens", b"mixed_slice_tokens", "speculative", b"speculative", "watchdog", b"watchdog"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__always_mixed: _TypeAlias = _typing.Literal["always_mixed"]  # noqa: Y015
+    _WhichOneofArgType__always_mixed: _TypeAlias = _typing.Literal["_always_mixed", b"_always_mixed"]  # noqa: Y015
+    _WhichOneofReturnType__itl_target: _TypeAlias = _typing.Literal["itl_target"]  # noqa: Y015
+    _WhichOneofArgType__itl_target: _TypeAlias = _typing.Literal["_itl_target", b"_itl_target"]  # noqa: Y015
+    _WhichOneofReturnType__mixed_slice_tokens: _TypeAlias = _typing.Literal["mixed_slice_tokens"]  # noqa: Y015
+    _WhichOneofArgType__mixed_slice_tokens: _TypeAlias = _typing.Literal["_mixed_slice_tokens", b"_mixed_slice_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__speculative: _TypeAlias = _typing.Literal["speculative"]  # noqa: Y015
+    _WhichOneofArgType__speculative: _TypeAlias = _typing.Literal["_speculative", b"_speculative"]  # noqa: Y015
+    _WhichOneofReturnType__watchdog: _TypeAlias = _typing.Literal["watchdog"]  # noqa: Y015
+    _WhichOneofArgType__watchdog: _TypeAlias = _typing.Literal["_watchdog", b"_watchdog"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__always_mixed) -> _WhichOneofReturnType__always_mixed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__itl_target) -> _WhichOneofReturnType__itl_target | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mixed_slice_tokens) -> _WhichOneofReturnType__mixed_slice_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__speculative) -> _WhichOneofReturnType__speculative | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__watchdog) -> _WhichOneofReturnType__watchdog | None: ...
+
+Global___Levers: _TypeAlias = Levers  # noqa: Y015
 
 @_typing.final
 class DrainRequest(_message.Message):
@@ -1222,6 +1362,12 @@ class Worker(_message.Message):
     RANKS_FIELD_NUMBER: _builtins.int
     MACHINE_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
+    SWAPPED_FIELD_NUMBER: _builtins.int
+    GENERATED_FIELD_NUMBER: _builtins.int
+    DRAFTED_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
+    RESTORED_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode" """
@@ -1252,6 +1398,18 @@ class Worker(_message.Message):
     """KV writes to it that failed their checksum, since it started"""
     ranks: _builtins.int
     """of tensor parallelism; `pid` is the first one's"""
+    swapped: _builtins.int
+    """of those waiting, the preempted"""
+    generated: _builtins.int
+    """tokens, since it started"""
+    drafted: _builtins.int
+    """tokens that it has verified, since it started"""
+    accepted: _builtins.int
+    """of those"""
+    restored: _builtins.int
+    """blocks brought back from the swap, since it started"""
+    tokens_per_second: _builtins.float
+    """over the last second or two"""
     @_builtins.property
     def blocks(self) -> Global___Blocks: ...
     @_builtins.property
@@ -1290,10 +1448,16 @@ class Worker(_message.Message):
         ranks: _builtins.int = ...,
         machine: Global___Machine | None = ...,
         links: _abc.Iterable[Global___Link] | None = ...,
+        swapped: _builtins.int = ...,
+        generated: _builtins.int = ...,
+        drafted: _builtins.int = ...,
+        accepted: _builtins.int = ...,
+        restored: _builtins.int = ...,
+        tokens_per_second: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "machine", b"machine", "profile", b"profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "role", b"role", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "accepted", b"accepted", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "drafted", b"drafted", "generated", b"generated", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "restored", b"restored", "role", b"role", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "swapped", b"swapped", "tokens_per_second", b"tokens_per_second", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__profile: _TypeAlias = _typing.Literal["profile"]  # noqa: Y015
     _WhichOneofArgType__profile: _TypeAlias = _typing.Literal["_profile", b"_profile"]  # noqa: Y015
@@ -1474,6 +1638,8 @@ class Blocks(_message.Message):
     IN_USE_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
     QUARANTINED_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    DISK_FIELD_NUMBER: _builtins.int
     total: _builtins.int
     in_use: _builtins.int
     """held by requests"""
@@ -1481,6 +1647,9 @@ class Blocks(_message.Message):
     """held by none, and kept for their prefix"""
     quarantined: _builtins.int
     """a write may still land in them"""
+    host: _builtins.int
+    """swapped out, and no part of the total"""
+    disk: _builtins.int
     def __init__(
         self,
         *,
@@ -1488,10 +1657,12 @@ class Blocks(_message.Message):
         in_use: _builtins.int = ...,
         cached: _builtins.int = ...,
         quarantined: _builtins.int = ...,
+        host: _builtins.int = ...,
+        disk: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "in_use", b"in_use", "quarantined", b"quarantined", "total", b"total"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "disk", b"disk", "host", b"host", "in_use", b"in_use", "quarantined", b"quarantined", "total", b"total"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -84,6 +84,11 @@ class RouterStub:
                 request_serializer=relay__protocol_dot_v1_dot_router__pb2.ScaleRequest.SerializeToString,
                 response_deserializer=relay__protocol_dot_v1_dot_router__pb2.Cluster.FromString,
                 _registered_method=True)
+        self.SetLevers = channel.unary_unary(
+                '/kvrelay.v1.Router/SetLevers',
+                request_serializer=relay__protocol_dot_v1_dot_router__pb2.Levers.SerializeToString,
+                response_deserializer=relay__protocol_dot_v1_dot_router__pb2.Levers.FromString,
+                _registered_method=True)
 
 
 class RouterServicer:
@@ -161,6 +166,13 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetLevers(self, request, context):
+        """Changes the levers that are set, and returns them all.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RouterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -213,6 +225,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.Scale,
                     request_deserializer=relay__protocol_dot_v1_dot_router__pb2.ScaleRequest.FromString,
                     response_serializer=relay__protocol_dot_v1_dot_router__pb2.Cluster.SerializeToString,
+            ),
+            'SetLevers': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetLevers,
+                    request_deserializer=relay__protocol_dot_v1_dot_router__pb2.Levers.FromString,
+                    response_serializer=relay__protocol_dot_v1_dot_router__pb2.Levers.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -485,6 +502,33 @@ class Router:
             '/kvrelay.v1.Router/Scale',
             relay__protocol_dot_v1_dot_router__pb2.ScaleRequest.SerializeToString,
             relay__protocol_dot_v1_dot_router__pb2.Cluster.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetLevers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Router/SetLevers',
+            relay__protocol_dot_v1_dot_router__pb2.Levers.SerializeToString,
+            relay__protocol_dot_v1_dot_router__pb2.Levers.FromString,
             options,
             channel_credentials,
             insecure,

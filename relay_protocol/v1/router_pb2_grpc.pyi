@@ -64,6 +64,8 @@ class RouterStub:
     """Changes roles, then adds or drains workers, and returns when they are all ready. Cancelling
     the call does not stop it.
     """
+    SetLevers: _grpc.UnaryUnaryMultiCallable[_router_pb2.Levers, _router_pb2.Levers]
+    """Changes the levers that are set, and returns them all."""
 
 @_typing.type_check_only
 class RouterAsyncStub(RouterStub):
@@ -92,6 +94,8 @@ class RouterAsyncStub(RouterStub):
     """Changes roles, then adds or drains workers, and returns when they are all ready. Cancelling
     the call does not stop it.
     """
+    SetLevers: _aio.UnaryUnaryMultiCallable[_router_pb2.Levers, _router_pb2.Levers]  # type: ignore[assignment]
+    """Changes the levers that are set, and returns them all."""
 
 class RouterServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -177,5 +181,13 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         """Changes roles, then adds or drains workers, and returns when they are all ready. Cancelling
         the call does not stop it.
         """
+
+    @_abc_1.abstractmethod
+    def SetLevers(
+        self,
+        request: _router_pb2.Levers,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.Levers, _abc.Awaitable[_router_pb2.Levers]]:
+        """Changes the levers that are set, and returns them all."""
 
 def add_RouterServicer_to_server(servicer: RouterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,13 +1,12 @@
 """OpenAI request bodies. Each field is used, harmless, or refused by name."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from relay_protocol.errors import InvalidRequestError
 from relay_protocol.options import (
-    MAX_MESSAGES,
     MAX_NESTING,
     MAX_PROMPTS,
     Alternatives,
@@ -17,45 +16,16 @@ from relay_protocol.options import (
     Prompt,
 )
 from relay_protocol.requests import Placement
-from router.checks import check_nesting, check_template_size, checked, checked_options, too_deep
-
-S = TypeVar("S", bound=Struct)
+from router.checks import check_nesting, checked, checked_options, too_deep
+from router.http.conversation import conversation
+from router.http.fields import only, take
+from router.http.forms import forms
 
 _MAX_BRACKETS = 2**18  # a body of nothing but empty arrays would take seconds to decode
 _MAX_CHOICES = 1024  # prompts times n
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_THINKING_BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 4096}  # by effort
 _OPTIONS = Options.__optional_keys__ - {"prompt_logprobs"}
-
-# Labels and hints, which change nothing in a reply.
-_HARMLESS = {
-    "user",
-    "metadata",
-    "safety_identifier",
-    "service_tier",
-    "parallel_tool_calls",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "prompt_cache_breakpoint",
-    "include_obfuscation",
-}
-# Features that are not built, with the values that ask for none of them.
-_NO_OPS: dict[str, list[object]] = {
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "tool_calls": [[]],
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "annotations": [[]],
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-    "store": [False],
-    "best_of": [1],
-    "suffix": [""],
-    "echo": [False],
-    "use_beam_search": [False],
-    "include_stop_str_in_output": [False],
-}
 
 
 class StreamOptions(Struct, frozen=True):
@@ -89,29 +59,11 @@ class _Completion(_Common, kw_only=True):
     echo: bool = False
 
 
-class _Conversation(Struct, kw_only=True):
-    messages: Annotated[list[dict[str, Any]], Meta(max_length=MAX_MESSAGES)]
-    chat_template_kwargs: dict[str, Any] = {}
-    continue_final_message: bool = False
-    add_generation_prompt: bool | None = None
-
-
 class _ChatCompletion(_Common, kw_only=True):
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-
-
-class _Message(Struct):
-    role: str
-    content: str | Annotated[list[dict[str, Any]], Meta(max_length=MAX_MESSAGES)] = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-
-
-class _Part(Struct):
-    type: Literal["text"]
-    text: str
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] = "high"
 
 
 class Tokenize(Struct):
@@ -139,8 +91,9 @@ def decode(body: bytes) -> dict[str, Any]:
 
 
 def completion(fields: dict[str, Any]) -> Call:
-    given = {"max_tokens": _COMPLETION_TOKENS} | _take(fields, _OPTIONS)
-    body = _only(fields, _Completion)
+    given = {"max_tokens": _COMPLETION_TOKENS} | take(fields, _OPTIONS)
+    given |= forms(fields, given)
+    body = only(fields, _Completion)
     prompt_only = body.echo and given["max_tokens"] == 0
     if prompt_only:
         given["max_tokens"] = 1
@@ -151,9 +104,15 @@ def completion(fields: dict[str, Any]) -> Call:
 
 
 def chat_completion(fields: dict[str, Any]) -> Call:
-    given = _take(fields, _OPTIONS - {"logprobs"})
-    chat = _chat(fields)
-    body = _only(fields, _ChatCompletion)
+    given = take(fields, _OPTIONS - {"logprobs"})
+    given |= forms(fields, given)
+    chat = conversation(fields)
+    body = only(fields, _ChatCompletion)
+    if body.reasoning_effort == "none":
+        variables = {"enable_thinking": False} | chat.template_kwargs
+        chat = msgspec.structs.replace(chat, template_kwargs=variables)
+    if body.reasoning_effort in _THINKING_BUDGETS:
+        given.setdefault("thinking_budget", _THINKING_BUDGETS[body.reasoning_effort])
     if body.max_completion_tokens is not None:
         given["max_tokens"] = body.max_completion_tokens
     if body.logprobs:
@@ -164,8 +123,8 @@ def chat_completion(fields: dict[str, Any]) -> Call:
 
 
 def tokenize(fields: dict[str, Any]) -> tuple[Tokenize, str | Chat]:
-    chat = _chat(fields) if "messages" in fields else None
-    body = _only(fields, Tokenize)
+    chat = conversation(fields) if "messages" in fields else None
+    body = only(fields, Tokenize)
     if chat is None and body.prompt is not None:
         return body, body.prompt
     if chat is not None and body.prompt is None:
@@ -177,12 +136,12 @@ def _call(body: _Common, prompts: list[Prompt], given: dict[str, Any]) -> Call:
     options = checked_options(given)
     if len(prompts) * (options.get("n") or 1) > _MAX_CHOICES:
         raise InvalidRequestError(f"prompts times n is more than {_MAX_CHOICES}", "n")
-    stream = _only(body.stream_options, StreamOptions, "stream_options")
+    stream = only(body.stream_options, StreamOptions, "stream_options")
     return Call(
         model=body.model,
         prompts=prompts,
         options=options,
-        placement=_only(body.kvrelay, Placement, "kvrelay"),
+        placement=only(body.kvrelay, Placement, "kvrelay"),
         stream=stream if body.stream else None,
         return_token_ids=body.return_token_ids,
     )
@@ -196,44 +155,3 @@ def _prompts(prompt: str | list[Any]) -> list[Prompt]:
     if len(prompt) > MAX_PROMPTS:
         raise InvalidRequestError(f"a call may have at most {MAX_PROMPTS} prompts", "prompt")
     return [*checked(prompt, list[str | list[int]], "prompt")]
-
-
-def _chat(fields: dict[str, Any]) -> Chat:
-    body = _only(_take(fields, frozenset(_Conversation.__struct_fields__)), _Conversation)
-    check_template_size(len(msgspec.json.encode(body.chat_template_kwargs)))
-    messages = [_message(item, f"messages[{i}]") for i, item in enumerate(body.messages)]
-    return Chat(
-        messages, body.chat_template_kwargs, body.continue_final_message, body.add_generation_prompt
-    )
-
-
-def _message(fields: dict[str, Any], name: str) -> dict[str, str]:
-    message = _only(fields, _Message, name)
-    if fields.get("content") is None and message.role != "assistant":
-        raise InvalidRequestError(f"{name}.content is missing", f"{name}.content")
-    if isinstance(message.content, list):
-        message.content = "\n".join(
-            _only(part, _Part, f"{name}.content[{i}]").text
-            for i, part in enumerate(message.content)
-        )
-    if message.role == "developer":  # OpenAI's newer name, which open models do not know
-        message.role = "system"
-    return {key: text for key, text in msgspec.structs.asdict(message).items() if text is not None}
-
-
-def _take(fields: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
-    return {name: fields.pop(name) for name in names.intersection(fields)}
-
-
-def _only(fields: dict[str, Any], kind: type[S], name: str = "") -> S:
-    """`fields` as a `kind`, refusing any other field that asks for something."""
-    known = {}
-    for key, value in fields.items():
-        if value is None:
-            continue
-        if key in kind.__struct_fields__:
-            known[key] = value
-        elif key not in _HARMLESS and value not in _NO_OPS.get(key, ()):
-            param = f"{name}.{key:.64}".removeprefix(".")
-            raise InvalidRequestError(f"{param} is not supported", param)
-    return checked(known, kind, name)

@@ -1,4 +1,4 @@
-"""The routes that show the cluster: health, state, metrics and the dashboard."""
+"""The routes that show the cluster: health, state, levers, metrics and the dashboard."""
 
 import time
 from collections import Counter
@@ -7,8 +7,10 @@ from importlib import resources
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
-from relay_protocol.errors import UnavailableError
+from relay_protocol.errors import InvalidRequestError, UnavailableError
+from router.http import bodies
 from router.http.errors import json_response
+from router.levers import pull_levers
 from router.relay import Relay
 
 _PAGE_FILES = {
@@ -36,6 +38,12 @@ def inspection_routes(relay: Relay) -> list[web.RouteDef]:
     async def cluster(request: web.Request) -> web.Response:
         return json_response(relay.cluster())
 
+    async def levers(request: web.Request) -> web.Response:
+        # Another site's page cannot send this type without asking first, and is never let to.
+        if request.content_type != "application/json":
+            raise InvalidRequestError("send the levers as application/json")
+        return json_response(pull_levers(relay, bodies.decode(await request.read())))
+
     async def metrics(request: web.Request) -> web.Response:
         encode, kind = choose_encoder(request.headers.get("Accept", ""))
         body = encode(relay.observer.metrics.registry)
@@ -53,6 +61,7 @@ def inspection_routes(relay: Relay) -> list[web.RouteDef]:
         web.get("/", home),
         web.get("/health", health),
         web.get("/cluster", cluster),
+        web.post("/levers", levers),
         web.get("/metrics", metrics),
         web.get("/dashboard/state", state),
         *(web.get(path, page) for path in _PAGE_FILES),

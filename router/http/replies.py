@@ -7,11 +7,12 @@ import msgspec
 from aiohttp import web
 
 from relay_protocol.errors import KvRelayError
-from router.generation import Generation, Piece, by_choice, together
+from router.generation import Generation, by_choice, together
 from router.http.bodies import Call
 from router.http.errors import error_body, status_of
 from router.http.shapes import ChatShape, Json, Shape, echoed
 from router.intake import Intake
+from router.pieces import Piece
 
 _encode = msgspec.json.Encoder().encode
 _WORTH_COUNTING = 2**14  # bytes: less fits the socket's own buffer
@@ -37,13 +38,13 @@ class Answer:
         self._generations = generations
         self._sampling = generations[0].order.request.sampling
 
-    def _choice(self, number: int, pieces: list[Piece], echo: list[Piece]) -> tuple[Json, str]:
-        """A choice, and apart from it its text, which each form of reply wraps in its own way."""
+    def _choice(self, number: int, pieces: list[Piece], echo: list[Piece]) -> Json:
+        """All of a choice but its text, which each form of reply wraps in its own way."""
         index = number * self._sampling.n + pieces[0].choice
         choice = self._shape.choice(index, echo + pieces, self._sampling.logprobs is not None)
         if self._call.return_token_ids:
             choice["token_ids"] = [piece.token for piece in pieces if piece.token is not None]
-        return choice, "".join([piece.text for piece in echo + pieces])
+        return choice
 
     async def _echo(self, number: int) -> list[Piece]:
         """The prompt's own pieces. Its logprobs are whole once there is any output."""
@@ -57,12 +58,16 @@ class Answer:
         prompt = sum(len(each.order.request.prompt) for each in self._generations)
         generated = sum(each.generated_tokens for each in self._generations)
         cached = sum(each.reply.receipt.cached_tokens for each in self._generations)
-        return {
+        usage = {
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+        if self._generations[0].order.thinking:
+            reasoning = sum(each.reasoning_tokens for each in self._generations)
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return usage
 
     def _receipt(self) -> object:
         receipts = [each.reply.receipt for each in self._generations]
@@ -98,8 +103,12 @@ class WholeAnswer(Answer):
         def render() -> list[msgspec.Raw]:
             if echo:
                 _follow(echo, pieces)
-            choices = (self._choice(number, own, echo) for own in by_choice(pieces).values())
-            return [msgspec.Raw(_encode(rest | self._shape.whole(text))) for rest, text in choices]
+            return [
+                msgspec.Raw(
+                    _encode(self._choice(number, own, echo) | self._shape.whole(echo + own))
+                )
+                for own in by_choice(pieces).values()
+            ]
 
         size = len(pieces) + self._sampling.n * len(echo)
         return await self._intake.render(size, self._sampling, render)
@@ -152,7 +161,8 @@ class StreamedAnswer(Answer):
                 _follow(echo, pieces)
             events: list[bytes] = []
             for piece in pieces:
-                if piece.finish is None and (frame := frames.get(piece.choice)):
+                only_text = not (piece.finish or piece.reasoning or piece.calls)
+                if only_text and (frame := frames.get(piece.choice)):
                     events += frame[0], _encode(piece.text), frame[1]
                     continue
                 first = piece.choice not in begun
@@ -169,7 +179,7 @@ class StreamedAnswer(Answer):
                     chunk = self._chunk(number, piece, first, [])
                 if piece.finish is not None:
                     self._unfinished -= 1
-                elif plain:
+                elif plain and piece.choice not in frames:
                     frames[piece.choice] = self._frame(number, piece.choice)
                 if self._unfinished:
                     events.append(_event(chunk))
@@ -186,8 +196,8 @@ class StreamedAnswer(Answer):
                 await response.write(data)
 
     def _chunk(self, number: int, piece: Piece, first: bool, echo: list[Piece]) -> Json:
-        choice, text = self._choice(number, [piece], echo)
-        chunk = self._head | {"choices": [choice | self._shape.delta(text, first)]}
+        choice = self._choice(number, [piece], echo) | self._shape.delta([*echo, piece], first)
+        chunk = self._head | {"choices": [choice]}
         if self._options.continuous_usage_stats:
             chunk["usage"] = self._usage()
         return chunk

@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from relay_protocol.requests import FinishReason, Logprobs
-from router.generation import Piece
-from router.text.vocabulary import Detokenizer, Vocabulary
+from router.pieces import Piece
+from router.text.detokenizer import Detokenizer
+from steering.vocabulary import Vocabulary
 
 Json = dict[str, Any]
 
@@ -29,7 +30,7 @@ class Shape(ABC):
             case None:
                 choice["finish_reason"] = None
             case FinishReason.EOS | FinishReason.STOP:
-                choice["finish_reason"] = "stop"
+                choice["finish_reason"] = "tool_calls" if pieces[-1].called else "stop"
             case FinishReason.MAX_TOKENS:
                 choice["finish_reason"] = "length"
             case _:  # OpenAI's clients know no other word for an unfinished reply
@@ -37,10 +38,10 @@ class Shape(ABC):
         return choice
 
     @abstractmethod
-    def whole(self, text: str) -> Json: ...
+    def whole(self, pieces: list[Piece]) -> Json: ...
 
     @abstractmethod
-    def delta(self, text: str, first: bool) -> Json: ...
+    def delta(self, pieces: list[Piece], first: bool) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, pieces: list[Piece]) -> Json: ...
@@ -50,11 +51,11 @@ class TextShape(Shape):
     id_prefix = "cmpl"
     object = chunk_object = "text_completion"
 
-    def whole(self, text: str) -> Json:
-        return {"text": text}
+    def whole(self, pieces: list[Piece]) -> Json:
+        return {"text": "".join([piece.text for piece in pieces])}
 
-    def delta(self, text: str, first: bool) -> Json:
-        return {"text": text}
+    def delta(self, pieces: list[Piece], first: bool) -> Json:
+        return self.whole(pieces)
 
     def _logprobs(self, pieces: list[Piece]) -> Json:
         label = self._vocabulary.label
@@ -84,11 +85,14 @@ class ChatShape(Shape):
     object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def whole(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def whole(self, pieces: list[Piece]) -> Json:
+        message = {"role": "assistant", **_said(pieces), "refusal": None}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return {"message": message}
 
-    def delta(self, text: str, first: bool) -> Json:
-        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
+    def delta(self, pieces: list[Piece], first: bool) -> Json:
+        return {"delta": {"role": "assistant", **_said(pieces)} if first else _said(pieces)}
 
     def _logprobs(self, pieces: list[Piece]) -> Json:
         content = []
@@ -104,6 +108,21 @@ class ChatShape(Shape):
             "logprob": max(logprob, _LEAST_LOGPROB),
             "bytes": list(self._vocabulary.bytes[token]),
         }
+
+
+def _said(pieces: list[Piece]) -> Json:
+    said: Json = {"content": "".join([piece.text for piece in pieces])}
+    if reasoning := "".join([piece.reasoning for piece in pieces]):
+        said["reasoning_content"] = reasoning
+    calls: dict[int, Json] = {}
+    for part in (part for piece in pieces for part in piece.calls):
+        call = calls.setdefault(part.index, {"index": part.index, "function": {"arguments": ""}})
+        call["function"]["arguments"] += part.arguments
+        if part.name is not None:
+            call["id"], call["type"], call["function"]["name"] = part.id, "function", part.name
+    if calls:
+        said["content"], said["tool_calls"] = said["content"] or None, list(calls.values())
+    return said
 
 
 def echoed(

@@ -19,8 +19,10 @@ from relay_protocol.settings import Settings
 from relay_protocol.v1 import router_pb2 as pb
 from router.checks import REQUEST_ID, patience
 from router.drain import drain, scale
-from router.generation import Generation, Order, Piece, together
+from router.generation import Generation, together
 from router.intake import Intake
+from router.levers import pull_levers
+from router.pieces import Order, Piece
 from router.rpc import translate
 from router.telemetry.records import Stopwatch
 
@@ -121,6 +123,11 @@ class RouterService:
             given = {field.name: count for field, count in request.ListFields()}
             await scale(self._relay, self._relay.core.shaper.wanted._replace(**given))
             return wire.to_message(self._relay.cluster(), pb.Cluster)
+
+    async def SetLevers(self, request: pb.Levers, context: Context) -> pb.Levers:
+        async with self._statuses(context):
+            changes = {field.name: value for field, value in request.ListFields()}
+            return wire.to_message(pull_levers(self._relay, changes), pb.Levers)
 
     @asynccontextmanager
     async def _statuses(self, context: Context) -> AsyncIterator[None]:

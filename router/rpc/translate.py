@@ -11,7 +11,8 @@ from relay_protocol.options import Chat, Options, Prompt
 from relay_protocol.requests import Logprobs
 from relay_protocol.v1 import router_pb2 as pb
 from router.checks import check_message_count, check_template_size, checked_options
-from router.generation import Generation, Piece, by_choice
+from router.generation import Generation, by_choice
+from router.pieces import Piece
 
 _MOST_REPEATED = 1024  # no option takes more
 
@@ -55,6 +56,7 @@ def output(generation: Generation, pieces: list[Piece], *, first: bool, last: bo
         message.choices.add(
             index=index,
             text="".join([piece.text for piece in own]),
+            reasoning="".join([piece.reasoning for piece in own]),
             token_ids=[piece.token for piece in own if piece.token is not None],
             logprobs=[_logprobs(piece.logprobs) for piece in own if piece.logprobs is not None],
             finish_reason=None if finish is None else wire.FINISH_REASONS[finish],
@@ -64,6 +66,7 @@ def output(generation: Generation, pieces: list[Piece], *, first: bool, last: bo
     if last:
         message.usage.prompt_tokens = len(generation.order.request.prompt)
         message.usage.generated_tokens = generation.generated_tokens
+        message.usage.reasoning_tokens = generation.reasoning_tokens
         message.usage.elapsed_seconds = generation.elapsed
         message.receipt.CopyFrom(wire.to_message(generation.reply.receipt, pb.Receipt))
     return message

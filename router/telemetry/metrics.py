@@ -17,6 +17,8 @@ _WORKER_GAUGES = [
     ("blocks_in_use", "KV blocks that requests hold", "blocks.in_use"),
     ("blocks_cached", "KV blocks kept only for their prefix", "blocks.cached"),
     ("blocks_quarantined", "KV blocks that a write may still land in", "blocks.quarantined"),
+    ("blocks_on_host", "KV blocks swapped to host memory", "blocks.host"),
+    ("blocks_on_disk", "KV blocks swapped to disk", "blocks.disk"),
     ("booked_tokens", "Prompt tokens routed here and not yet computed", "booked_tokens"),
     ("sequences_waiting", "Sequences queued for a seat or for blocks", "waiting"),
     ("sequences_prefilling", "Sequences whose prompt is being computed", "prefilling"),
@@ -26,6 +28,9 @@ _WORKER_GAUGES = [
 _WORKER_COUNTERS = [
     ("steps", "Engine steps", "steps"),
     ("preemptions", "Sequences that gave up their blocks, to be recomputed", "preemptions"),
+    ("drafted_tokens", "Drafts that were verified", "drafted"),
+    ("accepted_tokens", "Drafts that came true", "accepted"),
+    ("restored_blocks", "KV blocks brought back from the swap", "restored"),
     ("transfer_bytes", "KV bytes written to other workers", "sent_bytes"),
     ("transfer_seconds", "Time with a KV write under way", "send_seconds"),
     ("transfer_mismatches", "KV writes to it that failed their checksum", "mismatches"),

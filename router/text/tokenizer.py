@@ -2,14 +2,17 @@
 
 import inspect
 import os
+import re
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerFast
 
 from relay_protocol.errors import InvalidRequestError, SettingsError
 from relay_protocol.options import Chat
-from router.text.vocabulary import Vocabulary
 from router.text.words import Words, splits_at_spaces
+from router.tools.formats import FORMATS, LLAMA3, MISTRAL, ToolChat, format_of
+from router.tools.prompts import one_call_a_turn, spelled_out, with_short_ids
+from steering.vocabulary import Vocabulary
 
 # Template variables share a namespace with the arguments of the call that renders them.
 _RESERVED = {
@@ -24,7 +27,7 @@ _MOST_BY_WORD = 2**13  # characters: going word by word holds the GIL, and the l
 class Tokenizer:
     """Follows tokenizer.json to the letter. `AutoTokenizer` would import torch."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, folder: Path, vocab_size: int, tool_format: str = "auto") -> None:
         if not (folder / "tokenizer.json").is_file():
             raise SettingsError(f"{folder} has no tokenizer: tokenizer.json is missing")
         # Each call encodes one text, so a pool of threads would only add a hand-over.
@@ -40,6 +43,9 @@ class Tokenizer:
         self._words = Words(self._backend) if splits_at_spaces(self._backend) else None
         self._adds_tokens = self._backend.num_special_tokens_to_add(is_pair=False) > 0
         self.eos_token_id: int | None = self._loaded.eos_token_id
+        templates = str(self._loaded.chat_template)  # a model may have several, by name
+        self._knows_tools = re.search(r"\btools\b", templates) is not None
+        self.tool_format = FORMATS.get(tool_format) or format_of(templates)
 
     def encode(self, prompt: str | Chat, most: int, add_special: bool | None) -> list[int] | None:
         """The prompt's tokens, or None if its beginning alone has more than `most`.
@@ -63,9 +69,17 @@ class Tokenizer:
             raise InvalidRequestError(
                 f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs"
             )
+        messages, tools = chat.messages, None
+        if isinstance(chat, ToolChat) and not self._knows_tools:
+            messages = spelled_out(messages, chat.offered)
+        elif isinstance(chat, ToolChat):
+            messages = with_short_ids(messages) if self.tool_format is MISTRAL else messages
+            messages = one_call_a_turn(messages) if self.tool_format is LLAMA3 else messages
+            tools = [tool.given for tool in chat.offered] or None
         try:
             text = self._loaded.apply_chat_template(
-                chat.messages,
+                messages,
+                tools=tools,
                 tokenize=False,
                 add_generation_prompt=not (
                     chat.continue_final_message or chat.add_generation_prompt is False

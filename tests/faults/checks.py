@@ -27,6 +27,17 @@ def check_blocks(worker):
     assert sorted([*holds, *pool._blank, *pool._idle]) == list(range(pool.total)), "a block is lost"
 
 
+def check_swap(worker, member):
+    """Each slot is held or free, no hash is in two places, and the router knows them all."""
+    pool = worker.core.state.pool
+    levels = pool.swap._levels if pool.swap else []
+    assert member.swapped == {each: level.tier for level in levels for each in level.held}
+    assert sum(len(level.held) for level in levels) == len(member.swapped.keys() - pool._copies)
+    for level in levels:
+        slots = sorted([*level.held.values(), *level.freed])
+        assert slots == list(range(len(slots))), "a slot is lost, or used twice"
+
+
 def check_flight(flight, endings, cancelled, orphaned):
     """`orphaned` if its router died, which its client sees as a broken connection."""
     assert endings == 1 or (orphaned and not endings), f"{flight.request.id} ended {endings} times"
@@ -44,5 +55,7 @@ def check_drained(cluster):
         member = fleet.by_incarnation[worker.hello.incarnation]
         assert member.stored == set(worker.core.state.pool._copies), "the index is wrong"
         assert fleet.cached.size(member.number) == len(member.stored)
+        check_swap(worker, member)
+        assert not worker.core.state.guides
         assert worker.agent.connected <= agents, "an old peer is still connected"
         assert not worker.agent.pending

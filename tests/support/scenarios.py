@@ -3,6 +3,7 @@
 import random
 from unittest.mock import patch
 
+from relay_protocol.guidance import Guidance, Thinking
 from relay_protocol.requests import Request, Sampling
 from router.pricing import Prices
 from tests.support.toy import expected_output
@@ -26,6 +27,11 @@ def random_settings(seed):
         "max_batch_size": rng.choice([2, 8]),
         "max_prefill_tokens": rng.choice([3, 8, 64]),
         "verify_transfers": rng.random() < 0.3,
+        "speculative": rng.choice(["off", "off", "draft", "prompt-lookup,shared-lookup,draft"]),
+        "adaptive_drafts": rng.random() < 0.3,
+        "shared_lookup_mib": 1,
+        "swap_host_mib": rng.choice([0, 0, 2, 16]),
+        "swap_disk_mib": rng.choice([0, 0, 16]),
     }
 
 
@@ -35,11 +41,24 @@ def random_request(rng, name):
     sampling = Sampling(
         max_tokens=rng.choice([1, 2, 9, 40]),
         seed=rng.randrange(3),
+        temperature=1.0,
         n=rng.choice([1, 1, 1, 4]),
         eos_token_ids=frozenset({0, 1}),
         prompt_logprobs=rng.choice([None, None, None, 0]),
     )
-    return Request(name, stem + tail, sampling, priority=rng.choice([0, 0, 1]))
+    guidance = random_guidance(rng) if rng.random() < 0.3 else None
+    return Request(name, stem + tail, sampling, priority=rng.choice([0, 0, 1]), guidance=guidance)
+
+
+def random_guidance(rng):
+    grammars = [None, None, r"start: /([\x05-\x09][\x0a-\x0c]){2,12}/", r"start: /(\x05\x06)+\x07/"]
+    thinking = Thinking(2, 3, begun=rng.random() < 0.5, budget=rng.choice([None, 0, 5]))
+    return Guidance(
+        rng.choice(grammars),
+        rng.choice([None, thinking]),
+        watchdog=rng.random() < 0.5,
+        adaptive=rng.random() < 0.4,
+    )
 
 
 def fetching_always_pays():

@@ -4,12 +4,15 @@ import contextlib
 import os
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from load_test.virtual_worker import ROLES
+from model_engine.config import ModelConfig
 from model_engine.simulated import SimulatedEngine
 from relay_protocol.client import Client
 from relay_protocol.settings import Settings
 from router.server import RouterServer
+from steering.lexicon import load_lexicon
 from tests.support.models import FIXED_POLICIES, MODEL, model_path
 from tests.support.waiting import wait_for, wait_until_clean
 from worker_runtime.worker import Identity, Worker
@@ -29,6 +32,7 @@ class ThreadedCluster:
         self.settings = Settings(**defaults | FIXED_POLICIES | settings)
         self.workers = {}
         self._path = path or model_path()
+        self.lexicon = load_lexicon(self._path, ModelConfig.load(self._path).vocab_size)
         self._make_engine = make_engine
         self._join = join
         self._threads = ThreadPoolExecutor(64)
@@ -68,7 +72,8 @@ class ThreadedCluster:
     def make_worker(self, name, role, settings):
         engine = self._make_engine(self._path, settings)
         me = Identity(name, f"{name}-{secrets.token_hex(6)}", role)
-        self.workers[name] = Worker(me, ROLES, engine, settings)
+        draft = settings.draft_model and self._make_engine(Path(settings.draft_model), settings)
+        self.workers[name] = Worker(me, ROLES, engine, settings, None, self.lexicon, draft)
         return self.workers[name]
 
     def client(self):

@@ -3,29 +3,73 @@
 So a single wrong, stale or overwritten block changes the output.
 """
 
+import random
 from collections import deque
 from itertools import accumulate
 
 from model_engine.step import StepResult
 from relay_protocol.requests import Logprobs
+from steering.guide import Guide
+from steering.lexicon import Lexicon
+from worker_runtime.drafts.proposer import Draft, Proposer
 
 VOCABULARY = 50
+LEXICON = Lexicon([bytes([byte]) for byte in range(255)])
 
 
 def kv_of(tokens, before=0):
     return list(accumulate(tokens, lambda kv, token: hash((kv, token)), initial=before))[1:]
 
 
-def next_token(kv, seed, choice):
-    return hash((tuple(kv), seed, choice)) % VOCABULARY
+def next_token(kv, seed, choice, steer=None):
+    dice = hash((tuple(kv), seed, choice))
+    if steer is None:
+        return dice % VOCABULARY
+    mask = int.from_bytes(steer.allowed or b"\xff" * 8, "little")
+    allowed = [token for token in range(VOCABULARY) if mask >> token & 1]
+    return allowed[(dice + round(100 * steer.temperature)) % len(allowed)]
+
+
+def entropy_of(kv):
+    return float(kv[-1] % 13 == 0)
 
 
 def expected_output(request, choice=0):
     kv, output, sampling = kv_of(request.prompt), [], request.sampling
-    while not (output and sampling.finish_reason(output[-1], len(output))):
-        output.append(next_token(kv, sampling.seed, choice))
+    guide, finish = Guide(request, LEXICON), None
+    while not finish:
+        steer = guide.steer() if request.guidance else None
+        output.append(next_token(kv, sampling.seed, choice, steer_if_any(steer, sampling)))
+        finish = guide.accept(output[-1], entropy_of(kv))
         kv += kv_of(output[-1:], kv[-1])
     return output
+
+
+def steer_if_any(steer, sampling):
+    """One that changes nothing must draw what none does: overlapped rows go without."""
+    return steer if steer and (steer.allowed or steer.temperature != sampling.temperature) else None
+
+
+class Oracle(Proposer):
+    """Lookups find little in the toy's output. This knows it, and gets a fifth of it wrong."""
+
+    def __init__(self):
+        self.random = random.Random(0)
+        self.outputs = {}
+        self.pass_seconds = 0.0
+
+    def propose(self, widths):
+        drafts = {}
+        for sequence, width in widths.items():
+            if sequence not in self.outputs:
+                self.outputs[sequence] = expected_output(sequence.request, *sequence.choices)
+            ahead = self.outputs[sequence][len(sequence.tokens) - sequence.prompt_length :]
+            tokens = [token if self.random.random() < 0.8 else 7 for token in [*ahead, 8, 9]]
+            drafts[sequence] = Draft(tokens[:width])
+        return drafts
+
+    def forget(self, sequence):
+        self.outputs.pop(sequence, None)
 
 
 class ToyDevice:
@@ -34,9 +78,20 @@ class ToyDevice:
     def __init__(self, blocks, block_size):
         self.size = block_size
         self.memory = [[None] * block_size for _ in range(blocks)]
+        self.shelves = {"pool": self.memory, "host": {}, "disk": {}}
         self.queued = deque()
         self.drawn = []
         self._doomed = set()  # the token lists of rows whose last step failed
+
+    def carry(self, moves):
+        """The disk spoils one block in four."""
+        failed = set()
+        for index, ((tier, slot), (to_tier, to_slot)) in enumerate(moves):
+            block = self.shelves[tier][slot]
+            if "disk" in (tier, to_tier) and hash((block[-1], slot)) % 8 == 0:
+                failed.add(index)
+            self.shelves[to_tier][to_slot] = [0] * self.size if index in failed else list(block)
+        return failed
 
     def launch(self, step):
         inputs = [(row, row.tokens[: row.stop], list(row.blocks)) for row in step.rows]
@@ -61,7 +116,11 @@ class ToyDevice:
             for at, entry in enumerate(kv_of(fed, kv[-1] if kv else 0), row.start):
                 kv.append(entry)
                 self.memory[blocks[at // self.size]][at % self.size] = entry
-            result.tokens += [next_token(kv, row.sampling.seed, c) for c in row.choices]
+            steer = steer_if_any(row.steer, row.sampling)
+            for choice in row.choices:
+                if row.steer and row.steer.wants_entropy:
+                    result.entropies[len(result.tokens)] = entropy_of(kv)
+                result.tokens.append(next_token(kv, row.sampling.seed, choice, steer))
             if row.scored:
                 positions = range(row.start + 1, min(row.stop + 1, row.prompt_length))
                 result.scores[index] = [Logprobs(-float(at), []) for at in positions]

@@ -2,9 +2,11 @@
 
 import random
 from collections import Counter, deque
+from concurrent.futures import Future
 
 from msgspec import structs
 
+from kv_cache.swap import Swap
 from kv_transfer.data_plane import DataPlane
 from load_test.virtual_worker import ROLES
 from relay_protocol.messages import Become, Disconnected, Endpoint, Exit, Hello, KvFormat
@@ -13,7 +15,8 @@ from relay_protocol.settings import Settings, StepLimits
 from router.core import RouterCore
 from tests.support.fabric import Fabric, ToyAgent
 from tests.support.models import FIXED_POLICIES
-from tests.support.toy import ToyDevice
+from tests.support.toy import LEXICON, Oracle, ToyDevice
+from worker_runtime.aids import Aids
 from worker_runtime.core import WorkerCore
 from worker_runtime.state import WorkerState
 
@@ -39,8 +42,12 @@ class VirtualWorker:
     def __init__(self, name, settings, fabric=None, life="i"):
         limits = StepLimits.of(settings, gpu=False)
         self.hello = hello(name, settings.kv_blocks, settings.block_size, limits, life=life)
-        self.core = WorkerCore(WorkerState(self.hello, settings, limits), ROLES)
         self.device = ToyDevice(settings.kv_blocks, settings.block_size)
+        sizes = {"host": settings.swap_host_mib, "disk": settings.swap_disk_mib}  # as blocks
+        swap = Swap(sizes, self.device.carry) if any(sizes.values()) else None
+        self.compiling = deque()
+        aids = Aids(LEXICON, self._later, {"draft": Oracle()}, swap)
+        self.core = WorkerCore(WorkerState(self.hello, settings, limits, aids), ROLES)
         self.agent = ToyAgent(self.hello.incarnation, self.device.memory, fabric or Fabric(None, 0))
         self.commands, self.orders, self.news = deque(), deque(), deque()
         self.plane = DataPlane(self.agent, self.hello, self.news.append, settings.verify_transfers)
@@ -50,6 +57,16 @@ class VirtualWorker:
         self.awake, self.reading = True, False
         self.fails = lambda step: False
         self.steps = []
+
+    def _later(self, work):
+        self.compiling.append((future := Future(), work))
+        return future
+
+    def compile(self):
+        future, work = self.compiling.popleft()
+        if not future.cancelled():
+            future.set_result(work())
+        self.awake = True
 
     def tick(self, now):
         """Half a turn of the step loop: up to its wait for the device, or on from there."""
@@ -185,6 +202,8 @@ class VirtualCluster:
                 moves.append((self._rejoin_in_new_role, worker))
             if worker.awake or worker.commands or worker.news:
                 moves.append((self._tick, worker))
+            if worker.compiling:
+                moves.append((VirtualWorker.compile, worker))
             if worker.orders or worker.agent.has_news:
                 moves.append((self._run_plane, worker))
         return moves

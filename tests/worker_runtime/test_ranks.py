@@ -44,12 +44,12 @@ class RankedCluster(ThreadedCluster):
             engine = load(shard, follower.meeting)
             agent = open_agent(me.incarnation, engine, shard, settings)
             self.agents[name, shard.rank] = agent
-            follower.serve(engine, agent)
+            follower.serve(engine, agent, settings)
 
         self._serving += [self._threads.submit(follow, Shard(r, ranks)) for r in range(1, ranks)]
         followers = Followers(me.incarnation, ranks, "secret") if ranks > 1 else None
         engine = load(Shard(0, ranks), followers and followers.meeting)
-        self.workers[name] = Worker(me, ROLES, engine, settings, followers)
+        self.workers[name] = Worker(me, ROLES, engine, settings, followers, self.lexicon)
         return self.workers[name]
 
 
@@ -87,6 +87,15 @@ def test_any_two_sizes_give_the_tokens_of_one_rank(model, prefill, decode):
         folder, prefill_tp=prefill, decode_tp=decode, overlap=decode == 2
     ) as cluster:
         assert answers(cluster, **REMOTE) == answers(cluster) == wanted
+
+
+def test_ranks_draft_and_swap_together(model):
+    folder, wanted = model
+    features = {"speculative": "self", "adaptive_drafts": False, "swap_disk_mib": 4}
+    with RankedCluster(folder, prefill=0, decode_tp=2, kv_blocks=8, **features) as cluster:
+        assert answers(cluster) == answers(cluster) == wanted
+        [worker] = cluster.view().workers
+    assert worker.accepted and worker.restored
 
 
 def test_three_ranks_to_one_give_the_real_models_tokens():

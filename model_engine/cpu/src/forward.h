@@ -102,6 +102,7 @@ static void run_layers(const Model *m, const Step *s, Attention *all, Attention 
     Pass p = {.model = m, .step = s, .tokens = s->token_count};
     for_tokens(&p, embed, NULL);
     for (; p.layer < m->layer_count; p.layer++) {
+        if (s->skipped && s->skipped[p.layer]) continue;
         const Layer *layer = &m->layers[p.layer];
         for_tokens(&p, normalize, layer->attention_norm);
         multiply(m->team, &layer->qkv, s->normed, p.tokens, WRITE, s->qkv);

@@ -35,6 +35,7 @@ typedef struct {
     element *pool;  // [block][KV head][layer][K or V][token][dim]
     float *residual, *qkv;
     element *normed, *attended, *gated;
+    const bool *skipped;  // by layer, and never the last; or NULL
     int token_count, row_count, wanted_count, table_width, pool_blocks, block_size;
 } Step;
 

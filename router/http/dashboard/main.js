@@ -130,13 +130,17 @@ const WORKER_COLUMNS = [
   ["waiting", (w) => w.waiting],
   ["prefilling", (w) => w.prefilling],
   ["decoding", (w) => w.decoding],
+  ["swapped", (w) => w.swapped],
+  ["tokens/s", (w) => w.tokens_per_second],
+  ["drafts right, %", (w) => (100 * w.accepted) / w.drafted],
   ["transfers", (w) => w.transfers],
   ["MB sent", (w) => w.sent_bytes / 1e6],
   ["preempted", (w) => w.preemptions],
-  ["in use", (w) => w.blocks.in_use],
+  ["free", ({ blocks }) => blocks.total - blocks.in_use - blocks.quarantined],
   ["cached", (w) => w.blocks.cached],
   ["quarantined", (w) => w.blocks.quarantined],
-  ["blocks", (w) => w.blocks.total],
+  ["host", (w) => w.blocks.host],
+  ["disk", (w) => w.blocks.disk],
 ];
 const RECEIPT_COLUMNS = [
   ["request", (r) => r.request],
@@ -151,6 +155,35 @@ const RECEIPT_COLUMNS = [
   ["end", (r) => r.finish_reason, true],
 ];
 
+const edited = new Set(); // inputs that a poll must leave alone, until they are applied
+
+function drawLevers(levers) {
+  for (const [name, value] of Object.entries(levers)) {
+    const input = $("levers").elements[name];
+    if (!edited.has(input)) input[input.type === "checkbox" ? "checked" : "value"] = value;
+  }
+}
+
+async function applyLevers(event) {
+  event.preventDefault();
+  const read = (input) => ({ checkbox: input.checked, number: input.valueAsNumber })[input.type] ?? input.value;
+  const changes = Object.fromEntries([...edited].map((input) => [input.name, read(input)]));
+  try {
+    const response = await ask("levers", { method: "POST", body: JSON.stringify(changes) });
+    const answer = await response.json();
+    $("applied").textContent = response.ok ? "Applied" : answer.error.message;
+    if (response.ok) edited.clear();
+  } catch {
+    $("applied").textContent = "Cannot reach the router";
+  }
+}
+
+function ask(path, options = {}) {
+  const key = sessionStorage.getItem("key");
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  return fetch(path, { ...options, headers, signal: AbortSignal.timeout(5 * POLL_MS) });
+}
+
 let history = [];
 
 function draw(state) {
@@ -161,6 +194,7 @@ function draw(state) {
   $("none-yet").hidden = state.recent.length > 0;
   drawFigures(state, history[0]);
   drawFlow(state);
+  drawLevers(state.cluster.levers);
   drawTable("workers", WORKER_COLUMNS, state.cluster.workers);
   drawTable("receipts", RECEIPT_COLUMNS, state.recent.slice(0, RECEIPTS_SHOWN));
 }
@@ -174,10 +208,7 @@ function setStatus(text, live) {
 async function poll() {
   const key = sessionStorage.getItem("key");
   try {
-    const response = await fetch("dashboard/state", {
-      headers: key ? { Authorization: `Bearer ${key}` } : {},
-      signal: AbortSignal.timeout(5 * POLL_MS),
-    });
+    const response = await ask("dashboard/state");
     const locked = response.status === 401;
     $("login").hidden = !locked;
     document.querySelector("main").hidden = locked;
@@ -192,6 +223,11 @@ async function poll() {
   setTimeout(poll, POLL_MS);
 }
 
+$("levers").addEventListener("submit", applyLevers);
+$("levers").addEventListener("input", ({ target }) => {
+  edited.add(target);
+  $("applied").textContent = "";
+});
 $("login").addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.setItem("key", $("key").value);

@@ -38,6 +38,7 @@ ODD = [None, True, 0, -1, 2**31, 2**64, -(2**70), 0.5, 1e308, math.nan, math.inf
 ODD += ["x" * 5000, [], [[]], [None], [2**40], [[1], "a"], {}, {"": {}}, {"-1": 1}, [{"role": 1}]]
 OTHER_FIELDS = ["model", "prompt", "messages", "stream", "stream_options", "echo", "kvrelay"]
 OTHER_FIELDS += ["top_logprobs", "chat_template_kwargs", "continue_final_message", "tools"]
+OTHER_FIELDS += ["tool_choice", "response_format", "structured_outputs", "guided_json"]
 PLACEMENTS = [{}, {}, {"prefill_worker": "prefill-0"}, {"prefill_worker": "prefill-0"}]
 PLACEMENTS += [{"decode_worker": "decode-0"}, {"decode_worker": "prefill-0"}, {"reservation": ""}]
 

@@ -35,7 +35,8 @@ def test_the_doors_do_not_load_torch():
         "import sys; from pathlib import Path; import router.server;"
         "from router.intake import Intake; from relay_protocol.options import Chat;"
         "chat = Chat([{'role': 'user', 'content': 'a'}]);"
-        "assert Intake(None, Path(sys.argv[1]))._tokenizer.encode(chat, 99, None);"
+        "relay = router.server.Relay(router.server.Settings(model=''));"
+        "assert Intake(relay, Path(sys.argv[1]))._tokenizer.encode(chat, 99, None);"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program, model_path()], check=True)

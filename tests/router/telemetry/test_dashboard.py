@@ -74,3 +74,14 @@ def test_it_shows_nothing_without_the_key(page):
             expect(page.get_by_role("status")).to_have_text(status)
         page.reload()
         expect(page.locator("#workers")).to_contain_text("decode-0")
+
+        page.get_by_label("Watchdog").check()
+        for proposer, answer in ((MARKUP, "use off, or any of"), ("ngram", "Applied")):
+            page.get_by_label("Speculation").fill(proposer)
+            page.get_by_role("button", name="Apply").click()
+            expect(page.locator("#applied")).to_contain_text(answer)
+            expect(page.locator("img")).to_have_count(0)
+        assert (cluster.view().levers.watchdog, cluster.view().levers.speculative) == (
+            True,
+            "ngram",
+        )

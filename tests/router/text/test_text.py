@@ -8,9 +8,9 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from relay_protocol.errors import InvalidRequestError, SettingsError
 from relay_protocol.options import Chat
 from router.http.shapes import echoed
+from router.text.detokenizer import Detokenizer
 from router.text.stops import StopStrings
 from router.text.tokenizer import Tokenizer
-from router.text.vocabulary import Detokenizer
 from tests.router.doors import scripted
 from tests.support.models import model_path
 

@@ -1,6 +1,5 @@
 """Each token's bytes, worked out once, so that streaming a token costs one look-up."""
 
-import codecs
 import re
 from collections.abc import Callable
 
@@ -50,14 +49,15 @@ class Vocabulary:
         spell = _spelling(tokenizer)
         added = tokenizer.get_added_tokens_decoder()
         self.size = size
+        self.added = {added[token].content: token for token in added.keys() & range(size)}
+        self.special = frozenset(token for token in self.added.values() if added[token].special)
         self.bytes = [spell(tokenizer.id_to_token(token) or "") for token in range(size)]
         if spell is _byte_level:
             for token in added.keys() & range(size):
                 self.bytes[token] = added[token].content.encode()
         self.texts = [_whole(data) for data in self.bytes]  # None where a character is split
         self.plain_texts = [
-            "" if token in added and added[token].special else text
-            for token, text in enumerate(self.texts)
+            "" if token in self.special else text for token, text in enumerate(self.texts)
         ]
         # SentencePiece puts a space before a text's first word, which is no part of the text.
         self.pads_first_word = tokenizer.decoder.decode(["▁a"]) == "a"
@@ -68,31 +68,3 @@ class Vocabulary:
         if text is None:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes[token])
         return text
-
-
-class Detokenizer:
-    """Turns tokens into text one at a time, and gives out only whole characters."""
-
-    __slots__ = ("_bytes", "_padded", "_partial", "_texts")
-
-    def __init__(self, vocabulary: Vocabulary, *, starts_text: bool, skip_special: bool) -> None:
-        self._texts = vocabulary.plain_texts if skip_special else vocabulary.texts
-        self._bytes = vocabulary.bytes
-        self._padded = starts_text and vocabulary.pads_first_word
-        self._partial = b""
-
-    def add(self, token: int) -> str:
-        text = self._texts[token]
-        if text is None or (text and self._partial):
-            data = self._partial + self._bytes[token]
-            text, used = codecs.utf_8_decode(data, "replace", False)
-            self._partial = data[used:]
-        if self._padded and text:
-            self._padded = False
-            return text.removeprefix(" ")
-        return text
-
-    def flush(self) -> str:
-        """U+FFFD if the tokens ended inside a character."""
-        partial, self._partial = self._partial, b""
-        return partial.decode(errors="replace")

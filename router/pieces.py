@@ -1,0 +1,110 @@
+"""One choice's tokens as text: its thinking, its answer up to any stop string, its tool calls."""
+
+from msgspec import Struct
+
+from relay_protocol.guidance import CallTags, Thinking
+from relay_protocol.requests import FinishReason, Logprobs, Request, Token
+from router.text.detokenizer import Detokenizer
+from router.text.stops import StopStrings
+from router.tools.reader import CallPart, CallReader
+from steering.spans import ThinkingSpan
+from steering.vocabulary import Vocabulary
+
+_UNSPOKEN = (FinishReason.EOS, FinishReason.STOP)  # ending tokens have no text
+
+
+class Order(Struct, kw_only=True):
+    """A checked request, and how to turn its tokens into text."""
+
+    request: Request
+    stop: list[str]
+    skip_special: bool
+    starts_text: bool  # the output is a text of its own, and does not continue the prompt's
+    prompt_only: bool = False  # workers must draw a token, but the caller wants none
+    exact: bool = False  # the answer has a form, so every character counts
+    thinking: Thinking | None = None  # to be returned apart
+    calls: tuple[CallTags, frozenset[str]] | None = None  # and the names of the tools
+
+
+class Piece(Struct, gc=False):
+    """One token of one choice."""
+
+    choice: int
+    token: int | None  # None when the choice ends without one
+    text: str  # what can be sent now, which may lag the token
+    finish: FinishReason | None = None
+    logprobs: Logprobs | None = None
+    offset: int = 0  # where the token's own text begins in the choice's
+    reasoning: str = ""
+    calls: tuple[CallPart, ...] = ()
+    called: bool = False  # the choice has made a call by now
+
+
+class ChoiceReader:
+    def __init__(self, index: int, order: Order, vocabulary: Vocabulary) -> None:
+        self._index, self._spellings = index, vocabulary.bytes
+        self._detokenizer = Detokenizer(
+            vocabulary, starts_text=order.starts_text, skip_special=order.skip_special
+        )
+        self._stops = StopStrings(order.stop) if order.stop else None
+        self._min_tokens = order.request.sampling.min_tokens
+        self._thinking = ThinkingSpan(order.thinking) if order.thinking else None
+        self._calls = CallReader(*order.calls) if order.calls else None
+        self._call_opener = order.calls[0].opener if order.calls else ""
+        self._exact = order.exact
+        self._after_tag = False  # the line ends that follow a thinking tag are only layout
+        self._length = 0
+        self.tokens = self.reasoning_tokens = 0
+        self.ended = False
+
+    def read(self, token: Token) -> Piece:
+        """If the piece ends the choice and the token did not, it met a stop string."""
+        self.tokens += 1
+        piece = Piece(self._index, token.id, "", token.finish, token.logprobs, self._length)
+        is_thought = self._thinking and self._think(self._thinking, token.id, piece)
+        if not is_thought and token.finish not in _UNSPOKEN:
+            piece.text = self._spell(token.id)
+            self._length += len(piece.text)
+        return self._sift(piece)
+
+    def cut_short(self, reason: FinishReason) -> Piece:
+        return self._sift(Piece(self._index, None, "", reason))
+
+    def _think(self, span: ThinkingSpan, token: int, piece: Piece) -> bool:
+        was_open = span.is_open
+        if not span.add(token, self._spellings[token]):
+            return False
+        self.reasoning_tokens += 1
+        if span.is_open != was_open:
+            piece.reasoning = self._detokenizer.flush()
+            self._after_tag = span.is_open or not self._exact
+        elif piece.finish not in _UNSPOKEN:
+            piece.reasoning = self._spell(token)
+        return True
+
+    def _spell(self, token: int) -> str:
+        text = self._detokenizer.add(token)
+        if self._calls and not text and self._spellings[token] == self._call_opener.encode():
+            return self._call_opener  # a special token, which would be skipped
+        if self._after_tag:
+            text = text.lstrip("\n")
+            self._after_tag = not text
+        return text
+
+    def _sift(self, piece: Piece) -> Piece:
+        """Take calls and stop strings out of its text. The last piece gets all that was held."""
+        last = self.ended = piece.finish is not None
+        if last and self._thinking and self._thinking.is_open:
+            piece.reasoning += self._detokenizer.flush()
+        elif last:
+            piece.text += self._detokenizer.flush()
+        if self._calls:
+            piece.text, parts = self._calls.feed(piece.text, last)
+            piece.calls, piece.called = tuple(parts), self._calls.count > 0
+        if self._stops:
+            piece.text, stopped = self._stops.feed(piece.text, self.tokens > self._min_tokens)
+            if stopped:
+                piece.finish, self.ended = FinishReason.STOP, True
+            elif last:
+                piece.text += self._stops.held
+        return piece

@@ -1,0 +1,121 @@
+"""One choice's guidance, as a function of its tokens."""
+
+import copy
+import logging
+from collections.abc import Iterable
+
+from relay_protocol.guidance import Guidance, Steer
+from relay_protocol.requests import FinishReason, Request
+from steering import watchdog
+from steering.budget import Thought
+from steering.lexicon import Lexicon
+from steering.spans import CallSpan, ThinkingSpan
+from steering.temperature import CALM_NATS, adapted
+
+log = logging.getLogger(__name__)
+
+
+class Guide:
+    """`steer`, then `accept`, for each token. Given the same tokens and `calm`, any two agree."""
+
+    def __init__(self, request: Request, lexicon: Lexicon, output: Iterable[int] = ()) -> None:
+        self._rules = rules = request.guidance or Guidance()
+        self._sampling = request.sampling
+        self._lexicon = lexicon
+        self._matcher = None if rules.grammar is None else lexicon.matcher(rules.grammar)
+        self._thinking, self._call = ThinkingSpan(rules.thinking), CallSpan(rules.calls)
+        self._thought = Thought()
+        self._thinking_watch, self._answer_watch = watchdog.THINKING, watchdog.ANSWER
+        self._generated = 0
+        self.calm = 0
+        for token in output:
+            self.accept(token)
+
+    @property
+    def temperature(self) -> float:
+        if not self._rules.adaptive:
+            return self._sampling.temperature
+        under_grammar = self._matcher is not None and not self._thinking.is_open
+        return adapted(self._sampling.temperature, self._call.is_open, under_grammar, self.calm)
+
+    @property
+    def is_foreseeable(self) -> bool:
+        """Whatever the next token is, the draw after it will need no steering."""
+        if self._matcher is not None or self._is_adaptive:
+            return False
+        if not (self._thinking.is_open or self._thinking.may_open):
+            return True
+        budget, thought = self._thinking.tags.budget, self._thought.tokens + 1
+        watched = self._rules.watchdog and self._thinking_watch.looks_at(thought)
+        return not watched and (budget is None or thought < budget)
+
+    def steer(self) -> Steer:
+        return Steer(self.temperature, self._allowed(), self._is_adaptive)
+
+    def accept(self, token: int, entropy: float = 0.0) -> FinishReason | None:
+        """Why the choice ends with this token, if it does."""
+        self._generated += 1
+        self.calm = self.calm + 1 if self._is_adaptive and entropy < CALM_NATS else 0
+        finish = self._sampling.finish_reason(token, self._generated)
+        looped = finish in (None, FinishReason.MAX_TOKENS) and self._follow(token)
+        if self._matcher is not None and self._matcher.is_error():
+            log.warning("a grammar could not go on: %s", self._matcher.stop_reason())
+            return FinishReason.ERROR
+        may_end = self._generated >= self._sampling.min_tokens
+        return FinishReason.LOOP if looped and may_end else finish
+
+    def preview(self, drafts: list[int]) -> list[Steer]:
+        """The steer after each of the leading drafts that could be drawn, supposing them calm."""
+        ahead, steers = copy.copy(self), []
+        ahead._matcher = self._matcher and self._matcher.deep_copy()  # an error would be for good
+        ahead._thinking, ahead._call = copy.copy(self._thinking), copy.copy(self._call)
+        allowed = self._allowed()
+        for token in drafts:
+            ends = self._sampling.finish_reason(token, ahead._generated + 1)
+            if ends or (allowed and not allowed[token // 8] >> token % 8 & 1):
+                break
+            if ahead.accept(token):
+                break
+            steers.append(ahead.steer())
+            allowed = steers[-1].allowed
+        return steers
+
+    @property
+    def _is_adaptive(self) -> bool:
+        return self._rules.adaptive and self._sampling.temperature > 0
+
+    def _allowed(self) -> bytes | None:
+        thinking, lexicon, ends = self._thinking, self._lexicon, self._sampling.eos_token_ids
+        if thinking.is_open and self._must_close():
+            return lexicon.only([thinking.tags.closer])
+        if self._matcher is None:
+            return None
+        if thinking.is_open:
+            return lexicon.all_but(ends)  # the answer is still owed
+        extra = [*ends] if self._matcher.is_accepting() else []
+        extra += [thinking.tags.opener] if thinking.may_open else []
+        return lexicon.only(extra, besides=self._matcher)
+
+    def _must_close(self) -> bool:
+        budget = self._thinking.tags.budget
+        spent = budget is not None and self._thought.is_spent(budget)
+        return spent or self._thinking_watch.sees_loop
+
+    def _follow(self, token: int) -> bool:
+        """True if the answer is now seen to loop."""
+        spelling, watched = self._lexicon.spellings[token], self._rules.watchdog
+        was_thinking = self._thinking.is_open
+        if self._thinking.add(token, spelling):
+            if was_thinking:
+                self._thought = self._thought.plus(spelling)
+                if watched:
+                    self._thinking_watch = self._thinking_watch.plus(token)
+            return False
+        if self._matcher is not None:
+            self._matcher.consume_token(token)
+        self._call.add(spelling)
+        if self._call.is_open:
+            self._answer_watch = watchdog.ANSWER
+        elif watched:
+            self._answer_watch = self._answer_watch.plus(token)
+        return self._answer_watch.sees_loop

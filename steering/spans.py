@@ -1,0 +1,41 @@
+"""Where a reply stands: in its thinking, in a tool call, or in its text."""
+
+from relay_protocol.guidance import CallTags, Thinking
+
+
+class ThinkingSpan:
+    """Workers and the router both follow a reply with this, so they agree on every token."""
+
+    def __init__(self, tags: Thinking | None) -> None:
+        self.tags = tags or Thinking(-1, -1)
+        self.is_open = self.tags.begun
+        self.may_open = tags is not None and not self.is_open
+
+    def add(self, token: int, spelling: bytes) -> bool:
+        """Whether the token is part of the span, as both tags are."""
+        if self.is_open:
+            self.is_open = token != self.tags.closer
+            return True
+        self.is_open = self.may_open and token == self.tags.opener
+        self.may_open &= spelling.isspace()
+        return self.is_open
+
+
+class CallSpan:
+    """It follows the answer alone."""
+
+    def __init__(self, tags: CallTags | None) -> None:
+        self._tags = tags
+        self._tail = b""  # long enough for a tag that spans tokens
+        self.is_open = False
+
+    def add(self, spelling: bytes) -> None:
+        if (tags := self._tags) is None:
+            return
+        text = (self._tail + spelling).lstrip()
+        awaited = (tags.closer if self.is_open else tags.opener).encode()
+        if tags.bare and not self._tail and text.startswith(b"{"):
+            self.is_open = True
+        elif awaited and awaited in text:
+            self.is_open, text = not self.is_open, text.partition(awaited)[2]
+        self._tail = text[-len(tags.opener + tags.closer) :]

@@ -1,0 +1,35 @@
+"""Noticing that a run of tokens has begun to repeat itself."""
+
+from typing import NamedTuple
+
+_REPEATS = 3
+
+
+class Watch(NamedTuple):
+    """Looks for these periods when the run has `first` tokens, and after each `every` more."""
+
+    first: int
+    every: int
+    periods: range
+    length: int = 0
+    tail: tuple[int, ...] = ()
+
+    def plus(self, token: int) -> "Watch":
+        tail = (*self.tail, token)[-_REPEATS * self.periods[-1] :]
+        return self._replace(length=self.length + 1, tail=tail)
+
+    def looks_at(self, length: int) -> bool:
+        return length >= self.first and length % self.every == 0
+
+    @property
+    def sees_loop(self) -> bool:
+        tail = self.tail
+        return self.looks_at(self.length) and any(
+            tail[-_REPEATS * period : -period] == tail[-(_REPEATS - 1) * period :]
+            for period in self.periods
+            if _REPEATS * period <= len(tail)
+        )
+
+
+THINKING = Watch(48, 8, range(4, 21))
+ANSWER = Watch(16, 16, range(2, 65))

@@ -1,0 +1,165 @@
+"""Lookups, and how many of their drafts a step takes."""
+
+import random
+from unittest.mock import Mock
+
+import pytest
+
+from model_engine.step import EngineLostError
+from relay_protocol.guidance import Guidance
+from relay_protocol.messages import Cancel, Serve, SetLevers
+from relay_protocol.requests import Request, Sampling
+from relay_protocol.step_time import StepTime
+from tests.decode_worker.test_scheduler import Bench
+from tests.support.toy import expected_output
+from tests.support.virtual import VirtualCluster, output_of
+from worker_runtime.drafts.lookup import PromptLookup, as_text, copy_ahead
+from worker_runtime.drafts.models import SelfDrafter
+from worker_runtime.drafts.shared import SharedLookup
+from worker_runtime.sequence import Sequence
+
+
+def sequence(prompt, output=(), salt=""):
+    made = Sequence(1, Request("", list(prompt), Sampling(max_tokens=99), salt), None)
+    made.tokens += output
+    return made
+
+
+def test_a_copy_follows_the_latest_of_the_longest_matches():
+    dice = random.Random(0)
+    for _ in range(500):
+        tokens = dice.choices(
+            [0, 0xD800, 0xDC00, 150_000][: dice.randint(1, 4)], k=dice.randrange(40)
+        )
+        matches = [
+            (length, end)
+            for length in range(2, 17)
+            for end in range(length, len(tokens))
+            if tokens[end - length : end] == tokens[-length:]
+        ]
+        draft = copy_ahead(as_text(tokens), 3)
+        if matches:
+            length, end = max(matches)
+            assert draft == ((tokens[end:] * 3)[:3], length)
+        else:
+            assert draft is None
+
+
+def test_the_window_doubles_halves_and_rests():
+    lookup, copying, widths = PromptLookup(), sequence([*range(20), 0, 1]), []
+    for right, then_wrong in [(1, False)] * 3 + [(1, True)] + [(0, True)] * 6:
+        draft = lookup.propose({copying: 99}).get(copying)
+        widths.append(len(draft.tokens) if draft else 0)
+        if draft:
+            lookup.judge(copying, right, then_wrong)
+    assert widths == [2, 4, 8, 8, 4, 2, 1, 0, 0, 1]
+
+
+def test_shared_lookup_keeps_salts_apart_and_forgets_the_oldest():
+    shared = SharedLookup(1)
+    shared.remember(sequence([1, 2, 3, 4], [5, 6, 7], "ours"))
+    ours, theirs = sequence([9, 2, 3, 4], salt="ours"), sequence([9, 2, 3, 4], salt="theirs")
+    assert shared.propose({ours: 8, theirs: 8}) == {ours: ([5, 6, 7], 3)}
+    for start in range(10, 100_000, 10_000):
+        shared.remember(sequence([0], range(start, start + 10_000), "ours"))
+    late = sequence([99_000, 99_001, 99_002], salt="ours")
+    assert shared.propose({ours: 8, late: 2}) == {late: ([99_003, 99_004], 3)}
+
+
+def drafted_share(streams, per_row):
+    """Of the most that could be, with a drafter that is right four times in five."""
+    bench = Bench(speculative="draft", max_batch_size=256)
+    bench.state.step_time.model = StepTime(0.010, per_row, 0, 0, 0)
+    for job in range(streams):
+        bench.serve(job, 2, max_tokens=80)
+    bench.step()
+    return sum(bench.step()[1] - streams for _ in range(12)) / (12 * streams * 4)
+
+
+def test_width_falls_with_the_cost_of_a_row_and_the_size_of_the_batch():
+    assert drafted_share(1, per_row=0.0001) == 1
+    assert 0.1 < drafted_share(8, per_row=0.001) < 0.6
+    assert drafted_share(40, per_row=0.001) < 0.02
+
+
+def test_drafts_share_a_step_with_a_prompts_slice_until_the_lever_is_pulled():
+    bench = Bench(speculative="draft", adaptive_drafts=False)
+    bench.serve(1, 3)
+    bench.step()
+    bench.serve(2, 1000)
+    chunks, rows = bench.step()
+    assert chunks and rows == 5
+    levers = Bench(mixed_slice_tokens=4).state.settings.levers
+    bench.core.obey(SetLevers(levers), 0)
+    [(_, length)], rows = bench.step()
+    assert length <= 4 and rows == 1
+
+
+def test_prefills_drafts_travel_with_the_first_token():
+    cluster = VirtualCluster(
+        disagg="always", speculative="ngram", adaptive_drafts=False, kv_blocks=99
+    )
+    request = Request(
+        "", [*(t for first in range(50) for t in (60, first, 61, 62)), 60], Sampling(max_tokens=9)
+    )
+    staged, plane = [], cluster.workers["prefill-0"].plane
+    carry_out = plane.carry_out
+
+    def watched(order, now):
+        staged.extend(getattr(getattr(order, "_rows", None), "spec_candidate_ids", ()))
+        carry_out(order, now)
+
+    plane.carry_out = watched
+    flight = cluster.submit(request)
+    cluster.run()
+    assert staged == [[61, 62]]
+    first_step = cluster.workers["decode-0"].steps[0]
+    assert [row.tokens[row.start] for row in first_step.rows[1:]] == [61, 62]
+    assert output_of(flight) == expected_output(request)
+
+
+def test_no_step_waits_for_a_grammar():
+    bench = Bench()
+    bench.serve(1, 3)
+    guided = Request("", [2], Sampling(max_tokens=9, n=2), guidance=Guidance(r"start: /\x05+/"))
+    bench.core.obey(Serve(2, guided), 0)
+    bench.core.obey(Cancel(2, 0), 0)
+    assert [bench.step(), bench.step()] == [([(1, 3)], 0), ([], 1)]
+    bench.worker.compile()
+    assert bench.step() == ([(2, 1)], 1)
+    assert [(token.choice, token.id) for token in bench.state.events[-1].first] == [(1, 5)]
+
+
+def test_slow_drafting_leaves_prompts_a_slice():
+    bench = Bench(speculative="draft", adaptive_drafts=False)
+    bench.state.aids.drafters["draft"].seconds = 0.5
+    bench.serve(1, 3)
+    bench.step()
+    bench.serve(2, 20)
+    assert bench.step() == ([(2, 20)], 5)
+
+
+def test_steps_overlap_again_while_a_model_is_not_worth_asking():
+    bench = Bench(speculative="draft")
+    drafter = bench.state.aids.drafters["draft"]
+    drafter.pass_seconds = drafter.seconds = 1.0
+    bench.serve(1, 3)
+    bench.step()
+    overlapped = 0
+    for _ in range(40):
+        if step := bench.core.plan(0):
+            overlapped += len(bench.device.queued)
+            bench.device.launch(step)
+        if len(bench.device.queued) > bool(step):
+            bench.read()
+    assert overlapped == 32
+
+
+def test_a_drafter_that_fails_costs_only_its_drafts():
+    engine = Mock(launch=Mock(side_effect=MemoryError))
+    asking = sequence([1], [2])
+    asking.table, asking.planned = Mock(blocks=[0]), 1
+    assert SelfDrafter(engine).propose({asking: 2}) == {}
+    engine.launch.side_effect = EngineLostError
+    with pytest.raises(EngineLostError):
+        SelfDrafter(engine).propose({asking: 2})

@@ -1,0 +1,79 @@
+import random
+
+import pytest
+
+from router.tools.formats import HERMES, LLAMA3, MISTRAL, format_of
+from router.tools.reader import CallReader
+
+ARGUMENTS = r'{"city": "}{\"\\ </tool_call>", "at": {"days": [1]}}'
+CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
+WEATHER = ("weather", ARGUMENTS)
+
+
+def tagged(call):
+    return f"<tool_call>\n{call}\n</tool_call>"
+
+
+def read(form, pieces):
+    reader, text, calls = CallReader(form.tags, {"weather", "time"}), "", []
+    for piece, last in [*((piece, False) for piece in pieces), ("", True)]:
+        said, parts = reader.feed(piece, last)
+        text += said
+        for part in parts:
+            if part.name:
+                calls.append((part.name, ""))
+            calls[part.index] = (calls[part.index][0], calls[part.index][1] + part.arguments)
+    return text, calls
+
+
+@pytest.mark.parametrize(
+    ("form", "reply", "text", "calls"),
+    [
+        (HERMES, tagged(CALL), "", [WEATHER]),
+        (HERMES, f"Let me see.\n{tagged(CALL)}\n{tagged(CALL)}\n", "Let me see.", [WEATHER] * 2),
+        (HERMES, f"a <<tool_call>{CALL}</tool_call>\n<b>", "a <\n<b>", [WEATHER]),
+        (HERMES, tagged('{"name": "time"}'), "", [("time", "{}")]),
+        (HERMES, tagged('{"arguments": {"a": 1}, "name": "time"}'), "", [("time", '{"a": 1}')]),
+        (HERMES, f"<tool_call>{CALL[:40]}", "", [("weather", ARGUMENTS[:7])]),
+        (HERMES, tagged(CALL[:-1]) + tagged(CALL), "", [WEATHER] * 2),
+        (HERMES, tagged('{"name": "time", "arguments": null}'), "", [("time", "{}")]),
+        (LLAMA3, f"[{CALL}]", f"[{CALL}]", []),
+        (LLAMA3, '{"name": "time", "age": 3}', '{"name": "time", "age": 3}', []),
+        (
+            LLAMA3,
+            r'{"name": "time", "arguments": "\ud83d"}',
+            r'{"name": "time", "arguments": "\ud83d"}',
+            [],
+        ),
+        (LLAMA3, CALL.replace("arguments", "parameters"), "", [WEATHER]),
+        (LLAMA3, f"<|python_tag|>{CALL}; {CALL}", "", [WEATHER] * 2),
+        (MISTRAL, f"[TOOL_CALLS] [{CALL}, {CALL}]", "", [WEATHER] * 2),
+        (MISTRAL, f"[1] Yes.[TOOL_CALLS][{CALL}]\n\nDone", "[1] Yes.\nDone", [WEATHER]),
+    ],
+)
+def test_calls_are_found_however_the_text_is_cut(form, reply, text, calls):
+    dice = random.Random(0)
+    for count in (0, 3, 10, len(reply)):
+        cuts = [0, *sorted(dice.sample(range(len(reply)), count)), len(reply)]
+        assert read(form, map(reply.__getitem__, map(slice, cuts, cuts[1:]))) == (text, calls)
+
+
+@pytest.mark.parametrize("form", [HERMES, LLAMA3, MISTRAL])
+def test_what_is_no_call_loses_no_character(form):
+    dice = random.Random(0)
+    scraps = [form.tags.opener, form.tags.closer, "<tool", "[TOOL", '{"name": "other"', '"name": 1']
+    scraps += [', "arguments": {', *'{}[]", \n\\x']
+    for _ in range(2000):
+        reply = dice.choices(scraps, k=dice.randrange(12))
+        assert read(form, reply) == ("".join(reply), [])
+
+
+def test_arguments_stream_before_the_call_is_whole():
+    reader = CallReader(HERMES.tags, {"weather"})
+    _, [part] = reader.feed(f"<tool_call>{CALL[:40]}")
+    assert (part.name, part.arguments, len(part.id)) == ("weather", ARGUMENTS[:7], 9)
+
+
+def test_the_format_follows_the_template():
+    templates = "<tool_call>", "Environment: ipython", "[AVAILABLE_TOOLS] [TOOL_CALLS]", ""
+    assert list(map(format_of, templates)) == [HERMES, LLAMA3, MISTRAL, HERMES]

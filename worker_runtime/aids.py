@@ -1,0 +1,26 @@
+"""What a shell lends a worker's core, for work that takes a thread, a tokenizer or a device."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from kv_cache.swap import Swap
+from steering.guide import Guide
+from steering.lexicon import Lexicon
+from worker_runtime.drafts.proposer import Proposer
+
+Guides = dict[int, Guide]  # by choice
+Later = Callable[[Callable[[], Guides]], Future[Guides]]
+
+
+def at_once(work: Callable[[], Guides]) -> Future[Guides]:
+    future = Future[Guides]()
+    future.set_result(work())
+    return future
+
+
+class Aids(NamedTuple):
+    lexicon: Lexicon | None = None
+    later: Later = at_once  # it must wake the step loop when the work is done
+    drafters: dict[str, Proposer] = {}  # noqa: RUF012
+    swap: Swap | None = None
