@@ -1,8 +1,9 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install run test lint stubs
+.PHONY: install run test test-all lint stubs
 
 install: .venv/installed
 
@@ -16,7 +17,10 @@ run: install
 	$(BIN)/kvrelay serve $(MODEL) $(FLAGS)
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(FLAGS)
+	$(PYTEST) -m 'not slow' $(FLAGS)
+
+test-all: install
+	$(PYTEST) $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

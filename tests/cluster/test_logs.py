@@ -21,6 +21,7 @@ def read_until(capfd, count, word):
 
 
 @pytest.mark.parametrize("log_format", ["text", "json"])
+@pytest.mark.slow
 def test_each_request_is_logged_by_id_and_without_its_text(capfd, log_format):
     names = [*AWKWARD_IDS, *(f"alike-{number}" for number in range(10))]
     settings = {"engine": "simulated", "log_level": "info", "log_format": log_format}

@@ -50,6 +50,7 @@ def test_scaling_out_changing_roles_and_scaling_in_fail_no_request(tiny_model, c
         assert found["prefill-0 to decode-0"].startswith("shared-memory, 2.1 MB at ")
 
 
+@pytest.mark.slow
 def test_a_worker_of_two_ranks_fails_over_as_one_when_either_dies_or_freezes(tiny_model):
     sizes = {"prefill": 1, "decode": 1, "decode_tp": 2, "worker_timeout": 3}
     with rigged("tcp", model=tiny_model, kv_blocks=128, **sizes) as rig:
@@ -68,6 +69,7 @@ def test_a_worker_of_two_ranks_fails_over_as_one_when_either_dies_or_freezes(tin
         rig.settle()
 
 
+@pytest.mark.slow
 def test_a_detached_cluster_is_found_scaled_and_ended_and_says_why_a_worker_did_not_start(
     tiny_model, tmp_path, monkeypatch, capsys
 ):
@@ -90,6 +92,7 @@ def test_a_detached_cluster_is_found_scaled_and_ended_and_says_why_a_worker_did_
     assert not record.exists() and main(["down"]) == 0
 
 
+@pytest.mark.slow
 def test_require_rdma_refuses_to_start_on_tcp(tiny_model):
     with (
         pytest.raises(

@@ -123,6 +123,7 @@ def test_from_start_to_ctrl_c(tmp_path):
 
 
 @pytest.mark.parametrize("moment", ["Starting the router", "Ctrl-C stops it"])
+@pytest.mark.slow
 def test_sigterm_leaves_no_process(tmp_path, moment):
     with serving(tmp_path, "--engine", "simulated", *FREE_PORTS) as served:
         served.wait_to_print(moment)
@@ -134,6 +135,7 @@ def test_sigterm_leaves_no_process(tmp_path, moment):
 
 
 @pytest.mark.parametrize("how", ["SIGTERM", "kvrelay drain"])
+@pytest.mark.slow
 def test_a_drain_finishes_open_requests_refuses_new_ones_and_exits(tmp_path, how):
     flags = "--engine", "simulated", "--prefill", "0", "--drain-timeout", "8", *FREE_PORTS
     with serving(tmp_path, *flags) as served, ThreadPoolExecutor(1) as threads:
@@ -158,6 +160,7 @@ def test_a_drain_finishes_open_requests_refuses_new_ones_and_exits(tmp_path, how
         assert survivors(family) == []
 
 
+@pytest.mark.slow
 def test_bench_chaos_deals_faults_and_compares_every_answer(tmp_path, tiny_model):
     flags = "--dtype", "float32", "--decode", "2", "--worker-timeout", "2", *FREE_PORTS
     with serving(tmp_path, *flags, model=tiny_model) as served:
@@ -169,6 +172,7 @@ def test_bench_chaos_deals_faults_and_compares_every_answer(tmp_path, tiny_model
     assert (len(chaos["faults"]), chaos["wrong"], chaos["clean"]) == (2, 0, True)
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_one_clear_error(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

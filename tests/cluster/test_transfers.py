@@ -7,13 +7,13 @@ import psutil
 import pytest
 
 from tests.cluster import tampering
-from tests.cluster.rig import REMOTE, TRANSPORTS, rigged
+from tests.cluster.rig import REMOTE, rigged
 from tests.support.models import MODEL
 from tests.support.reference import greedy, prompt
 from tests.support.waiting import wait_for, wait_until_clean
 
 
-@pytest.fixture(scope="module", params=TRANSPORTS)
+@pytest.fixture(scope="module", params=["cma", pytest.param("tcp", marks=pytest.mark.slow)])
 def running(request):
     """The tcp cluster also overlaps its steps, as one on GPUs does."""
     overlap = request.param == "tcp"

@@ -11,13 +11,13 @@ import pytest
 
 from relay_protocol.outputs import joined
 from tests.cluster import tampering
-from tests.cluster.rig import REMOTE, TRANSPORTS, rigged, tokens
+from tests.cluster.rig import REMOTE, rigged, tokens
 from tests.support.waiting import wait_for
 
 BLOCKS = 24
 
 
-@pytest.fixture(scope="module", params=TRANSPORTS)
+@pytest.fixture(scope="module", params=["tcp", pytest.param("cma", marks=pytest.mark.slow)])
 def running(request, tiny_model):
     overlap = request.param == "cma"
     with rigged(request.param, model=tiny_model, kv_blocks=BLOCKS, overlap=overlap) as rig:
@@ -39,6 +39,7 @@ def hold_a_transfer(rig, prompt):
     return itertools.chain([first], stream)
 
 
+@pytest.mark.slow
 def test_a_thousand_cancels_leave_room_for_a_request_the_size_of_the_pool(rig):
     def cancel(number):
         rng = random.Random(number)
@@ -119,6 +120,7 @@ def test_a_write_that_never_leaves_is_given_up_and_lands_harmlessly_later(rig):
         wait_for(lambda: rig.decode().blocks.quarantined == 0)
 
 
+@pytest.mark.slow
 def test_sigterm_to_prefill_in_mid_transfer_lets_the_transfer_finish(rig):
     wanted = rig.generate(tokens(32), 12).token_ids
     held = hold_a_transfer(rig, tokens(32))
@@ -134,6 +136,7 @@ def test_sigterm_to_prefill_in_mid_transfer_lets_the_transfer_finish(rig):
     rig.wait_for_replacement(old)
 
 
+@pytest.mark.slow
 def test_a_sender_is_killed_with_its_write_on_the_way_to_a_frozen_receiver(rig):
     wanted = rig.generate(tokens(32), 12, **REMOTE).token_ids
     before, _ = rig.inside("decode-0", tampering.agents)

@@ -14,6 +14,7 @@ APART = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_three_machines_serve_and_lose_no_request_to_a_cut_link_or_a_dead_machine(tiny_model):
     if os.geteuid() or not shutil.which("ip") or subprocess.run([*APART, "true"]).returncode:
         pytest.skip("making machines of network namespaces needs root, unshare and iproute2")
