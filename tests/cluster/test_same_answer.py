@@ -55,6 +55,7 @@ def test_a_local_prompt_builds_on_transferred_blocks(ask):
     assert (output.token_ids, output.receipt.cached_tokens) == (greedy(prompt(150), 8), 2 * BLOCK)
 
 
+@pytest.mark.slow
 def test_sixteen_streams_on_both_paths(client):
     prompts = [prompt(20 + 5 * topic, topic) for topic in range(16)]
 

@@ -62,6 +62,7 @@ def test_a_failed_write_is_recomputed(rig):
     assert (output.receipt.reason, output.receipt.migrations) == ("remote_prefill_failed", 1)
 
 
+@pytest.mark.slow
 def test_preempted_streams_give_the_same_tokens(rig):
     before, prompts = rig.decode().preemptions, [prompt(30, topic) for topic in range(4)]
 

@@ -55,6 +55,8 @@ REMOVALS = {
     "the fence": (Sender, "_fenced", property(lambda _: True, lambda *_: None)),
     "the checksum": (DataPlane, "_checked", lambda _, notice: notice),
 }
+# Among all kinds of fault, these would take hundreds of seeds to show.
+PROVOKING = {"the fence": ["break_write"], "the new agent": ["crash_in_write"]}
 
 
 @pytest.mark.parametrize("safeguard", REMOVALS)
@@ -62,4 +64,6 @@ def test_a_row_reads_a_wrong_block_without(monkeypatch, safeguard):
     monkeypatch.setattr(*REMOVALS[safeguard], raising=False)
     with pytest.raises(AssertionError, match="a row read a wrong block"):
         for seed in range(1000):
-            Simulation(seed).run()
+            simulation = Simulation(seed)
+            simulation.kinds = PROVOKING.get(safeguard, simulation.kinds)
+            simulation.run()

@@ -15,6 +15,7 @@ from tests.model_engine.tiny import write_model
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_every_shape_runs_clean_and_a_planted_overrun_does_not(tmp_path):
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     if not Path(runtime).is_file():

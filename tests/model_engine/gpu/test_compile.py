@@ -51,6 +51,7 @@ def resources(kernel, folder):
 
 
 @pytest.mark.parametrize(("capability", "spill"), [(80, 128), (90, 0)])
+@pytest.mark.slow
 def test_llama_8b_uses_tensor_cores_and_stays_in_registers(tmp_path, capability, spill):
     with compiling(capability) as kernels:
         launch_all(torch.bfloat16, 16, *LLAMA_8B)
