@@ -175,9 +175,7 @@ class DecodeScheduler:
         plan.sequences += decodes
 
     def _absorb_chunks(self, plan: Plan[Stream], result: StepResult, now: float) -> None:
-        for stream, row, scored, drawn in plan.chunks(result):
-            if _has_ended(stream):
-                continue
+        for stream, row, scored, drawn in plan.chunks(result, _has_ended):
             stream.table.publish(stream.tokens, row.stop)
             if scored:
                 self._state.events.append(scored)

@@ -65,9 +65,7 @@ class PrefillPlanner:
     def absorb(self, plan: Plan[Prompt], result: StepResult, now: float) -> None:
         """The device has finished this step, so its blocks can leave while the next one runs."""
         done = []
-        for prompt, row, scored, first in plan.chunks(result):
-            if prompt.job not in self._computing:
-                continue
+        for prompt, row, scored, first in plan.chunks(result, self._has_ended):
             prompt.table.publish(prompt.tokens, row.stop)
             drafts = self._drafts(prompt, first[0]) if first else []
             done.append((prompt, row, first, drafts))
@@ -89,6 +87,9 @@ class PrefillPlanner:
 
     def census(self) -> Census:
         return Census(len(self._waiting), len(self._computing), sending=len(self._admitted))
+
+    def _has_ended(self, prompt: Prompt) -> bool:
+        return prompt.job not in self._computing
 
     def _drafts(self, prompt: Prompt, first: Token) -> list[int]:
         """For decode's first step. Only a lookup is worth a prefill worker's time."""

@@ -1,6 +1,6 @@
 """A step between being planned and being read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -38,14 +38,20 @@ class Plan(Generic[S]):
             self.step.copies.append(copy)
             self.releases.append([copy[0]])
 
-    def chunks(self, result: StepResult) -> Iterator[tuple[S, Row, Scored | None, list[Token]]]:
-        """Each extend row with what it gave: scores, and a token for each choice that it drew."""
-        draw = 0
+    def chunks(
+        self, result: StepResult, has_ended: Callable[[S], bool]
+    ) -> Iterator[tuple[S, Row, Scored | None, list[Token]]]:
+        """Each extend row with what it gave: scores, and a token for each choice that it drew.
+
+        The row of a sequence that has ended is left out. If a step failed, it may hold anything.
+        """
+        end = 0
         for index, row in enumerate(self.step.rows[: self.step.num_extends]):
-            sequence = self.sequences[index]
+            sequence, draws = self.sequences[index], enumerate(row.choices, end)
+            end += len(row.choices)
+            if has_ended(sequence):
+                continue
             scores = result.scores.get(index)
-            draws = enumerate(row.choices, draw)
-            tokens = [sequence.token_of(choice, result, at) for at, choice in draws]
-            draw += len(tokens)
+            tokens = [sequence.token_of(choice, result, draw) for draw, choice in draws]
             scored = Scored(sequence.job, row.start + 1, scores) if scores else None
             yield sequence, row, scored, tokens

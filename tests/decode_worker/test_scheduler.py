@@ -1,6 +1,7 @@
 import pytest
 
 from decode_worker import scheduler
+from relay_protocol.guidance import Guidance
 from relay_protocol.messages import Cancel, Failed, Manifest, Receive, Serve
 from relay_protocol.requests import Request, Sampling
 from relay_protocol.settings import Settings
@@ -173,3 +174,15 @@ def test_an_overlapped_row_past_the_end_is_discarded(monkeypatch, pipeline_fault
         bench.read()
     output = [token.id for token in bench.state.events[0].first + bench.state.tokens]
     assert (output == wanted) != pipeline_fault
+
+
+def test_a_guide_is_not_given_what_was_drawn_after_a_failed_step():
+    bench = Bench()
+    guidance = Guidance(r"start: /\x05+/")
+    bench.core.obey(Serve(1, Request("", [1] * 200, Sampling(max_tokens=9), guidance=guidance)), 0)
+    bench.worker.compile()
+    bench.launch(), bench.launch()
+    bench.device.fail_oldest()
+    bench.core.fail("boom")
+    bench.read()
+    assert bench.state.events == [Failed(1, "boom", "step")] and not bench.state.tokens
