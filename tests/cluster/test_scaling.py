@@ -24,6 +24,7 @@ def command(rig, *arguments):
     return main([*arguments, "--grpc-port", rig.deployment.grpc_address.rpartition(":")[2]])
 
 
+@pytest.mark.slow
 def test_scaling_out_changing_roles_and_scaling_in_fail_no_request(tiny_model, capsys):
     with rigged("cma", model=tiny_model, kv_blocks=128, disagg="always") as rig:
         with rig.load() as outputs:
