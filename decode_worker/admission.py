@@ -61,7 +61,7 @@ class Admission:
 
     def grow(self, stream: Stream) -> bool:
         """Find a running stream one more block, preempting the newest streams if need be."""
-        while not stream.table.grow():
+        while not stream.table.cover(stream.planned + 1):
             if self._state.in_flight:
                 return False  # a victim's blocks would not be free until that step is read
             holders = (*self._roster.prefilling, *self._roster.decoding)

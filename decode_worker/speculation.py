@@ -110,10 +110,10 @@ class Speculator:
             width = self._model_width(source, streams, plain, rows)
             source.passed_over += 1
             if not width and source.passed_over >= _TRY_EVERY:
-                streams, width = (
-                    streams[:1],
-                    2,
-                )  # the first pass catches up, and the second is timed
+                # The first pass catches up, and the second is timed.
+                streams, width = streams[:1], 2
+        if not width:
+            return {}
         return {s: room for s in streams if (room := self._cover(s, width, spare=plain.tokens))}
 
     def _model_width(

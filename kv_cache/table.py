@@ -64,11 +64,6 @@ class BlockTable:
         self.blocks[first : self._published] = cached
         return self._published * self._size
 
-    def grow(self) -> bool:
-        fresh = self._pool.take(1)
-        self.blocks += fresh or ()
-        return fresh is not None
-
     def cover(self, length: int, spare: int = 0) -> bool:
         """Grow to hold `length` tokens, if `spare` blocks stay free."""
         lacking = blocks_for(length, self._size) - len(self.blocks)
