@@ -27,7 +27,7 @@ def answer_rule(options: Options) -> str | None:
     if (schema := options.get("json_schema")) is not None:
         return json_rule(_parsed(schema) if isinstance(schema, str) else schema, "json_schema")
     if regex := options.get("regex"):
-        return f"/{regex_to_lark(regex)}/"
+        return f"/{regex_to_lark(regex, use_ascii='d')}/"
     if choices := options.get("choice"):
         return _bounded(" | ".join(map(literal, choices)), "choice")
     return None
