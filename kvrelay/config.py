@@ -22,6 +22,7 @@ API_KEY_VARIABLE = "KVRELAY_API_KEY"
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 _ADDRESS = re.compile(r"local|auto|[\w.-]+:\d{1,5}", re.ASCII)
 _SECRET = ("api_key", "otlp_endpoint")
+_PATHS = ("swap_dir", "tls_cert", "tls_key")
 _SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
@@ -130,10 +131,19 @@ def _parse(text: str, suffix: str) -> Iterable[tuple[str, object]]:
         return []
     if not isinstance(root, yaml.MappingNode):
         raise SettingsError("expected lines of `key: value`")
-    for node in (node for pair in root.value for node in pair):
-        if not isinstance(node, yaml.ScalarNode):
-            raise SettingsError(f"line {node.start_mark.line + 1}: settings do not nest")
-    return [(k.value, None if v.tag.endswith(":null") else v.value) for k, v in root.value]
+    return [(_scalar(key), _value(value)) for key, value in root.value]
+
+
+def _value(node: yaml.Node) -> str | list[str] | None:
+    if isinstance(node, yaml.SequenceNode):
+        return [_scalar(item) for item in dict.fromkeys(node.value)]  # an alias counts once
+    return None if node.tag.endswith(":null") else _scalar(node)
+
+
+def _scalar(node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise SettingsError(f"line {node.start_mark.line + 1}: settings do not nest")
+    return str(node.value)
 
 
 def convert(key: str, value: object) -> Any:
@@ -158,7 +168,8 @@ def convert(key: str, value: object) -> Any:
                 raise SettingsError(
                     f"--address cannot be {value!r:.80}: use local, auto or HOST:PORT"
                 )
-        return _typed(key, str(value) if isinstance(value, Path) else value, strict=True)
+        text = _typed(key, str(value) if isinstance(value, Path) else value, strict=True)
+        return os.path.expanduser(text) if key in _PATHS else text  # noqa: PTH111 (Path's raises)
     if isinstance(value, str):
         value = value.strip().lower().replace("_", "")
         value = _SWITCH_WORDS.get(value, value) if isinstance(kind, inspect.BoolType) else value

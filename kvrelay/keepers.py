@@ -24,6 +24,7 @@ from relay_protocol.settings import Settings
 log = logging.getLogger(__name__)
 
 ROUND_SECONDS = 0.25
+DRAINED = "it was drained"
 _LONGEST_BACKOFF_S = 10.0
 _SETTLED_S = 5.0  # in service, after which an end is no part of a crash loop
 _ROUTER_PATIENCE = 3  # times a worker's: killing the router fails every open request
@@ -87,7 +88,9 @@ class Keeper(ABC):
         if self._good_rounds * ROUND_SECONDS >= _SETTLED_S:
             self._backoff = 0.0
         if self.wanted:
-            log.error("%s stopped", self.name, extra=fields(cause=cause, restart_in=self._backoff))
+            details = fields(cause=cause, restart_in=self._backoff)
+            level = logging.WARNING if cause == DRAINED else logging.ERROR
+            log.log(level, "%s stopped", self.name, extra=details)
         self.process.kill()
         self._restart_at = time.monotonic() + self._backoff
         self._backoff = min(max(2 * self._backoff, ROUND_SECONDS), _LONGEST_BACKOFF_S)
@@ -174,7 +177,7 @@ class WorkerKeeper(Keeper):
 
     def _fault(self) -> str | None:
         if self.has_returned():
-            return "it was drained"
+            return DRAINED
         if (pulse := self._router.pulse) is None or not self.placed:
             return None
         seen, settings = pulse.seen.get(self.incarnation), self.post.settings

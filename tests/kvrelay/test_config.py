@@ -40,6 +40,8 @@ def test_a_config_reads_as_people_write_it(tmp_path, name, text):
         ("a.yaml", "itl_target: nan", "--itl-target cannot be"),
         ("a.yaml", "\nserve:\n  decode: 2", "line 3: settings do not nest"),
         ("a.yaml", "a: " + "[" * 5000, "do not nest"),
+        ("a.yaml", "speculative: [[ngram]]", "line 1: settings do not nest"),
+        ("a.yaml", "decode: [1, 2]", "--decode cannot be"),
         ("a.yaml", "- 1", "key: value"),
         ("a.yaml", "#" * 70_000, "64 KiB"),
         ("a.toml", "decode = ", "Invalid value"),
@@ -49,12 +51,33 @@ def test_a_config_reads_as_people_write_it(tmp_path, name, text):
         ("a.toml", "decode =\xa01", "line 1 has a no-break space"),
         ("a.ini", "", ".yaml, .yml or .toml"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_bad_config_names_its_fault(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(SettingsError, match=cause):
         read_config(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "speculative: Prompt_Lookup, self"),
+        ("a.yaml", "speculative: [prompt-lookup, self]"),
+        ("a.yaml", "speculative:\n  - prompt-lookup\n  - self"),
+        ("a.toml", 'speculative = ["prompt-lookup", "self"]'),
+    ],
+)
+def test_proposers_may_be_a_list(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read_config(tmp_path / name) == {"speculative": "prompt-lookup,self"}
+
+
+@pytest.mark.parametrize("key", ["swap_dir", "tls_cert", "tls_key"])
+def test_a_path_may_start_at_home(tmp_path, monkeypatch, key):
+    monkeypatch.setenv("HOME", "/home/someone")
+    (tmp_path / "a.yaml").write_text(f"{key}: ~/kept")
+    assert read_config(tmp_path / "a.yaml") == {key: "/home/someone/kept"}
 
 
 def test_a_key_with_no_value_leaves_the_environments_api_key_alone(tmp_path):

@@ -3,6 +3,8 @@
 import itertools
 from unittest.mock import Mock
 
+import pytest
+
 from kvrelay import keepers, staff
 from relay_protocol.link import Seen
 
@@ -32,6 +34,15 @@ def test_backoff_doubles_to_ten_seconds_and_a_settled_life_resets_it(monkeypatch
     gaps = itertools.pairwise(keeper.starts)
     waits = [b - a - life for (a, b), life in zip(gaps, lives, strict=True)]
     assert waits == [0.25, 0.25, 0.5, 1, 2, 4, 8, 10, 10, 0.25, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("cause", "level"), [("it crashed", "ERROR"), (keepers.DRAINED, "WARNING")]
+)
+def test_a_drain_is_not_logged_as_an_error(monkeypatch, caplog, cause, level):
+    monkeypatch.setattr(Crashing, "_fault", lambda _: cause)
+    Crashing(Mock(now=0.0), []).tend()
+    assert [record.levelname for record in caplog.records] == [level]
 
 
 def test_a_worker_that_changes_role_twice_between_pulses_is_kept(monkeypatch):
