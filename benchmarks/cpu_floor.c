@@ -13,7 +13,7 @@ typedef float floats __attribute__((vector_size(32)));
 #else
 typedef float floats __attribute__((vector_size(16)));
 #endif
-typedef uint64_t line __attribute__((vector_size(64)));
+typedef uint64_t line __attribute__((vector_size(64), aligned(1)));  // numpy promises no more
 
 volatile float sink;
 

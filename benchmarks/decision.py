@@ -37,7 +37,7 @@ def busy_router(settings: Settings, system: list[int]) -> tuple[RouterCore, list
     for number in range(settings.prefill + settings.decode):
         name = f"worker-{number}"
         role = "prefill" if number < settings.prefill else "decode"
-        router.join(hello := hello_of(name, role, PROFILE, settings))
+        router.join(hello := hello_of(name, name, role, PROFILE, settings))
         own = [system + tokens(random.randrange(1024, 6144)) for _ in range(3)]
         hashes = {block for each in own for block in router.fleet.hash(request(each)).hashes}
         load = Load(Blocks(hello.blocks))

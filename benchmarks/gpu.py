@@ -74,9 +74,12 @@ def run(stage: Stage, deadline: float, folder: Path, environment: dict[str, str]
     try:
         for command, log in zip(stage.commands, logs, strict=True):
             with log.open("w") as output:
-                streams = {"stdout": output, "stderr": output}
                 python = [sys.executable, "-u", *command]
-                children.append(subprocess.Popen(python, cwd=ROOT, env=environment, **streams))
+                children.append(
+                    subprocess.Popen(
+                        python, cwd=ROOT, env=environment, stdout=output, stderr=output
+                    )
+                )
         codes = [child.wait(deadline - time.monotonic()) for child in children]
         outcome = "FAILED" if any(codes) else "ok"
     except subprocess.TimeoutExpired:
@@ -94,7 +97,8 @@ def stop(child: subprocess.Popen[bytes]) -> None:
     """With its descendants, or Ray's workers would keep the card's memory from the next stage."""
     if child.poll() is None:
         descendants = psutil.Process(child.pid).children(recursive=True)
-        for process in (child, *descendants):
+        child.kill()
+        for process in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         child.wait()

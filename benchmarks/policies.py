@@ -92,7 +92,7 @@ def traffic(source: str) -> list[Call]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", nargs="*", default=list(workloads.WORKLOADS))
-    gains = []
+    gains: list[float] = []
     for source in parser.parse_args().sources:
         calls = traffic(source)
         theirs, ours = rivals(calls), autos(calls)
