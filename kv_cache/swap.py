@@ -1,8 +1,8 @@
 """Which evicted blocks are kept in host memory and on disk, and in which slots."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Literal
 
 from relay_protocol.messages import Swapped, Tier
 
@@ -12,11 +12,28 @@ Carry = Callable[[list[Move]], set[int]]  # makes the moves in order, and return
 Claim = list[tuple[int, "Level", int]]  # of each block: its hash, level and slot
 
 
-class Level(NamedTuple):
-    tier: Tier
-    held: OrderedDict[int, int]  # hash -> slot, oldest first
-    unused: Iterator[int]  # slots
-    freed: list[int]
+class Level:
+    def __init__(self, tier: Tier, size: int) -> None:
+        self.tier = tier
+        self.held: OrderedDict[int, int] = OrderedDict()  # hash -> slot, oldest first
+        self.freed: list[int] = []
+        self._unused = iter(range(size))
+        self.unwritable: list[int] = []
+        self._wait = 0  # blocks to turn over before it grows again
+
+    def take_slot(self) -> int | None:
+        """None if the oldest block must give way."""
+        if self.freed:
+            return self.freed.pop()
+        if self._wait and self.held:
+            self._wait -= 1
+            return None
+        return self.unwritable.pop() if self.unwritable else next(self._unused, None)
+
+    def lose(self, block_hash: int) -> None:
+        """Its write failed. A full disk can still overwrite, so use the slots that worked."""
+        self.unwritable.append(self.held.pop(block_hash))
+        self._wait = len(self.held)
 
 
 class Swap:
@@ -26,9 +43,7 @@ class Swap:
     """
 
     def __init__(self, sizes: dict[Tier, int], carry: Carry) -> None:
-        self._levels = [
-            Level(tier, OrderedDict(), iter(range(size)), []) for tier, size in sizes.items()
-        ]
+        self._levels = [Level(tier, size) for tier, size in sizes.items()]
         self._carry = carry
         self._changed: dict[int, Tier | None] = {}
         self.restored = 0
@@ -42,7 +57,9 @@ class Swap:
         for block_hash, block in evicted:
             self._sink(block_hash, ("pool", block), self._levels, moves)
         for failed in self._carry([move for _, move in moves]) if moves else ():
-            self.discard(moves[failed][0])
+            if level := self._level_of(lost := moves[failed][0]):
+                level.lose(lost)
+                self._changed[lost] = None
 
     def claim(self, hashes: Iterable[int]) -> Claim:
         """Take out the leading run that is here, so that making room for it cannot push it out."""
@@ -89,7 +106,7 @@ class Swap:
     ) -> None:
         """Into the first of `levels` that has a slot, or whose oldest block can sink in turn."""
         for depth, level in enumerate(levels, 1):
-            slot = level.freed.pop() if level.freed else next(level.unused, None)
+            slot = level.take_slot()
             if slot is None and level.held:
                 oldest, slot = level.held.popitem(last=False)
                 self._sink(oldest, (level.tier, slot), levels[depth:], moves)

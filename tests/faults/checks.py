@@ -34,7 +34,7 @@ def check_swap(worker, member):
     assert member.swapped == {each: level.tier for level in levels for each in level.held}
     assert sum(len(level.held) for level in levels) == len(member.swapped.keys() - pool._copies)
     for level in levels:
-        slots = sorted([*level.held.values(), *level.freed])
+        slots = sorted([*level.held.values(), *level.freed, *level.unwritable])
         assert slots == list(range(len(slots))), "a slot is lost, or used twice"
 
 

@@ -1,0 +1,37 @@
+from kv_cache.swap import Swap
+
+
+class Disk:
+    """It has room for its first slots alone, as a file on a full disk does."""
+
+    def __init__(self, room):
+        self.room = room
+
+    def carry(self, moves):
+        return {index for index, (_, (_, slot)) in enumerate(moves) if slot >= self.room}
+
+
+def evict(swap, hashes):
+    for block_hash in hashes:
+        swap.save([(block_hash, 0)])
+
+
+def test_a_full_disk_keeps_the_latest_blocks_and_grows_when_it_can():
+    disk = Disk(room=8)
+    swap = Swap({"disk": 32}, disk.carry)
+    evict(swap, range(100))
+    [kept] = [event.hashes for event in swap.take_events() if event.tier == "disk"]
+    assert len(kept) == swap.count("disk") == 8 and min(kept) > 90
+    disk.room = 32
+    evict(swap, range(100, 200))
+    assert len(swap.claim(range(168, 200))) == 32
+
+
+def test_a_disk_with_no_room_at_all_is_tried_again():
+    disk = Disk(room=0)
+    swap = Swap({"disk": 4}, disk.carry)
+    evict(swap, range(10))
+    assert swap.count("disk") == 0
+    disk.room = 4
+    evict(swap, range(10, 14))
+    assert swap.count("disk") == 4
