@@ -224,7 +224,11 @@ class Jobs:
         self._abandon(job)
         if flight.ended:
             return
-        log.warning("an attempt failed", extra=fields(request=flight.request.id, cause=cause))
+        details = fields(request=flight.request.id, cause=cause)
+        if setback.reason is Reason.DRAINED:
+            log.info("moved", extra=details)
+        else:
+            log.warning("an attempt failed", extra=details)
         if strike:
             flight.strike()
         if flight.strikes > MAX_STRIKES or len(flight.attempts) >= MAX_ATTEMPTS:

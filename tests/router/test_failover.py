@@ -143,7 +143,9 @@ def test_a_worker_whose_steps_keep_failing_rests():
 
 
 @pytest.mark.parametrize("in_time", [True, False])
-def test_a_draining_worker_gets_nothing_new_and_exits_when_its_requests_end_or_move(in_time):
+def test_a_draining_worker_gets_nothing_new_and_exits_when_its_requests_end_or_move(
+    in_time, caplog
+):
     cluster = VirtualCluster(prefill=0, decode=2)
     flight = cluster.submit(request("a"), decode_worker="decode-0")
     cluster.run(until=lambda: flight.generated > 3)
@@ -156,6 +158,7 @@ def test_a_draining_worker_gets_nothing_new_and_exits_when_its_requests_end_or_m
     cluster.run()
     assert is_right(flight) and flight.receipt.migrations == (not in_time)
     assert list(cluster.workers) == ["decode-1"]
+    assert "failed" not in caplog.text
 
 
 @pytest.mark.parametrize("tokens", [0, 4])
