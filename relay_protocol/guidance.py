@@ -18,6 +18,11 @@ class CallTags(Struct, frozen=True):
     opener: str
     closer: str = ""  # with none, calls run to the end of the reply
     bare: bool = False  # an answer that begins with a brace needs no opener
+    after_name: tuple[str, ...] = ()  # a name may stand alone: these lead its id and its arguments
+
+    @property
+    def all(self) -> set[str]:
+        return {self.opener, self.closer, *self.after_name} - {""}
 
 
 class Guidance(Struct, frozen=True, omit_defaults=True):

@@ -157,7 +157,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = False
     stop_at_new_turn: Annotated[bool, _doc("end a reply that opens another turn")] = False
     tool_format: Annotated[
-        Literal["auto", "hermes", "llama3", "mistral"], _doc("how the model writes tool calls")
+        Literal["auto", "hermes", "llama3", "mistral", "mistral-args"],
+        _doc("how the model writes tool calls"),
     ] = "auto"
 
     # Faults

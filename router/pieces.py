@@ -50,7 +50,7 @@ class ChoiceReader:
         self._min_tokens = order.request.sampling.min_tokens
         self._thinking = ThinkingSpan(order.thinking) if order.thinking else None
         self._calls = CallReader(*order.calls) if order.calls else None
-        self._call_opener = order.calls[0].opener if order.calls else ""
+        self._call_tags = {tag.encode(): tag for tag in order.calls[0].all} if order.calls else {}
         self._exact = order.exact
         self._after_tag = False  # the line ends that follow a thinking tag are only layout
         self._length = 0
@@ -84,8 +84,8 @@ class ChoiceReader:
 
     def _spell(self, token: int) -> str:
         text = self._detokenizer.add(token)
-        if self._calls and not text and self._spellings[token] == self._call_opener.encode():
-            return self._call_opener  # a special token, which would be skipped
+        if not text and (tag := self._call_tags.get(self._spellings[token])):
+            return tag  # a special token, which would be skipped
         if self._after_tag:
             text = text.lstrip("\n")
             self._after_tag = not text

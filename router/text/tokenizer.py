@@ -73,8 +73,10 @@ class Tokenizer:
         if isinstance(chat, ToolChat) and not self._knows_tools:
             messages = spelled_out(messages, chat.offered)
         elif isinstance(chat, ToolChat):
-            messages = with_short_ids(messages) if self.tool_format is MISTRAL else messages
-            messages = one_call_a_turn(messages) if self.tool_format is LLAMA3 else messages
+            if self.tool_format.tags is MISTRAL.tags:
+                messages = with_short_ids(messages)
+            elif self.tool_format is LLAMA3:
+                messages = one_call_a_turn(messages)
             tools = [tool.given for tool in chat.offered] or None
         try:
             text = self._loaded.apply_chat_template(

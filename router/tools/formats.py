@@ -32,11 +32,11 @@ class ToolChat(Chat, frozen=True):
 
 
 class ToolFormat(NamedTuple):
-    """A call is a JSON object of a name and arguments. The last three fields go around them."""
+    """The last three fields go around a reply's calls."""
 
     name: str
     tags: CallTags
-    arguments_key: str
+    arguments_key: str | None  # in a JSON object that has the name too. None if that stands alone
     first: tuple[str, ...]  # from the opener to the first call
     between: tuple[str, ...] | None  # None if a reply has one call at most
     last: tuple[str, ...]
@@ -52,15 +52,17 @@ HERMES = ToolFormat(
     last=("\n", _HERMES.closer),
 )
 LLAMA3 = ToolFormat("llama3", CallTags("<|python_tag|>", bare=True), "parameters", (), None, ())
-MISTRAL = ToolFormat("mistral", CallTags("[TOOL_CALLS]"), "arguments", (" [",), (", ",), ("]",))
-FORMATS = {each.name: each for each in (HERMES, LLAMA3, MISTRAL)}
+_MISTRAL = CallTags("[TOOL_CALLS]", after_name=("[CALL_ID]", "[ARGS]"))
+MISTRAL = ToolFormat("mistral", _MISTRAL, "arguments", (" [",), (", ",), ("]",))
+MISTRAL_ARGS = ToolFormat("mistral-args", _MISTRAL, None, (), (_MISTRAL.opener,), ())
+FORMATS = {each.name: each for each in (HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS)}
 
 
 def format_of(template: str) -> ToolFormat:
     """Hermes' is the one to teach a model whose chat template knows none."""
     if HERMES.tags.opener not in template:
         if MISTRAL.tags.opener in template:
-            return MISTRAL
+            return MISTRAL_ARGS if _MISTRAL.after_name[-1] in template else MISTRAL
         if "ipython" in template:
             return LLAMA3
     return HERMES

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from router.grammars import json_rule, literal
 from router.tools.formats import ToolChat, ToolFormat
+from router.tools.prompts import ID_LENGTH
 
 _ANY = "(?s:.*)"
 
@@ -42,12 +43,19 @@ class CallGrammar:
         yield f"calls: {self._spelled(*form.first)} call {more} {self._spelled(*form.last)}"
         yield "call: " + " | ".join(f"call_{index}" for index in range(len(chat.callable)))
         for index, tool in enumerate(chat.callable):
-            # In JSON's own lexemes: a longer one would win over an answer that begins alike.
-            head = "{", '"name"', ": ", f'"{tool.name}"', ", ", f'"{form.arguments_key}"', ": "
             schema = tool.parameters if chat.required or tool.strict else {}
-            yield f'call_{index}: {" ".join(map(literal, head))} arguments_{index} "}}"'
+            yield f"call_{index}: {self._call(tool.name, f'arguments_{index}')}"
             yield f"arguments_{index}: {json_rule(schema | {'type': 'object'}, 'tools')}"
 
+    def _call(self, name: str, arguments: str) -> str:
+        if (key := self._form.arguments_key) is None:
+            id_tag, arguments_tag = map(self._spelled, self._form.tags.after_name)
+            call_id = f"{id_tag} /[A-Za-z0-9]{{{ID_LENGTH}}}/"
+            return f"{literal(name)} ({call_id})? {arguments_tag} {arguments}"
+        # In JSON's own lexemes: a longer one would win over an answer that begins alike.
+        head = "{", '"name"', ": ", f'"{name}"', ", ", f'"{key}"', ": "
+        return f'{" ".join(map(literal, head))} {arguments} "}}"'
+
     def _spelled(self, *parts: str) -> str:
-        tags = {self._form.tags.opener, self._form.tags.closer} & self._tokens.keys()
+        tags = self._form.tags.all & self._tokens.keys()
         return " ".join(f"<[{self._tokens[p]}]>" if p in tags else literal(p) for p in parts)

@@ -15,6 +15,7 @@ from router.tools.prompts import ID_LENGTH
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 _FILLER = " \t\r\n[],;"
 _MOST_HELD = 128  # characters
+_MOST_NAMING = 192  # the longest name, an id and their tags
 
 
 class CallPart(Struct):
@@ -37,10 +38,11 @@ class _WholeCall(Struct, forbid_unknown_fields=True):
 class _Object:
     """Follows the braces of one JSON object."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_arguments: bool = False) -> None:
         self.text = ""  # until it is known to be a call
         self.depth = 0
-        self.is_call = self.in_arguments = self.quoted = self._escaped = False
+        self.in_arguments = self._is_arguments = is_arguments
+        self.is_call = self.quoted = self._escaped = False
 
     def add(self, character: str) -> None:
         if not self.is_call:
@@ -51,13 +53,14 @@ class _Object:
         else:
             self.quoted = character == '"'
             self.depth += (character == "{") - (character == "}")
-            self.in_arguments &= self.depth > 1
+            self.in_arguments &= self._is_arguments or self.depth > 1
 
 
 class CallReader:
     """What looks like a call, but is not JSON or names no tool, is given back as text.
 
-    It reads a character at a time: outside calls, between a tag and an object, or inside one.
+    It reads a character at a time: outside calls, between a tag and an object, in a name that
+    stands alone, or inside an object.
     """
 
     def __init__(self, tags: CallTags, names: Collection[str]) -> None:
@@ -103,6 +106,23 @@ class CallReader:
             self._inside(character)
         elif len(self._held) <= _MOST_HELD and self._is_markup(self._held + character):
             self._held += character
+        elif self._tags.after_name and self._held.rstrip().endswith(self._tags.opener):
+            self._read = self._naming
+            self._naming(character)
+        else:
+            self._give_up(more=True)
+            self._outside(character)
+
+    def _naming(self, character: str) -> None:
+        id_tag, arguments_tag = self._tags.after_name
+        head, found, rest = self._object.text.partition(arguments_tag)
+        name = head.partition(id_tag)[0]
+        if character == "{" and found and not rest.strip() and name in self._names:
+            self._read, self._object = self._inside, _Object(is_arguments=True)
+            self._begin(name, "")
+            self._inside(character)
+        elif len(self._object.text) < _MOST_NAMING and character.isspace() == bool(found):
+            self._object.text += character
         else:
             self._give_up(more=True)
             self._outside(character)

@@ -7,6 +7,7 @@ from tests.support.models import model_path
 
 _TAGS = {"<think>": False, "</think>": False, "<tool_call>": False, "</tool_call>": False}
 _TAGS |= {"[TOOL_CALLS]": True, "<|python_tag|>": True}  # whether each is special
+_TAGS |= {"[CALL_ID]": True, "[ARGS]": True}
 OPEN, CLOSE = 49152, 49153
 VOCAB = 49160
 _TEMPLATE = """

@@ -128,15 +128,18 @@ def test_a_form_leaves_no_room_for_thinking_that_stays_in_the_text(thinking_door
     assert thinking_doors.worker.requests[-1].guidance.thinking is None
 
 
-def test_a_special_opener_is_read_and_ids_are_fitted_to_mistral(thinker, thinking_doors):
+@pytest.mark.parametrize(
+    ("form", "made"), [("mistral", f" [{CALL}]"), ("mistral-args", 'add[CALL_ID]1[ARGS]{"a": 1}')]
+)
+def test_special_tags_are_read_and_ids_are_fitted_to_mistral(thinker, thinking_doors, form, made):
     call = {"id": "call_abc", "type": "function", "function": {"name": "add", "arguments": ""}}
     history = [
         {"role": "assistant", "tool_calls": [call]},
         {"role": "tool", "content": "1", "tool_call_id": "call_abc"},
     ]
-    with serving(folder=thinker, tool_format="mistral") as doors:
+    with serving(folder=thinker, tool_format=form) as doors:
         doors.tokenizer = thinking_doors.tokenizer
-        said, _ = chat(doors, f"[TOOL_CALLS] [{CALL}]", tools=[TOOL], messages=HELLO + history)
+        said, _ = chat(doors, f"[TOOL_CALLS]{made}", tools=[TOOL], messages=HELLO + history)
         name = last_prompt(doors).partition("CALL ")[2].split()[0]
         assert len(name) == 9 and f"FOR {name}" in last_prompt(doors)
     assert said[1:] == ("", [("add", '{"a": 1}')], "tool_calls")

@@ -1,7 +1,7 @@
 import pytest
 
 from router.grammars import answer_rule
-from router.tools.formats import HERMES, LLAMA3, MISTRAL, Tool, ToolChat
+from router.tools.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, Tool, ToolChat
 from router.tools.grammar import CallGrammar
 from router.tools.prompts import one_call_a_turn, spelled_out
 from steering.lexicon import Lexicon
@@ -37,6 +37,13 @@ def test_free_text_cannot_hide_a_call_that_breaks_its_schema(tokens):
 def test_the_other_formats():
     assert takes(beside(MISTRAL), f"So[TOOL_CALLS] [{CALL}, {CALL}]")
     assert not takes(beside(LLAMA3), ' {"name": "add", "parameters": {"a": 2}}')
+
+
+def test_a_name_that_stands_alone_may_have_an_id():
+    grammar, call = beside(MISTRAL_ARGS), '[TOOL_CALLS]add[ARGS]{"a": 1}'
+    assert takes(grammar, f"So{call}{call.replace('add', 'add[CALL_ID]a1b2c3d4e')}")
+    for right, wrong in ("1", "2"), ("add", "sub"), ("[ARGS]", ""), ("add", "add[CALL_ID]a"):
+        assert not takes(grammar, call.replace(right, wrong))
 
 
 @pytest.mark.parametrize("answer", ['{"city": "x"}', '{"name": "adder"}', '{"name": "add"}'])

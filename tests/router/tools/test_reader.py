@@ -2,11 +2,12 @@ import random
 
 import pytest
 
-from router.tools.formats import HERMES, LLAMA3, MISTRAL, format_of
+from router.tools.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, format_of
 from router.tools.reader import CallReader
 
 ARGUMENTS = r'{"city": "}{\"\\ </tool_call>", "at": {"days": [1]}}'
 CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
+NAMED = f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}"
 WEATHER = ("weather", ARGUMENTS)
 
 
@@ -49,6 +50,16 @@ def read(form, pieces):
         (LLAMA3, f"<|python_tag|>{CALL}; {CALL}", "", [WEATHER] * 2),
         (MISTRAL, f"[TOOL_CALLS] [{CALL}, {CALL}]", "", [WEATHER] * 2),
         (MISTRAL, f"[1] Yes.[TOOL_CALLS][{CALL}]\n\nDone", "[1] Yes.\nDone", [WEATHER]),
+        (MISTRAL_ARGS, f"Yes.{NAMED}{NAMED}", "Yes.", [WEATHER] * 2),
+        (MISTRAL_ARGS, "[TOOL_CALLS]time[CALL_ID]a1b2c3d4e[ARGS] {}", "", [("time", "{}")]),
+        (
+            MISTRAL_ARGS,
+            f"{NAMED}[TOOL_CALLS]other[ARGS]{{}}",
+            "[TOOL_CALLS]other[ARGS]{}",
+            [WEATHER],
+        ),
+        (MISTRAL_ARGS, f"[TOOL_CALLS]time is{NAMED}", "[TOOL_CALLS]time is", [WEATHER]),
+        (MISTRAL_ARGS, "[TOOL_CALLS]time[ARGS]1{}", "[TOOL_CALLS]time[ARGS]1{}", []),
     ],
 )
 def test_calls_are_found_however_the_text_is_cut(form, reply, text, calls):
@@ -62,7 +73,7 @@ def test_calls_are_found_however_the_text_is_cut(form, reply, text, calls):
 def test_what_is_no_call_loses_no_character(form):
     dice = random.Random(0)
     scraps = [form.tags.opener, form.tags.closer, "<tool", "[TOOL", '{"name": "other"', '"name": 1']
-    scraps += [', "arguments": {', *'{}[]", \n\\x']
+    scraps += [', "arguments": {', "[ARGS]", "[CALL_ID]", *'{}[]", \n\\x']
     for _ in range(2000):
         reply = dice.choices(scraps, k=dice.randrange(12))
         assert read(form, reply) == ("".join(reply), [])
@@ -74,6 +85,13 @@ def test_arguments_stream_before_the_call_is_whole():
     assert (part.name, part.arguments, len(part.id)) == ("weather", ARGUMENTS[:7], 9)
 
 
+def test_the_longest_name_may_stand_alone():
+    reader = CallReader(MISTRAL_ARGS.tags, {name := "n" * 128})
+    text, [part] = reader.feed(f"[TOOL_CALLS]{name}[CALL_ID]a1b2c3d4e[ARGS]{{}}", last=True)
+    assert (text, part.name, part.arguments) == ("", name, "{}")
+
+
 def test_the_format_follows_the_template():
     templates = "<tool_call>", "Environment: ipython", "[AVAILABLE_TOOLS] [TOOL_CALLS]", ""
     assert list(map(format_of, templates)) == [HERMES, LLAMA3, MISTRAL, HERMES]
+    assert format_of("[TOOL_CALLS] [ARGS]") is MISTRAL_ARGS
