@@ -1,5 +1,6 @@
 """Which evicted blocks are kept in host memory and on disk, and in which slots."""
 
+import heapq
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Literal
@@ -18,7 +19,8 @@ class Level:
         self.held: OrderedDict[int, int] = OrderedDict()  # hash -> slot, oldest first
         self.freed: list[int] = []
         self._unused = iter(range(size))
-        self.unwritable: list[int] = []
+        self.unwritable: list[int] = []  # a heap, as a file has room from its start
+        self._failed: set[int] = set()  # ever
         self._wait = 0  # blocks to turn over before it grows again
 
     def take_slot(self) -> int | None:
@@ -28,12 +30,14 @@ class Level:
         if self._wait and self.held:
             self._wait -= 1
             return None
-        return self.unwritable.pop() if self.unwritable else next(self._unused, None)
+        return heapq.heappop(self.unwritable) if self.unwritable else next(self._unused, None)
 
     def lose(self, block_hash: int) -> None:
         """Its write failed. A full disk can still overwrite, so use the slots that worked."""
-        self.unwritable.append(self.held.pop(block_hash))
-        self._wait = len(self.held)
+        heapq.heappush(self.unwritable, slot := self.held.pop(block_hash))
+        if slot in self._failed:  # once may be chance
+            self._wait = len(self.held)
+        self._failed.add(slot)
 
 
 class Swap:

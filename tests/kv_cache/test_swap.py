@@ -1,3 +1,5 @@
+import random
+
 from kv_cache.swap import Swap
 
 
@@ -25,6 +27,22 @@ def test_a_full_disk_keeps_the_latest_blocks_and_grows_when_it_can():
     disk.room = 32
     evict(swap, range(100, 200))
     assert len(swap.claim(range(168, 200))) == 32
+
+
+def test_room_that_comes_back_is_found_under_a_long_run_of_failures():
+    disk = Disk(room=100)
+    swap = Swap({"disk": 1000}, disk.carry)
+    swap.save([(block_hash, 0) for block_hash in range(512)])
+    disk.room = 300
+    evict(swap, range(512, 2000))
+    assert swap.count("disk") == 300
+
+
+def test_a_stray_error_does_not_stop_it_growing():
+    dice = random.Random(0)
+    swap = Swap({"disk": 1000}, lambda _: {0} if dice.random() < 0.01 else set())
+    evict(swap, range(2000))
+    assert swap.count("disk") >= 999
 
 
 def test_a_disk_with_no_room_at_all_is_tried_again():
