@@ -175,7 +175,10 @@ def index_is_true(rig):
     return False
 
 
-def test_the_index_converges_after_lost_events_and_after_the_router_restarts(rig):
+@pytest.mark.parametrize(
+    "fault", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)]
+)
+def test_the_index_converges_after_lost_events_and_after_the_router_restarts(rig, fault):
     rig.inside("decode-0", tampering.drop_next_kv_events)
     for name in ("decode-0", "decode-1"):
         wanted = rig.generate(tokens(50), 40, decode_worker=name).token_ids
@@ -183,7 +186,7 @@ def test_the_index_converges_after_lost_events_and_after_the_router_restarts(rig
 
     before = [worker.incarnation for worker in rig.client.cluster().workers]
     orphan = paused_in_mid_reply(rig, tokens(50))
-    os.kill(ray.get(rig.deployment.router.process.actor.pid.remote()), signal.SIGKILL)
+    os.kill(ray.get(rig.deployment.router.process.actor.pid.remote()), fault)
     with pytest.raises(UnavailableError):
         list(orphan)
     rig.inside("decode-0", tampering.resume_steps)
