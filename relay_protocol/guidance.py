@@ -20,10 +20,6 @@ class CallTags(Struct, frozen=True):
     bare: bool = False  # an answer that begins with a brace needs no opener
     after_name: tuple[str, ...] = ()  # a name may stand alone: these lead its id and its arguments
 
-    @property
-    def all(self) -> set[str]:
-        return {self.opener, self.closer, *self.after_name} - {""}
-
 
 class Guidance(Struct, frozen=True, omit_defaults=True):
     grammar: str | None = None  # of the answer, in llguidance's Lark

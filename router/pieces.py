@@ -49,8 +49,9 @@ class ChoiceReader:
         self._stops = StopStrings(order.stop) if order.stop else None
         self._min_tokens = order.request.sampling.min_tokens
         self._thinking = ThinkingSpan(order.thinking) if order.thinking else None
-        self._calls = CallReader(*order.calls) if order.calls else None
-        self._call_tags = {tag.encode(): tag for tag in order.calls[0].all} if order.calls else {}
+        self._calls = CallReader(*order.calls, order.exact) if order.calls else None
+        awaited = (order.calls[0].opener, *order.calls[0].after_name) if order.calls else ()
+        self._call_tags = {tag.encode(): tag for tag in awaited}
         self._exact = order.exact
         self._after_tag = False  # the line ends that follow a thinking tag are only layout
         self._length = 0

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from relay_protocol.errors import InvalidRequestError, SettingsError
 from relay_protocol.options import Chat
 from router.text.words import Words, splits_at_spaces
-from router.tools.formats import FORMATS, LLAMA3, MISTRAL, ToolChat, format_of
+from router.tools.formats import FORMATS, LLAMA3, MISTRAL, MISTRAL_ARGS, ToolChat, format_of
 from router.tools.prompts import one_call_a_turn, spelled_out, with_short_ids
 from steering.vocabulary import Vocabulary
 
@@ -73,7 +73,7 @@ class Tokenizer:
         if isinstance(chat, ToolChat) and not self._knows_tools:
             messages = spelled_out(messages, chat.offered)
         elif isinstance(chat, ToolChat):
-            if self.tool_format.tags is MISTRAL.tags:
+            if self.tool_format in (MISTRAL, MISTRAL_ARGS):
                 messages = with_short_ids(messages)
             elif self.tool_format is LLAMA3:
                 messages = one_call_a_turn(messages)

@@ -52,9 +52,9 @@ HERMES = ToolFormat(
     last=("\n", _HERMES.closer),
 )
 LLAMA3 = ToolFormat("llama3", CallTags("<|python_tag|>", bare=True), "parameters", (), None, ())
-_MISTRAL = CallTags("[TOOL_CALLS]", after_name=("[CALL_ID]", "[ARGS]"))
-MISTRAL = ToolFormat("mistral", _MISTRAL, "arguments", (" [",), (", ",), ("]",))
-MISTRAL_ARGS = ToolFormat("mistral-args", _MISTRAL, None, (), (_MISTRAL.opener,), ())
+MISTRAL = ToolFormat("mistral", CallTags("[TOOL_CALLS]"), "arguments", (" [",), (", ",), ("]",))
+_ARGS = CallTags(MISTRAL.tags.opener, after_name=("[CALL_ID]", "[ARGS]"))
+MISTRAL_ARGS = ToolFormat("mistral-args", _ARGS, None, (), (_ARGS.opener,), ())
 FORMATS = {each.name: each for each in (HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS)}
 
 
@@ -62,7 +62,7 @@ def format_of(template: str) -> ToolFormat:
     """Hermes' is the one to teach a model whose chat template knows none."""
     if HERMES.tags.opener not in template:
         if MISTRAL.tags.opener in template:
-            return MISTRAL_ARGS if _MISTRAL.after_name[-1] in template else MISTRAL
+            return MISTRAL_ARGS if _ARGS.after_name[-1] in template else MISTRAL
         if "ipython" in template:
             return LLAMA3
     return HERMES

@@ -57,5 +57,6 @@ class CallGrammar:
         return f'{" ".join(map(literal, head))} {arguments} "}}"'
 
     def _spelled(self, *parts: str) -> str:
-        tags = self._form.tags.all & self._tokens.keys()
+        own = self._form.tags
+        tags = {own.opener, own.closer, *own.after_name} & self._tokens.keys()
         return " ".join(f"<[{self._tokens[p]}]>" if p in tags else literal(p) for p in parts)

@@ -63,8 +63,9 @@ class CallReader:
     stands alone, or inside an object.
     """
 
-    def __init__(self, tags: CallTags, names: Collection[str]) -> None:
-        self._tags = tags
+    def __init__(self, tags: CallTags, names: Collection[str], exact: bool = False) -> None:
+        """An `exact` reply is an answer or calls, so an answer may quote a call."""
+        self._tags, self._exact = tags, exact
         self._names = names
         self._read: Callable[[str], None] = self._at_start if tags.bare else self._outside
         self._held = ""  # space and markup, which are text unless they go with a call
@@ -92,10 +93,13 @@ class CallReader:
 
     def _outside(self, character: str) -> None:
         opener = self._tags.opener
-        if len(self._held) > _MOST_HELD or not opener.startswith((self._held + character).lstrip()):
+        is_gap = len(self._held) > _MOST_HELD // 2 and self._held.isspace()
+        if is_gap or not opener.startswith((self._held + character).lstrip()):
             self._say_held()
         self._held += character
-        if self._held.endswith(opener):
+        if self._exact and self._has_spoken:
+            self._say_held()
+        elif self._held.endswith(opener):
             self._read = self._between
         elif not opener.startswith(self._held.lstrip()):
             self._say_held()
@@ -121,8 +125,12 @@ class CallReader:
             self._read, self._object = self._inside, _Object(is_arguments=True)
             self._begin(name, "")
             self._inside(character)
-        elif len(self._object.text) < _MOST_NAMING and character.isspace() == bool(found):
-            self._object.text += character
+        elif (text := self._object.text + character).endswith(self._tags.opener):
+            self._object.text = text.removesuffix(self._tags.opener)
+            self._give_up(more=True)
+            self._read, self._held = self._between, self._tags.opener
+        elif len(text) <= _MOST_NAMING and character.isspace() == bool(found):
+            self._object.text = text
         else:
             self._give_up(more=True)
             self._outside(character)

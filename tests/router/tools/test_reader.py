@@ -15,8 +15,8 @@ def tagged(call):
     return f"<tool_call>\n{call}\n</tool_call>"
 
 
-def read(form, pieces):
-    reader, text, calls = CallReader(form.tags, {"weather", "time"}), "", []
+def read(form, pieces, exact=False):
+    reader, text, calls = CallReader(form.tags, {"weather", "time"}, exact), "", []
     for piece, last in [*((piece, False) for piece in pieces), ("", True)]:
         said, parts = reader.feed(piece, last)
         text += said
@@ -59,6 +59,7 @@ def read(form, pieces):
             [WEATHER],
         ),
         (MISTRAL_ARGS, f"[TOOL_CALLS]time is{NAMED}", "[TOOL_CALLS]time is", [WEATHER]),
+        (MISTRAL_ARGS, f"[TOOL_CALLS]time[CALL_ID]{NAMED}", "[TOOL_CALLS]time[CALL_ID]", [WEATHER]),
         (MISTRAL_ARGS, "[TOOL_CALLS]time[ARGS]1{}", "[TOOL_CALLS]time[ARGS]1{}", []),
     ],
 )
@@ -69,7 +70,7 @@ def test_calls_are_found_however_the_text_is_cut(form, reply, text, calls):
         assert read(form, map(reply.__getitem__, map(slice, cuts, cuts[1:]))) == (text, calls)
 
 
-@pytest.mark.parametrize("form", [HERMES, LLAMA3, MISTRAL])
+@pytest.mark.parametrize("form", [HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS])
 def test_what_is_no_call_loses_no_character(form):
     dice = random.Random(0)
     scraps = [form.tags.opener, form.tags.closer, "<tool", "[TOOL", '{"name": "other"', '"name": 1']
@@ -83,6 +84,13 @@ def test_arguments_stream_before_the_call_is_whole():
     reader = CallReader(HERMES.tags, {"weather"})
     _, [part] = reader.feed(f"<tool_call>{CALL[:40]}")
     assert (part.name, part.arguments, len(part.id)) == ("weather", ARGUMENTS[:7], 9)
+
+
+@pytest.mark.parametrize(("form", "call"), [(HERMES, tagged(CALL)), (MISTRAL_ARGS, NAMED)])
+def test_a_call_is_found_after_any_space_but_not_in_an_answer_with_a_form(form, call):
+    assert all(read(form, [" " * count, call])[1] == [WEATHER] for count in range(300))
+    assert read(form, [f'"{call}"'], exact=True) == (f'"{call}"', [])
+    assert read(form, [call, call], exact=True) == ("", [WEATHER] * 2)
 
 
 def test_the_longest_name_may_stand_alone():
