@@ -59,7 +59,7 @@ class End:
             format=KvFormat("none", "bfloat16", BLOCK, "none", block_bytes),
             endpoint=agent.endpoint,
         )
-        self._news: queue.SimpleQueue[PlaneNews] = queue.SimpleQueue()
+        self._news: queue.Queue[PlaneNews] = queue.Queue()
         self.plane = DataPlane(agent, self.hello, self._news.put)
         self._thread = threading.Thread(target=self.plane.run)
 

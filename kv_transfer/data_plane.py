@@ -61,7 +61,7 @@ class DataPlane:
         self._sender = Sender(me)
         self._tell = tell
         self._verify = verify
-        self._orders: queue.SimpleQueue[PlaneOrder | None] = queue.SimpleQueue()
+        self._orders: queue.Queue[PlaneOrder | None] = queue.Queue()
         self._pending: dict[int, Write] = {}  # by handle
         self._stale: set[str] = set()  # connections to drop once no write on them is pending
         self._unprobed: dict[str, int] = {}  # peers' agents, and the tries that are left

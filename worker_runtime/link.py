@@ -21,7 +21,7 @@ _CHANGING_S = 0.01  # between looks at whether the role has changed
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.FAILED_PRECONDITION)
 _decode_commands = msgspec.msgpack.Decoder(list[Command]).decode
 
-Outbox = queue.SimpleQueue[Report | Leaving | None]
+Outbox = queue.Queue[Report | Leaving | None]
 
 
 class RouterLink:

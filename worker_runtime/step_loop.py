@@ -24,7 +24,7 @@ class StepLoop:
         self.engine = engine
         self._ahead = int(overlap)
         self._launched: deque[Launched] = deque()
-        self._inbox: queue.SimpleQueue[list[Command] | PlaneNews | None] = queue.SimpleQueue()
+        self._inbox: queue.Queue[list[Command] | PlaneNews | None] = queue.Queue()
         self.turned = time.monotonic()  # when it last came round, as it does even when idle
 
     def tell(self, message: list[Command] | PlaneNews) -> None:
