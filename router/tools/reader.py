@@ -118,10 +118,11 @@ class CallReader:
             self._outside(character)
 
     def _naming(self, character: str) -> None:
+        """No space may come before the arguments' tag, and nothing but space after it."""
         id_tag, arguments_tag = self._tags.after_name
-        head, found, rest = self._object.text.partition(arguments_tag)
+        head, found, _ = self._object.text.partition(arguments_tag)
         name = head.partition(id_tag)[0]
-        if character == "{" and found and not rest.strip() and name in self._names:
+        if character == "{" and found and name in self._names:
             self._read, self._object = self._inside, _Object(is_arguments=True)
             self._begin(name, "")
             self._inside(character)
