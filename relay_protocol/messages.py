@@ -89,6 +89,7 @@ class Prefilled(Message, frozen=True):
     cached_tokens: int
     first: list[Token]
     drafts: list[int] = []  # to follow the first of them: its row's `spec_candidate_ids`
+    compute_seconds: float = 0.0  # since the start of the first step that had a part of the prompt
 
 
 class Stopped(Message, frozen=True):

@@ -103,3 +103,5 @@ class Receipt(Struct, kw_only=True):
     predicted_ttft_ms: float | None = None  # from routing to the first token
     ttft_ms: float | None = None  # and what it came to
     transport: str | None = None  # that carried its blocks
+    explanation: str = ""  # the decision as a sentence, with its two costs
+    queue_ms: float | None = None  # the wait before a worker began to compute the prompt

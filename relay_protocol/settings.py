@@ -186,6 +186,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = None
     tls_cert: Annotated[str | None, _doc("PEM certificate chain: both doors then use TLS")] = None
     tls_key: Annotated[str | None, _doc("PEM private key of that certificate")] = None
+    allowed_origins: Annotated[
+        str | None, _doc("comma-separated origins whose web pages may call the API, or *")
+    ] = None
     max_requests: Annotated[Count, _doc("requests queued or running; more are refused")] = 4096
     request_timeout: Annotated[Positive, _doc("seconds that a request may take")] = 300.0
     log_level: Annotated[

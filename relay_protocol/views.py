@@ -98,6 +98,15 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     accepted: int = 0
     restored: int = 0
     tokens_per_second: float = 0.0  # over the last second or two
+    restarts: int = 0  # processes that have served under its name before this one
+
+
+class StartingWorker(Struct, frozen=True):
+    """A worker that the cluster should have, and whose process has not joined yet."""
+
+    id: str
+    role: Role
+    failure: str | None = None  # why its last process ended before it could join
 
 
 class ClusterView(Struct, frozen=True, kw_only=True):
@@ -110,6 +119,7 @@ class ClusterView(Struct, frozen=True, kw_only=True):
     wanted_prefill: int = 0  # workers, once any scaling is done
     wanted_decode: int = 0
     levers: Levers | None = None
+    starting: list[StartingWorker] = []
 
     @property
     def clean(self) -> bool:
@@ -152,6 +162,7 @@ class Route(Struct, frozen=True, kw_only=True):
     local_cost_ms: float | None = None
     remote_cost_ms: float | None = None
     predicted_ttft_ms: float | None = None
+    explanation: str = ""
 
 
 class Reservation(Struct, frozen=True):

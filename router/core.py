@@ -59,6 +59,7 @@ class RouterCore:
             wanted_prefill=self.shaper.wanted.prefill,
             wanted_decode=self.shaper.wanted.decode,
             levers=self.settings.levers,
+            starting=self.shaper.starting,
         )
 
     def take_actions(self) -> Actions:

@@ -76,6 +76,8 @@ class Fleet:
         member = Member(
             hello, self._spare_numbers.pop() if self._spare_numbers else len(self.members)
         )
+        if before:
+            member.restarts = before.restarts + (before.hello.incarnation != hello.incarnation)
         self.members[member.number : member.number + 1] = [member]
         self.masks[hello.role] |= 1 << member.number
         self.by_name[hello.worker] = self.by_incarnation[hello.incarnation] = member
@@ -221,6 +223,7 @@ class Fleet:
             machine=hello.machine,
             links=[Link(peer.hello.worker, way) for peer, way in member.transports.items()],
             tokens_per_second=member.tokens_per_second(now) if load.decoding else 0.0,
+            restarts=member.restarts,
             **structs.asdict(load),
         )
 

@@ -95,6 +95,7 @@ class Flight:
             local_cost_ms=route.local_cost_ms,
             remote_cost_ms=route.remote_cost_ms,
             predicted_ttft_ms=route.predicted_ttft_ms,
+            explanation=route.explanation,
         )
         self.attempts.append(Attempt(route, now))
 

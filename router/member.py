@@ -44,6 +44,7 @@ class Member:
     hello: Hello
     number: int  # its bit in the indexes
     state: State = "ready"
+    restarts: int = 0  # processes that have served under its name before this one
     lost_at: float = 0.0
     doubted: bool = False  # not heard from since another was lost, so perhaps dead as well
     known_to: dict["Member", None] = field(default_factory=dict)  # those that may write to it

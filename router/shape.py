@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from relay_protocol.messages import Become, Exit
 from relay_protocol.settings import Settings
-from relay_protocol.views import Role
+from relay_protocol.views import Role, StartingWorker
 from router.departures import Departures
 from router.fleet import Fleet
 from router.member import Member
@@ -47,6 +47,16 @@ class Shaper:
     def posts(self) -> dict[str, bool]:
         """Each with whether its process should be replaced if it ends."""
         return {name: name in self._wanted_posts for name in self._filled}
+
+    @property
+    def starting(self) -> list[StartingWorker]:
+        """The wanted workers that have no process attached to the router."""
+        attached = {member.hello.worker for member in self._fleet.by_incarnation.values()}
+        return [
+            StartingWorker(name, role, self.failures.get(name))
+            for name, role in self._wanted_posts.items()
+            if name not in attached
+        ]
 
     @property
     def is_emptying(self) -> bool:

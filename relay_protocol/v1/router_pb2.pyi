@@ -777,6 +777,8 @@ class Receipt(_message.Message):
     PREDICTED_TTFT_MS_FIELD_NUMBER: _builtins.int
     TTFT_MS_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
+    EXPLANATION_FIELD_NUMBER: _builtins.int
+    QUEUE_MS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """"remote": a prefill worker computed the prompt. "local": decode did"""
     reason: _builtins.str
@@ -801,6 +803,10 @@ class Receipt(_message.Message):
     """and what it came to"""
     transport: _builtins.str
     """that carried its blocks, as in Link"""
+    explanation: _builtins.str
+    """the decision as a sentence, with its two costs"""
+    queue_ms: _builtins.float
+    """the wait before a worker began to compute the prompt"""
     def __init__(
         self,
         *,
@@ -819,10 +825,12 @@ class Receipt(_message.Message):
         predicted_ttft_ms: _builtins.float | None = ...,
         ttft_ms: _builtins.float | None = ...,
         transport: _builtins.str | None = ...,
+        explanation: _builtins.str = ...,
+        queue_ms: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "_transport", b"_transport", "_ttft_ms", b"_ttft_ms", "local_cost_ms", b"local_cost_ms", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "remote_cost_ms", b"remote_cost_ms", "transport", b"transport", "ttft_ms", b"ttft_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_queue_ms", b"_queue_ms", "_remote_cost_ms", b"_remote_cost_ms", "_transport", b"_transport", "_ttft_ms", b"_ttft_ms", "local_cost_ms", b"local_cost_ms", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "queue_ms", b"queue_ms", "remote_cost_ms", b"remote_cost_ms", "transport", b"transport", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "_transport", b"_transport", "_ttft_ms", b"_ttft_ms", "blocks_fetched", b"blocks_fetched", "blocks_transferred", b"blocks_transferred", "cached_tokens", b"cached_tokens", "decode_worker", b"decode_worker", "local_cost_ms", b"local_cost_ms", "migrations", b"migrations", "path", b"path", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "reason", b"reason", "remote_cost_ms", b"remote_cost_ms", "simulated", b"simulated", "transport", b"transport", "ttft_ms", b"ttft_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_queue_ms", b"_queue_ms", "_remote_cost_ms", b"_remote_cost_ms", "_transport", b"_transport", "_ttft_ms", b"_ttft_ms", "blocks_fetched", b"blocks_fetched", "blocks_transferred", b"blocks_transferred", "cached_tokens", b"cached_tokens", "decode_worker", b"decode_worker", "explanation", b"explanation", "local_cost_ms", b"local_cost_ms", "migrations", b"migrations", "path", b"path", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "queue_ms", b"queue_ms", "reason", b"reason", "remote_cost_ms", b"remote_cost_ms", "simulated", b"simulated", "transport", b"transport", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__local_cost_ms: _TypeAlias = _typing.Literal["local_cost_ms"]  # noqa: Y015
     _WhichOneofArgType__local_cost_ms: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms"]  # noqa: Y015
@@ -832,6 +840,8 @@ class Receipt(_message.Message):
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015
     _WhichOneofReturnType__prefix_source: _TypeAlias = _typing.Literal["prefix_source"]  # noqa: Y015
     _WhichOneofArgType__prefix_source: _TypeAlias = _typing.Literal["_prefix_source", b"_prefix_source"]  # noqa: Y015
+    _WhichOneofReturnType__queue_ms: _TypeAlias = _typing.Literal["queue_ms"]  # noqa: Y015
+    _WhichOneofArgType__queue_ms: _TypeAlias = _typing.Literal["_queue_ms", b"_queue_ms"]  # noqa: Y015
     _WhichOneofReturnType__remote_cost_ms: _TypeAlias = _typing.Literal["remote_cost_ms"]  # noqa: Y015
     _WhichOneofArgType__remote_cost_ms: _TypeAlias = _typing.Literal["_remote_cost_ms", b"_remote_cost_ms"]  # noqa: Y015
     _WhichOneofReturnType__transport: _TypeAlias = _typing.Literal["transport"]  # noqa: Y015
@@ -846,6 +856,8 @@ class Receipt(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_worker) -> _WhichOneofReturnType__prefill_worker | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prefix_source) -> _WhichOneofReturnType__prefix_source | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__queue_ms) -> _WhichOneofReturnType__queue_ms | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__remote_cost_ms) -> _WhichOneofReturnType__remote_cost_ms | None: ...
     @_typing.overload
@@ -942,6 +954,7 @@ class Route(_message.Message):
     LOCAL_COST_MS_FIELD_NUMBER: _builtins.int
     REMOTE_COST_MS_FIELD_NUMBER: _builtins.int
     PREDICTED_TTFT_MS_FIELD_NUMBER: _builtins.int
+    EXPLANATION_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """as in Receipt"""
     reason: _builtins.str
@@ -949,10 +962,11 @@ class Route(_message.Message):
     prefill_worker: _builtins.str
     decode_worker: _builtins.str
     prefix_source: _builtins.str
-    """these four are as in Receipt"""
+    """these five are as in Receipt"""
     local_cost_ms: _builtins.float
     remote_cost_ms: _builtins.float
     predicted_ttft_ms: _builtins.float
+    explanation: _builtins.str
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
         """in a large cluster, auto routing prices a shortlist"""
@@ -970,10 +984,11 @@ class Route(_message.Message):
         local_cost_ms: _builtins.float | None = ...,
         remote_cost_ms: _builtins.float | None = ...,
         predicted_ttft_ms: _builtins.float | None = ...,
+        explanation: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "local_cost_ms", b"local_cost_ms", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "remote_cost_ms", b"remote_cost_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "candidates", b"candidates", "decode_worker", b"decode_worker", "local_cost_ms", b"local_cost_ms", "path", b"path", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "remote_cost_ms", b"remote_cost_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "candidates", b"candidates", "decode_worker", b"decode_worker", "explanation", b"explanation", "local_cost_ms", b"local_cost_ms", "path", b"path", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "remote_cost_ms", b"remote_cost_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__local_cost_ms: _TypeAlias = _typing.Literal["local_cost_ms"]  # noqa: Y015
     _WhichOneofArgType__local_cost_ms: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms"]  # noqa: Y015
@@ -1178,6 +1193,7 @@ class Cluster(_message.Message):
     WANTED_PREFILL_FIELD_NUMBER: _builtins.int
     WANTED_DECODE_FIELD_NUMBER: _builtins.int
     LEVERS_FIELD_NUMBER: _builtins.int
+    STARTING_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     ready: _builtins.bool
     in_flight: _builtins.int
@@ -1192,6 +1208,8 @@ class Cluster(_message.Message):
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
     @_builtins.property
     def levers(self) -> Global___Levers: ...
+    @_builtins.property
+    def starting(self) -> _containers.RepeatedCompositeFieldContainer[Global___StartingWorker]: ...
     def __init__(
         self,
         *,
@@ -1204,14 +1222,45 @@ class Cluster(_message.Message):
         wanted_prefill: _builtins.int = ...,
         wanted_decode: _builtins.int = ...,
         levers: Global___Levers | None = ...,
+        starting: _abc.Iterable[Global___StartingWorker] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["levers", b"levers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "in_flight", b"in_flight", "levers", b"levers", "max_context", b"max_context", "model", b"model", "ready", b"ready", "wanted_decode", b"wanted_decode", "wanted_prefill", b"wanted_prefill", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "in_flight", b"in_flight", "levers", b"levers", "max_context", b"max_context", "model", b"model", "ready", b"ready", "starting", b"starting", "wanted_decode", b"wanted_decode", "wanted_prefill", b"wanted_prefill", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Cluster: _TypeAlias = Cluster  # noqa: Y015
+
+@_typing.final
+class StartingWorker(_message.Message):
+    """A worker that the cluster should have, and whose process has not joined yet."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    role: _builtins.str
+    failure: _builtins.str
+    """why its last process ended before it could join"""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        role: _builtins.str = ...,
+        failure: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_failure", b"_failure", "failure", b"failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_failure", b"_failure", "failure", b"failure", "id", b"id", "role", b"role"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__failure: _TypeAlias = _typing.Literal["failure"]  # noqa: Y015
+    _WhichOneofArgType__failure: _TypeAlias = _typing.Literal["_failure", b"_failure"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__failure) -> _WhichOneofReturnType__failure | None: ...
+
+Global___StartingWorker: _TypeAlias = StartingWorker  # noqa: Y015
 
 @_typing.final
 class Levers(_message.Message):
@@ -1368,6 +1417,7 @@ class Worker(_message.Message):
     ACCEPTED_FIELD_NUMBER: _builtins.int
     RESTORED_FIELD_NUMBER: _builtins.int
     TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    RESTARTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode" """
@@ -1410,6 +1460,8 @@ class Worker(_message.Message):
     """blocks brought back from the swap, since it started"""
     tokens_per_second: _builtins.float
     """over the last second or two"""
+    restarts: _builtins.int
+    """processes that have served under its name before this one"""
     @_builtins.property
     def blocks(self) -> Global___Blocks: ...
     @_builtins.property
@@ -1454,10 +1506,11 @@ class Worker(_message.Message):
         accepted: _builtins.int = ...,
         restored: _builtins.int = ...,
         tokens_per_second: _builtins.float = ...,
+        restarts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "machine", b"machine", "profile", b"profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "accepted", b"accepted", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "drafted", b"drafted", "generated", b"generated", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "restored", b"restored", "role", b"role", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "swapped", b"swapped", "tokens_per_second", b"tokens_per_second", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "accepted", b"accepted", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "drafted", b"drafted", "generated", b"generated", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "restarts", b"restarts", "restored", b"restored", "role", b"role", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "swapped", b"swapped", "tokens_per_second", b"tokens_per_second", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__profile: _TypeAlias = _typing.Literal["profile"]  # noqa: Y015
     _WhichOneofArgType__profile: _TypeAlias = _typing.Literal["_profile", b"_profile"]  # noqa: Y015

@@ -1,6 +1,7 @@
 """Follows each request from its routing to its end, and tells everyone who is listening."""
 
 import logging
+import time
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from relay_protocol.settings import Settings
 from relay_protocol.views import ClusterView
 from router.flight import Flight
 from router.telemetry.metrics import Metrics
-from router.telemetry.records import Record, Stopwatch
+from router.telemetry.records import Record, Refusal, Stopwatch
 
 if TYPE_CHECKING:
     from router.telemetry.tracing import Tracer
@@ -27,7 +28,8 @@ class Observer:
     def __init__(self, settings: Settings, view: Callable[[], ClusterView]) -> None:
         self.metrics = Metrics(view)
         self.recent: deque[Record] = deque(maxlen=_RECENT)
-        self.totals: Counter[str] = Counter()
+        self.refusals: deque[Refusal] = deque(maxlen=_RECENT)
+        self.totals: Counter[str] = Counter()  # tokens, requests, local, remote and refused
         self._tracer = None if settings.otlp_endpoint is None else _tracer(settings)
 
     def update(self, flight: Flight, watch: Stopwatch, now: float) -> None:
@@ -52,6 +54,10 @@ class Observer:
     def refused(self, door: str, status: str, request_id: str | None) -> None:
         """The error's own words may quote the request, so only its caller gets them."""
         self.metrics.refusals.labels(door, status).inc()
+        self.totals["refused"] += 1
+        self.refusals.append(
+            Refusal(request=request_id, door=door, path="", status=status, cause="", at=time.time())
+        )
         log.info("refused", extra=fields(request=request_id, door=door, status=status))
 
     def close(self) -> None:
@@ -60,6 +66,7 @@ class Observer:
 
     def _began(self, flight: Flight, seconds: float) -> None:
         self.metrics.first_token.labels(flight.receipt.path).observe(seconds)
+        self.totals[flight.receipt.path] += 1
         self.metrics.prompt_tokens.inc(flight.prompt.length)
         self.metrics.cache_hit_tokens.inc(flight.receipt.cached_tokens)
 
@@ -88,6 +95,7 @@ def _record(flight: Flight, watch: Stopwatch, now: float) -> Record:
         first_token_ms=None if first is None else _ms(first - watch.arrived),
         token_gap_ms=None if first is None or gaps <= 0 else _ms((watch.last_token - first) / gaps),
         total_ms=_ms(now - watch.arrived),
+        ended_at=time.time(),
         receipt=flight.receipt,
     )
 

@@ -29,4 +29,16 @@ class Record(Struct, frozen=True, kw_only=True):
     first_token_ms: float | None
     token_gap_ms: float | None  # the mean
     total_ms: float
+    ended_at: float  # in seconds since the epoch
     receipt: Receipt
+
+
+class Refusal(Struct, frozen=True, kw_only=True):
+    """A call that was answered with an error."""
+
+    request: str | None
+    door: str  # "http" or "grpc"
+    path: str  # the HTTP route or the gRPC method
+    status: str
+    cause: str  # in kvrelay's own words, which never quote the request
+    at: float  # in seconds since the epoch
