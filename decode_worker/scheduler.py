@@ -182,7 +182,8 @@ class DecodeScheduler:
             if not drawn:
                 continue
             if stream.is_prompt:
-                self._state.events.append(Prefilled(stream.job, stream.cached, drawn))
+                seconds = now - stream.began
+                self._state.events.append(Prefilled(stream.job, stream.cached, drawn, [], seconds))
             else:
                 self._state.tokens += drawn
             self._state.generated += len(drawn)

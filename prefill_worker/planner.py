@@ -73,7 +73,8 @@ class PrefillPlanner:
                 self._state.events.append(scored)
             if first:
                 del self._computing[prompt.job]
-                self._state.events.append(Prefilled(prompt.job, prompt.cached, first, drafts))
+                news = Prefilled(prompt.job, prompt.cached, first, drafts, now - prompt.began)
+                self._state.events.append(news)
         staged = Staged()
         staged.stage(_batch_rows(done))
         self._state.plane_orders.append(staged)

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from relay_protocol.settings import Settings
 from relay_protocol.views import Candidate
+from router.member import Member
 
 Probe = Callable[[], bool | None]  # None is unknown
 
@@ -66,8 +67,7 @@ def decide(settings: Settings, wants_bypass: bool, decode: Candidate) -> Reason:
 
 def wants_bypass(settings: Settings, prompt: int, cached: int, prefill_busy: Probe) -> bool:
     """By one of the policies that have thresholds."""
-    new = prompt - min(cached, prompt)
-    short = new < settings.bypass_tokens and new / max(prompt, 1) < settings.bypass_ratio
+    short = is_short(settings, prompt, cached)
     match settings.disagg:
         case "isl-bounding":
             return short
@@ -75,3 +75,14 @@ def wants_bypass(settings: Settings, prompt: int, cached: int, prefill_busy: Pro
             return prefill_busy() is True
         case _:
             return short or prefill_busy() is True
+
+
+def is_short(settings: Settings, prompt: int, cached: int) -> bool:
+    new = prompt - min(cached, prompt)
+    return new < settings.bypass_tokens and new / max(prompt, 1) < settings.bypass_ratio
+
+
+def is_prefill_busy(settings: Settings, prefill: Member) -> bool | None:
+    if (steps := settings.prefill_busy_threshold) is None:
+        return None
+    return prefill.booked_tokens > steps * prefill.hello.limits.max_prefill_tokens

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from relay_protocol.requests import Placement
+from relay_protocol.requests import Path, Placement
 from relay_protocol.settings import Settings
 from relay_protocol.views import Candidate, Role, Route
-from router import disagg
+from router import disagg, explanations
 from router.booking import Booking
 from router.breakers import Part
 from router.fleet import Fleet, Prompt
@@ -87,10 +88,14 @@ class Routing:
         reason = self._decide(prompt, pins, local, remote)
         if remote and reason in disagg.REMOTE:
             plan, decoder = remote.quote, host.member
+        path: Path = "local" if plan.member is decoder else "remote"
         if setback:
-            reason = setback.reason if plan.member is decoder else disagg.Reason.RETRIED
+            reason = setback.reason if path == "local" else disagg.Reason.RETRIED
+            why = explanations.of_setback(setback.reason, setback.failed)
+        else:
+            why = self._explain(reason, prompt, local, remote)
         route = Route(
-            path="local" if plan.member is decoder else "remote",
+            path=path,
             reason=reason.value,
             prompt_tokens=prompt.length,
             prefill_worker=None if plan.member is decoder else plan.member.hello.worker,
@@ -100,6 +105,7 @@ class Routing:
             local_cost_ms=_ms(local.quote.cost),
             remote_cost_ms=_ms(remote.quote.cost) if remote else None,
             predicted_ttft_ms=_ms(plan.first_token),
+            explanation=f"{path}: {why}",
         )
         lacking = {m: prompt.blocks - prices.cached.of(m.number) for m in (plan.member, decoder)}
         return Preview(prompt, route, plan, decoder, lacking)
@@ -125,19 +131,25 @@ class Routing:
         if forced := disagg.forced(settings, has_prefill, placement.prefill_worker is not None):
             return forced
         assert remote is not None
-        prefill, threshold = remote.quote.member, settings.prefill_busy_threshold
-
-        def prefill_busy() -> bool | None:
-            if threshold is None:
-                return None
-            return prefill.booked_tokens > threshold * prefill.hello.limits.max_prefill_tokens
-
         if settings.disagg == "auto":
             wanted = local.quote.cost <= remote.quote.cost
         else:
-            cached = local.chosen.cached_tokens
-            wanted = disagg.wants_bypass(settings, prompt.length, cached, prefill_busy)
+            busy = partial(disagg.is_prefill_busy, settings, remote.quote.member)
+            wanted = disagg.wants_bypass(settings, prompt.length, local.chosen.cached_tokens, busy)
         return disagg.decide(settings, wanted, local.chosen)
+
+    def _explain(
+        self, reason: disagg.Reason, prompt: Prompt, local: Pick, remote: Pick | None
+    ) -> str:
+        settings = self.settings
+        if override := explanations.of_override(reason, settings, local.chosen):
+            return override
+        assert remote is not None
+        if settings.disagg == "auto":
+            is_local = reason not in disagg.REMOTE
+            return explanations.of_costs(_ms(local.quote.cost), _ms(remote.quote.cost), is_local)
+        prefill = remote.quote.member
+        return explanations.of_thresholds(settings, prompt.length, local.chosen, prefill)
 
     def _eligible(
         self, role: Role, pin: str | None, prices: Prices, setback: Setback | None

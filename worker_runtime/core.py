@@ -162,7 +162,7 @@ class WorkerCore:
     def absorb(self, result: StepResult, now: float) -> None:
         plan = self._land()
         self._refitted |= self.state.step_time.observe(plan.work, now - self._busy_since)
-        self._busy_since = now
+        plan.began, self._busy_since = self._busy_since, now
         self.role.absorb(plan, result, now)
 
     def fail(self, error: str) -> None:

@@ -21,6 +21,7 @@ class Plan(Generic[S]):
     work: Work = field(default_factory=Work)
     drafted: int = 0  # rows, which come last
     drafting: float = 0.0  # seconds that the device spent on drafts, ahead of the step
+    began: float = 0.0  # when the device got to this step, which is known once it is read
     releases: list[list[int]] = field(default_factory=list)  # holds that end with this step
 
     def extend(self, sequence: S, length: int) -> None:
@@ -51,6 +52,7 @@ class Plan(Generic[S]):
             end += len(row.choices)
             if has_ended(sequence):
                 continue
+            sequence.began = min(sequence.began, self.began)
             scores = result.scores.get(index)
             tokens = [sequence.token_of(choice, result, draw) for draw, choice in draws]
             scored = Scored(sequence.job, row.start + 1, scores) if scores else None

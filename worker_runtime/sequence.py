@@ -1,5 +1,7 @@
 """A run of tokens with its blocks: what both roles schedule."""
 
+import math
+
 from kv_cache.table import BlockTable
 from model_engine.step import Row, StepResult
 from relay_protocol.requests import Request, Token
@@ -11,6 +13,7 @@ class Sequence:
 
     __slots__ = (
         "_reached",
+        "began",
         "cached",
         "choices",
         "draw",
@@ -40,6 +43,7 @@ class Sequence:
         self.draw = 0  # its place among the draws of the last step that it was in
         self.planned = 0  # tokens whose KV exists once every launched step has run
         self.cached = 0  # tokens that it never had to compute
+        self.began = math.inf  # the start of the first step that computed a part of it
         self._reached = 0  # the most that `planned` was before a preemption
 
     @property

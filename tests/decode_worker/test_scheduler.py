@@ -2,7 +2,7 @@ import pytest
 
 from decode_worker import scheduler
 from relay_protocol.guidance import Guidance
-from relay_protocol.messages import Cancel, Failed, Manifest, Receive, Serve
+from relay_protocol.messages import Cancel, Failed, Manifest, Prefilled, Receive, Serve
 from relay_protocol.requests import Request, Sampling
 from relay_protocol.settings import Settings
 from relay_protocol.step_time import StepTime
@@ -186,3 +186,19 @@ def test_a_guide_is_not_given_what_was_drawn_after_a_failed_step():
     bench.core.fail("boom")
     bench.read()
     assert bench.state.events == [Failed(1, "boom", "step")] and not bench.state.tokens
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_compute_time_runs_from_a_prompts_first_step_and_leaves_out_its_wait(overlap):
+    bench = Bench(scheduler="fifo")
+    bench.serve(1, 128, max_tokens=1)
+    bench.serve(2, 256, max_tokens=1)
+    for _ in range(overlap):
+        bench.launch()
+    for bench.now in (0, 1, 2):  # three steps, of a second each
+        if step := bench.core.plan(bench.now):
+            bench.device.launch(step)
+        bench.now += 1
+        bench.read()
+    computed = {e.job: e.compute_seconds for e in bench.state.events if isinstance(e, Prefilled)}
+    assert computed == {1: 1, 2: 2}

@@ -49,3 +49,12 @@ def test_prefill_reuses_its_own_cache():
     assert sum(sum(rows.input_lengths) for rows in staged_rows(worker)) == 18 + 3
     events = [event for report in worker.reports for event in report.events]
     assert [event.cached_tokens for event in events if isinstance(event, Prefilled)] == [0, 16]
+
+
+def test_compute_time_runs_from_a_prompts_first_step_and_leaves_out_its_wait():
+    worker, _ = planner([[1] * 16, [2] * 32])
+    for second in range(3):
+        worker.tick(second)
+        worker.tick(second + 1)
+    events = [event for report in worker.reports for event in report.events]
+    assert [event.compute_seconds for event in events if isinstance(event, Prefilled)] == [1, 2]
