@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install run test test-all lint stubs
+.PHONY: install run test test-slow test-all lint stubs
 
 install: .venv/installed
 
@@ -18,6 +18,9 @@ run: install
 
 test: install
 	$(PYTEST) -m 'not slow' $(FLAGS)
+
+test-slow: install
+	$(PYTEST) -m slow $(FLAGS)
 
 test-all: install
 	$(PYTEST) $(FLAGS)

@@ -1,0 +1,74 @@
+"""Whatever a release offered or saved still works. A release wrote every file in released/.
+
+Those files are never edited. To hold a new name or format too, add to them.
+"""
+
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+import yaml
+
+from kvrelay.cli import main
+from kvrelay.config import make_settings, read_config
+from kvrelay.pids import Pid
+from kvrelay.record import find_record
+from load_test.hardware import load_profiles
+from load_test.report import load_report
+from tests.compatibility.surface import surface
+
+RELEASED = Path(__file__).with_name("released")
+RUNS = [RELEASED / f"{name}-v1.json" for name in ("run", "search", "chaos")]
+
+
+def only_keys_of(saved, loaded):
+    """`loaded` without the keys that were added after `saved` was written, at any depth."""
+    if isinstance(saved, dict):
+        return {key: only_keys_of(saved[key], loaded[key]) for key in saved}
+    if isinstance(saved, list):
+        return [only_keys_of(*pair) for pair in zip(saved, loaded, strict=True)]
+    return loaded
+
+
+def assert_whole(saved, loaded):
+    assert only_keys_of(saved, json.loads(msgspec.json.encode(loaded))) == saved
+
+
+def test_every_released_name_is_still_offered():
+    released = set((RELEASED / "surface.txt").read_text().splitlines())
+    assert sorted(released - surface()) == []
+
+
+def test_every_released_config_key_is_read_with_its_value():
+    path = RELEASED / "config.yaml"
+    assert_whole(yaml.safe_load(path.read_text()), make_settings(read_config(path)))
+
+
+@pytest.mark.parametrize("path", RUNS, ids=lambda path: path.stem)
+def test_a_saved_run_opens_whole(path):
+    assert_whole(json.loads(path.read_text()), load_report(path))
+
+
+def test_saved_runs_can_be_compared(tmp_path, capsys):
+    page = tmp_path / "runs.html"
+    assert main(["bench", "--compare", *map(str, RUNS), "--html", str(page)]) == 0
+    for shown in (capsys.readouterr().out, page.read_text()):
+        assert all(path.stem in shown for path in RUNS)
+
+
+def test_a_profile_opens_whole_and_drives_a_simulation(capsys):
+    path = RELEASED / "profile-v1.json"
+    assert_whole(json.loads(path.read_text())["workers"], load_profiles(path))
+    traffic = ["--requests", "5", "--rate", "1", "--length-scale", "0.1"]
+    assert main(["simulate", "--profile", str(path), *traffic, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["completed"] == 5
+
+
+def test_the_record_of_a_detached_cluster_opens_whole(tmp_path, monkeypatch):
+    """The record counts only while its process runs, so it is given this one's."""
+    saved = json.loads((RELEASED / "cluster-v1.json").read_text()) | {"pid": list(Pid.own())}
+    (tmp_path / "kvrelay").mkdir()
+    (tmp_path / "kvrelay" / "cluster.json").write_text(json.dumps(saved))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    assert_whole(saved, find_record())
