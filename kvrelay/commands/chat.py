@@ -66,8 +66,11 @@ def _receipt_line(last: Output) -> str:
     where = receipt.decode_worker
     if receipt.path == "remote":
         where = f"{receipt.prefill_worker} -> {receipt.blocks_transferred} blocks -> {where}"
-    return (
+    waited = round((receipt.queue_ms or 0) / 1000, 1)
+    queued = f", of which {waited} s queued" if waited else ""
+    facts = (
         f"[{'simulated; ' if receipt.simulated else ''}{where} ({receipt.reason});"
         f" {receipt.cached_tokens} of {usage.prompt_tokens} prompt tokens cached;"
-        f" {usage.generated_tokens} tokens in {usage.elapsed_seconds:.1f} s]"
+        f" {usage.generated_tokens} tokens in {usage.elapsed_seconds:.1f} s{queued}]"
     )
+    return f"[{receipt.explanation}]\n{facts}" if receipt.explanation else facts

@@ -17,9 +17,9 @@ from rich.text import Text
 from kvrelay.commands import connect
 from load_test.hardware import save_profiles
 from relay_protocol.client import Client
-from relay_protocol.views import ClusterView
+from relay_protocol.views import ClusterView, StartingWorker
 
-_COUNTS = ("requests", "waiting", "in use", "cached", "quarantined", "blocks")
+_COUNTS = ("requests", "waiting", "in use", "cached", "quarantined", "blocks", "restarts")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -67,11 +67,23 @@ def _render(view: ClusterView) -> Group:
         counts = worker.requests, worker.waiting, blocks.in_use, blocks.cached, blocks.quarantined
         state = Text(worker.state, "green" if worker.state == "ready" else "red")
         where = f" at {worker.machine.address}" if len(addresses) > 1 else ""
-        table.add_row(Text(worker.id + where), state, *map(str, (*counts, blocks.total)))
+        cells = map(str, (*counts, blocks.total, worker.restarts))
+        table.add_row(Text(worker.id + where), state, *cells)
+    listed = {worker.id for worker in view.workers}
+    for starting in view.starting:
+        if starting.id not in listed:
+            table.add_row(Text(starting.id), Text("starting", "yellow"))
+    notes = [_note(each) for each in view.starting if each.failure or each.id in listed]
     state_line = f"{'ready' if view.ready else 'not ready'}, {view.in_flight} in flight"
     roles = Counter(worker.role for worker in view.workers)
     if (roles["prefill"], roles["decode"]) != (view.wanted_prefill, view.wanted_decode):
         state_line += (
             f", waiting to have {view.wanted_prefill} prefill and {view.wanted_decode} decode"
         )
-    return Group(Text(f"{view.model}: {state_line}", "bold"), table)
+    return Group(Text(f"{view.model}: {state_line}", "bold"), table, *notes)
+
+
+def _note(worker: StartingWorker) -> Text:
+    if worker.failure is None:
+        return Text(f"{worker.id} is starting again", "yellow")
+    return Text(f"{worker.id} did not start, and is being tried again: {worker.failure}", "red")

@@ -1,0 +1,58 @@
+"""`status`, `chat`, `drain` and `scale`, against a real router with no supervisor."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kvrelay.cli import main
+from relay_protocol.link import Orders
+from tests.support.threaded import ThreadedCluster
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    with ThreadedCluster(prefill=1, decode=1, disagg="auto", max_workers=4) as running:
+        yield running
+
+
+def run(cluster, *arguments):
+    return main([*arguments, "--grpc-port", str(cluster.grpc_port)])
+
+
+def report_failures(cluster, failures):
+    """Tell the router what the supervisor would."""
+    wait_for(lambda: cluster.router.pulse(Orders([], failures, 8, drain=False)))
+
+
+def starting(cluster):
+    return [worker.id for worker in cluster.view().starting]
+
+
+def test_chat_explains_the_route(cluster, capsys):
+    assert run(cluster, "chat", "Hello", "--max-tokens", "2") == 0
+    assert re.search(r"\[(local|remote): .* ms", capsys.readouterr().err)
+
+
+def test_status_shows_starting_workers_why_they_failed_and_restarts(cluster, capsys):
+    with cluster.client() as client, ThreadPoolExecutor(1) as threads:
+        client.drain("prefill-0")
+        scaling = threads.submit(run, cluster, "scale", "--decode", "2")
+        wait_for(lambda: starting(cluster) == ["prefill-0", "decode-1"])
+        assert run(cluster, "status") == 0
+        shown = capsys.readouterr().out
+        assert re.search("decode-1 +starting", shown) and "prefill-0 is starting again" in shown
+
+        report_failures(cluster, {"decode-1": "out of [bold]memory"})
+        assert scaling.result() == 1
+    cluster.start(cluster.make_worker("prefill-0", "prefill", cluster.settings))
+    wait_for(lambda: starting(cluster) == ["decode-1"])
+    assert run(cluster, "status") == 0
+    shown = capsys.readouterr().out
+    assert "decode-1 did not start, and is being tried again: out of [bold]memory" in shown
+    assert re.findall(r"(\S+) +ready .* (\d+) *\n", shown) == [
+        ("prefill-0", "1"),
+        ("decode-0", "0"),
+    ]
