@@ -23,6 +23,7 @@ _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 _ADDRESS = re.compile(r"local|auto|[\w.-]+:\d{1,5}", re.ASCII)
 _SECRET = ("api_key", "otlp_endpoint")
 _PATHS = ("swap_dir", "tls_cert", "tls_key")
+_LISTS = ("speculative", "allowed_origins", "net_devices")  # comma-separated as flags
 _SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
@@ -157,11 +158,14 @@ def convert(key: str, value: object) -> Any:
     if isinstance(kind, inspect.LiteralType):
         return _choose(key, value, {str(choice): choice for choice in kind.values})
     if isinstance(kind, inspect.StrType):
+        if key in _LISTS and isinstance(value, list | tuple):
+            if not value:
+                return _FIELDS[key].default
+            value = ",".join(map(str, value))
         if value == "":  # as a host, it would mean every interface
             raise SettingsError(f"{flag(key)} cannot be empty")
         if key == "speculative":
-            listed = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-            return checked_proposers(listed, has_draft_model=True)
+            return checked_proposers(str(value), has_draft_model=True)
         if key == "address":
             value = str(value).strip().lower()
             if not _ADDRESS.fullmatch(value):

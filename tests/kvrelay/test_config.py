@@ -73,6 +73,26 @@ def test_proposers_may_be_a_list(tmp_path, name, text):
     assert read_config(tmp_path / name) == {"speculative": "prompt-lookup,self"}
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "allowed-origins: https://a.example,http://localhost:3000"),
+        ("a.yaml", "allowed-origins: [https://a.example, 'http://localhost:3000']"),
+        ("a.yaml", "allowed_origins:\n  - https://a.example\n  - http://localhost:3000"),
+        ("a.toml", 'allowed-origins = ["https://a.example", "http://localhost:3000"]'),
+    ],
+)
+def test_origins_may_be_a_list(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    origins = "https://a.example,http://localhost:3000"
+    assert read_config(tmp_path / name) == {"allowed_origins": origins}
+
+
+def test_an_empty_list_is_the_default_and_devices_may_be_a_list_too():
+    given = {"model": "m", "allowed_origins": [], "speculative": [], "net_devices": ["a", "b"]}
+    assert make_settings(given) == Settings(model="m", net_devices="a,b")
+
+
 @pytest.mark.parametrize("key", ["swap_dir", "tls_cert", "tls_key"])
 def test_a_path_may_start_at_home(tmp_path, monkeypatch, key):
     monkeypatch.setenv("HOME", "/home/someone")
