@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from relay_protocol.messages import Become, Exit
 from router.fleet import Fleet
+from router.flight import Job
 from router.jobs import Jobs
 from router.member import Member
 
@@ -18,6 +19,7 @@ class Departures:
         self._fleet = fleet
         self._jobs = jobs
         self.pending: dict[Member, _Departure] = {}
+        self._awaited: dict[Member, Job] = {}  # for each, one job that was last seen to need it
 
     def begin(self, member: Member, seconds: float, farewell: Exit | Become) -> None:
         """It gets nothing new."""
@@ -31,7 +33,18 @@ class Departures:
                 self._jobs.take_off(member)
 
     def see_off(self) -> None:
-        """Those that no job needs."""
-        needed = {member for job in self._jobs.running.values() for member in job.members}
-        for member in [member for member in self.pending if member not in needed]:
+        """Dismiss the draining workers that no running job needs."""
+        for member in [member for member in self.pending if not self._is_needed(member)]:
             self._jobs.send(member, self.pending.pop(member).farewell)
+
+    def _is_needed(self, member: Member) -> bool:
+        """This runs at every flush, so it searches the jobs only when the last one found has gone.
+
+        It takes the newest, which is likely to end last.
+        """
+        running, job = self._jobs.running, self._awaited.pop(member, None)
+        if job is None or job.number not in running or member not in job.members:
+            job = next((job for job in reversed(running.values()) if member in job.members), None)
+        if job is not None:
+            self._awaited[member] = job
+        return job is not None

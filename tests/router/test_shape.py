@@ -6,6 +6,7 @@ import logging
 import pytest
 
 from relay_protocol.errors import InvalidRequestError
+from router.flight import Job
 from router.shape import Shape
 from tests.faults.checks import check_blocks, check_drained
 from tests.router.test_failover import is_right, request, states
@@ -49,6 +50,21 @@ def test_a_worker_changes_role_once_its_streams_end_and_keeps_its_cache():
     again = cluster.submit(request("a"), prefill_worker="prefill-1")
     cluster.settle()
     assert is_right(again) and again.receipt.cached_tokens == 8
+
+
+@pytest.mark.parametrize("draining", [False, True])
+def test_a_flush_does_not_look_at_every_running_request(monkeypatch, draining):
+    cluster = VirtualCluster(prefill=0, decode=2)
+    for number, worker in enumerate(["decode-1"] + ["decode-0"] * 200):
+        cluster.submit(request(str(number)), decode_worker=worker)
+    if draining:
+        scale(cluster, 0, 1)
+    cluster.router.take_actions()
+    looks, members = [], Job.members.fget
+    monkeypatch.setattr(Job, "members", property(lambda job: looks.append(job) or members(job)))
+    for _ in range(10):
+        assert not cluster.router.take_actions().commands
+    assert len(looks) == (10 if draining else 0)
 
 
 def test_between_unequal_sizes_one_worker_exits_and_another_starts():
