@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from relay_protocol import wire
 from relay_protocol.errors import InvalidRequestError, KvRelayError, UnavailableError
 from relay_protocol.messages import Cleared, KvBatch, KvEvent, Removed, Stored
-from relay_protocol.options import MAX_BODY_BYTES, Chat, Options
+from relay_protocol.options import MAX_BODY_BYTES, RANDOM_SEED, Chat, Options
 from relay_protocol.outputs import Choice, Output, Usage
 from relay_protocol.requests import Logprobs, Receipt
 from relay_protocol.v1 import router_pb2 as pb
@@ -66,6 +66,8 @@ def request(kind: type[M], prompts: Sequence[AnyPrompt], given: Mapping[str, Any
             options["json_schema"] = json.dumps(options["json_schema"])
         if options.get("choice") == []:  # on the wire, it would mean any reply
             raise ValueError("choice is empty")
+        if options.get("seed") == RANDOM_SEED:
+            del options["seed"]
         if -(2**63) <= options.get("seed", 0) < 0:
             options["seed"] += 2**64
         if kind is pb.GenerateBatchRequest:

@@ -10,6 +10,8 @@ MAX_PROMPTS = 1024  # in one call
 MAX_MESSAGES = 4096
 MAX_TEMPLATE_BYTES = 2**16  # of a chat template's variables
 MAX_SCHEMA_BYTES = 2**16  # of a schema, a regex, or the choices together
+UNLIMITED = -1  # as max_tokens or thinking_budget
+RANDOM_SEED = -1
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -17,16 +19,16 @@ _Bias = Annotated[float, Meta(ge=-100, le=100)]
 _StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 _Form = Annotated[str, Meta(min_length=1, max_length=MAX_SCHEMA_BYTES)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
-MaxTokens = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+MaxTokens = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 
 
 class Options(TypedDict, total=False):
     """One that is absent or None comes from the model's generation config, or from `Sampling`."""
 
-    max_tokens: MaxTokens | None
+    max_tokens: MaxTokens | None  # or UNLIMITED
     min_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None
     n: Annotated[int, Meta(ge=1, le=128)] | None
-    seed: int | None  # 64 bits, signed or not
+    seed: int | None  # 64 bits, signed or not, but RANDOM_SEED is the same as None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None
     top_k: Annotated[int, Meta(ge=-1)] | None
     top_p: _Share | None
@@ -47,7 +49,7 @@ class Options(TypedDict, total=False):
     json_schema: dict[str, Any] | _Form | None  # or its JSON text
     regex: _Form | None
     choice: Annotated[list[_Form], Meta(min_length=1, max_length=1024)] | None
-    thinking_budget: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None
+    thinking_budget: Annotated[int, Meta(ge=UNLIMITED, le=2**31 - 1)] | None
     separate_reasoning: bool | None
     watchdog: bool | None
     adaptive_sampling: bool | None

@@ -2,13 +2,22 @@
 
 import hmac
 import re
+import sys
 from collections.abc import Collection
 from typing import Any, TypeVar
 
 import msgspec
 
 from relay_protocol.errors import InvalidRequestError
-from relay_protocol.options import MAX_MESSAGES, MAX_NESTING, MAX_TEMPLATE_BYTES, Chat, Options
+from relay_protocol.options import (
+    MAX_MESSAGES,
+    MAX_NESTING,
+    MAX_TEMPLATE_BYTES,
+    RANDOM_SEED,
+    UNLIMITED,
+    Chat,
+    Options,
+)
 from relay_protocol.settings import Settings
 from router.tools.formats import ToolChat
 
@@ -36,9 +45,26 @@ def checked(value: object, kind: type[T], name: str = "") -> T:
 
 def checked_options(given: dict[str, Any]) -> Options:
     """Those of `given` that are options. None of them may be None."""
-    options = checked(given, Options)
+    options = checked(_in_standard_spelling(given), Options)
     if not -(2**63) <= (options.get("seed") or 0) < 2**64:
         raise InvalidRequestError("seed must fit in 64 bits", "seed")
+    return options
+
+
+def _in_standard_spelling(given: dict[str, Any]) -> dict[str, Any]:
+    """Rewrites the other ways in which clients say "none", "random" and "no limit"."""
+    options = {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in given.items()
+    }
+    if options.get("seed") == RANDOM_SEED:
+        del options["seed"]
+    if options.get("max_tokens") == UNLIMITED:
+        options["max_tokens"] = sys.maxsize
+    if isinstance(stop := options.get("stop"), list):
+        options["stop"] = [each for each in stop if each not in ("", None)]
+    elif stop == "":
+        del options["stop"]
     return options
 
 

@@ -5,7 +5,7 @@ from itertools import islice
 
 from relay_protocol.errors import InvalidRequestError
 from relay_protocol.guidance import Guidance, Thinking
-from relay_protocol.options import Chat, Options, Prompt
+from relay_protocol.options import UNLIMITED, Chat, Options, Prompt
 from relay_protocol.requests import Sampling
 from relay_protocol.settings import Settings
 from router.grammars import FORMS, answer_rule
@@ -58,6 +58,8 @@ class Guidelines:
         marks = self._boundaries.union(self._thinking)
         last = next(filter(marks.__contains__, islice(reversed(tokens), _LOOKBACK)), None)
         variables = prompt.template_kwargs if isinstance(prompt, Chat) else {}
+        if budget == UNLIMITED:
+            budget = None
         if variables.get("enable_thinking") is False and budget is not None:
             budget = min(budget, _UNASKED_BUDGET)
         return Thinking(*self._thinking, last == self._thinking[0], budget)

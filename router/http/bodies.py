@@ -1,30 +1,31 @@
 """OpenAI request bodies. Each field is used, harmless, or refused by name."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from relay_protocol.errors import InvalidRequestError
-from relay_protocol.options import (
-    MAX_NESTING,
-    MAX_PROMPTS,
-    Alternatives,
-    Chat,
-    MaxTokens,
-    Options,
-    Prompt,
-)
+from relay_protocol.options import MAX_PROMPTS, UNLIMITED, Alternatives, Chat, Options, Prompt
 from relay_protocol.requests import Placement
-from router.checks import check_nesting, checked, checked_options, too_deep
+from router.checks import checked, checked_options
 from router.http.conversation import conversation
+from router.http.decoding import decode_object
 from router.http.fields import only, take
 from router.http.forms import forms
 
-_MAX_BRACKETS = 2**18  # a body of nothing but empty arrays would take seconds to decode
 _MAX_CHOICES = 1024  # prompts times n
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_THINKING_BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 4096}  # by effort
+_TOKENS_AT_ONCE = 2**16  # checked in one call, which holds the GIL
+# By reasoning_effort. None leaves the budget to the server.
+_THINKING_BUDGETS = {
+    **dict.fromkeys(("none", "off", "disable"), 0),
+    "minimal": 128,
+    "low": 1024,
+    "medium": 4096,
+    **dict.fromkeys(("high", "default", "auto", "")),
+    **dict.fromkeys(("xhigh", "max"), UNLIMITED),
+}
 _OPTIONS = Options.__optional_keys__ - {"prompt_logprobs"}
 
 
@@ -55,15 +56,14 @@ class _Common(Struct, kw_only=True):
 
 
 class _Completion(_Common, kw_only=True):
-    prompt: str | list[Any]
+    prompt: Any
     echo: bool = False
 
 
 class _ChatCompletion(_Common, kw_only=True):
-    max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] = "high"
+    reasoning_effort: str = "default"
 
 
 class Tokenize(Struct):
@@ -74,24 +74,13 @@ class Tokenize(Struct):
 
 
 def decode(body: bytes) -> dict[str, Any]:
-    brackets = body.count(b"[") + body.count(b"{")
-    if brackets > _MAX_BRACKETS:
-        raise InvalidRequestError(f"the body has more than {_MAX_BRACKETS} opening brackets")
-    try:
-        fields = msgspec.json.decode(body, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidRequestError(
-            f"the body is not a JSON object in valid Unicode: {error!s:.200}"
-        ) from None
-    except RecursionError:
-        raise too_deep() from None
-    if brackets > MAX_NESTING:
-        check_nesting(fields)
-    return {key: value for key, value in fields.items() if value is not None}
+    return {key: value for key, value in decode_object(body).items() if value is not None}
 
 
 def completion(fields: dict[str, Any]) -> Call:
-    given = {"max_tokens": _COMPLETION_TOKENS} | take(fields, _OPTIONS)
+    given = {"max_tokens": _COMPLETION_TOKENS} | _take_options(fields, _OPTIONS)
+    if isinstance(given.get("logprobs"), bool) and given.pop("logprobs"):  # as a chat spells it
+        given["logprobs"] = 0
     given |= forms(fields, given)
     body = only(fields, _Completion)
     prompt_only = body.echo and given["max_tokens"] == 0
@@ -104,17 +93,16 @@ def completion(fields: dict[str, Any]) -> Call:
 
 
 def chat_completion(fields: dict[str, Any]) -> Call:
-    given = take(fields, _OPTIONS - {"logprobs"})
+    given = _take_options(fields, _OPTIONS - {"logprobs"})
     given |= forms(fields, given)
     chat = conversation(fields)
     body = only(fields, _ChatCompletion)
-    if body.reasoning_effort == "none":
+    budget = _thinking_budget(body.reasoning_effort)
+    if budget == 0:
         variables = {"enable_thinking": False} | chat.template_kwargs
         chat = msgspec.structs.replace(chat, template_kwargs=variables)
-    if body.reasoning_effort in _THINKING_BUDGETS:
-        given.setdefault("thinking_budget", _THINKING_BUDGETS[body.reasoning_effort])
-    if body.max_completion_tokens is not None:
-        given["max_tokens"] = body.max_completion_tokens
+    if budget is not None:
+        given.setdefault("thinking_budget", budget)
     if body.logprobs:
         given["logprobs"] = body.top_logprobs
     elif body.top_logprobs:
@@ -132,6 +120,30 @@ def tokenize(fields: dict[str, Any]) -> tuple[Tokenize, str | Chat]:
     raise InvalidRequestError("send either prompt or messages", "prompt")
 
 
+def _take_options(fields: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
+    given = take(fields, names)
+    if "max_completion_tokens" in fields:  # OpenAI's newer name, which wins
+        limit = {"max_tokens": fields.pop("max_completion_tokens")}
+        try:
+            given |= checked_options(limit)
+        except InvalidRequestError as error:
+            message = str(error).replace("max_tokens", "max_completion_tokens")
+            raise InvalidRequestError(message, "max_completion_tokens") from None
+    if fields.get("best_of") == given.get("n", 1):  # every candidate is returned
+        del fields["best_of"]
+    return given
+
+
+def _thinking_budget(effort: str) -> int | None:
+    if effort.lower() not in _THINKING_BUDGETS:
+        raise InvalidRequestError(
+            f"reasoning_effort {effort!r:.40} is not supported: "
+            "use none, minimal, low, medium, high, xhigh or max",
+            "reasoning_effort",
+        )
+    return _THINKING_BUDGETS[effort.lower()]
+
+
 def _call(body: _Common, prompts: list[Prompt], given: dict[str, Any]) -> Call:
     options = checked_options(given)
     if len(prompts) * (options.get("n") or 1) > _MAX_CHOICES:
@@ -147,11 +159,20 @@ def _call(body: _Common, prompts: list[Prompt], given: dict[str, Any]) -> Call:
     )
 
 
-def _prompts(prompt: str | list[Any]) -> list[Prompt]:
-    if isinstance(prompt, str):
-        return [prompt]
-    if not prompt or isinstance(prompt[0], int):
-        return [checked(prompt, list[int], "prompt")]
+def _prompts(prompt: object) -> list[Prompt]:
+    if not isinstance(prompt, list) or not prompt or isinstance(prompt[0], int):
+        return [_prompt(prompt, "prompt")]
     if len(prompt) > MAX_PROMPTS:
         raise InvalidRequestError(f"a call may have at most {MAX_PROMPTS} prompts", "prompt")
-    return [*checked(prompt, list[str | list[int]], "prompt")]
+    return [_prompt(each, f"prompt[{index}]") for index, each in enumerate(prompt)]
+
+
+def _prompt(prompt: object, name: str) -> Prompt:
+    if not isinstance(prompt, list):
+        return checked(prompt, str, name)
+    for start in range(0, len(prompt), _TOKENS_AT_ONCE):
+        tokens = prompt[start : start + _TOKENS_AT_ONCE]
+        if set(map(type, tokens)) != {int}:
+            for index, token in enumerate(tokens, start):
+                checked(token, int, f"{name}[{index}]")
+    return prompt

@@ -8,14 +8,20 @@ from msgspec import Meta, Struct
 
 from relay_protocol.errors import InvalidRequestError
 from relay_protocol.options import MAX_MESSAGES, Chat
-from router.checks import check_nesting, check_template_size
-from router.http.fields import only, take
+from router.checks import check_template_size, checked
+from router.http.decoding import decode_value
+from router.http.fields import known, only, take, unsupported
 from router.tools.formats import Tool, ToolChat
 
 _MAX_TOOLS = 128
 _MAX_TOOL_BYTES = 2**18  # of all their definitions
 _MAX_CALL_BYTES = 2**20  # of all the calls in a history
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+# A message's other fields are bookkeeping. These carry content, or ask to continue the message.
+_REFUSED_IN_MESSAGE = ("audio", "images", "function_call", "prefix", "partial")
+# The types of content part that are read, each with the key that holds its text.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_REASONING_PARTS = {"thinking": "thinking", "reasoning": "reasoning", "redacted_thinking": ""}
 
 _Name = Annotated[str, Meta(pattern=r"\A[\w.:-]{1,128}\Z")]
 _Objects = Annotated[list[dict[str, Any]], Meta(max_length=MAX_MESSAGES)]
@@ -27,23 +33,21 @@ class _Conversation(Struct, kw_only=True):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     tools: Annotated[list[dict[str, Any]], Meta(max_length=_MAX_TOOLS)] = []
-    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    tool_choice: Literal["auto", "none", "required", "any"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
 
 
 class _Message(Struct):
     role: str
-    content: str | _Objects = ""
+    content: str | Annotated[list[str | dict[str, Any]], Meta(max_length=MAX_MESSAGES)] | None = (
+        None
+    )
+    refusal: str = ""
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # vLLM's and OpenRouter's name for reasoning_content
     tool_calls: _Objects = []
     tool_call_id: str | None = None
-    parsed: Any = None  # the `openai` package adds this to a reply, which may be sent back
-
-
-class _Part(Struct):
-    type: Literal["text"]
-    text: str
 
 
 class _Function(Struct):
@@ -53,7 +57,6 @@ class _Function(Struct):
 
 class _MadeCall(_Function):
     id: str = ""
-    index: int = 0
 
 
 class _Allowed(Struct):
@@ -71,7 +74,6 @@ class _Definition(Struct):
 class _Call(Struct):
     name: str
     arguments: str | dict[str, Any] = ""
-    parsed_arguments: Any = None  # as for `parsed`
 
 
 def conversation(fields: dict[str, Any]) -> Chat:
@@ -87,7 +89,7 @@ def conversation(fields: dict[str, Any]) -> Chat:
         body.add_generation_prompt,
     )
     tools = _tools(body.tools)
-    choice = body.tool_choice
+    choice = "required" if body.tool_choice == "any" else body.tool_choice or "auto"
     mode, chosen = (choice, tools) if isinstance(choice, str) else _chosen(choice, tools)
     if mode in ("required", "named") and not chosen:
         raise InvalidRequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
@@ -118,8 +120,19 @@ def _tools(given: list[dict[str, Any]]) -> list[Tool]:
         tool = only(only(fields, _Function, param).function, _Definition, f"{param}.function")
         if tool.name in tools:
             raise InvalidRequestError(f"two tools are named {tool.name}", param)
-        tools[tool.name] = Tool(tool.name, tool.parameters or _NO_PARAMETERS, tool.strict, fields)
+        parameters = tool.parameters or _NO_PARAMETERS
+        tools[tool.name] = Tool(tool.name, parameters, tool.strict, _as_shown(fields))
     return list(tools.values())
+
+
+def _as_shown(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool without the hints and nulls that a template would print into the prompt."""
+    function = {
+        key: value
+        for key, value in tool["function"].items()
+        if key in _Definition.__struct_fields__ and value is not None
+    }
+    return {"type": "function", "function": function}
 
 
 def _chosen(choice: dict[str, Any], tools: list[Tool]) -> tuple[str, list[Tool]]:
@@ -132,29 +145,55 @@ def _chosen(choice: dict[str, Any], tools: list[Tool]) -> tuple[str, list[Tool]]
 
 
 def _message(fields: dict[str, Any], name: str) -> dict[str, Any]:
-    message = only(fields, _Message, name)
-    if fields.get("content") is None and message.role != "assistant":
+    message = known(fields, _Message, name, _REFUSED_IN_MESSAGE)
+    if message.content is None and message.role not in ("assistant", "tool"):
         raise InvalidRequestError(f"{name}.content is missing", f"{name}.content")
-    if isinstance(message.content, list):
-        message.content = "\n".join(
-            only(part, _Part, f"{name}.content[{i}]").text for i, part in enumerate(message.content)
-        )
-    if message.role == "developer":  # OpenAI's newer name, which open models do not know
-        message.role = "system"
+    content, reasoning = message.content or message.refusal, ""
+    if isinstance(content, list):
+        content, reasoning = _joined_parts(content, f"{name}.content")
+    if isinstance(message.reasoning, str):
+        reasoning = message.reasoning
     calls = [_call(call, f"{name}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)]
-    turn = msgspec.structs.asdict(message) | {"tool_calls": calls or None, "parsed": None}
+    turn = {
+        # "developer" is OpenAI's newer name, which open models do not know.
+        "role": "system" if message.role == "developer" else message.role,
+        "content": content,
+        "name": message.name,
+        "reasoning_content": reasoning or None,
+        "tool_calls": calls or None,
+        "tool_call_id": message.tool_call_id,
+    }
+    if message.reasoning_content is not None:
+        turn["reasoning_content"] = message.reasoning_content
     return {key: value for key, value in turn.items() if value is not None}
 
 
+def _joined_parts(parts: list[str | dict[str, Any]], name: str) -> tuple[str, str]:
+    """The text of a message's parts, and their reasoning."""
+    texts, thoughts = [], []
+    for index, part in enumerate(parts):
+        param = f"{name}[{index}]"
+        if isinstance(part, str):
+            texts.append(part)
+            continue
+        kind = checked(part.get("type", "text"), str, f"{param}.type")
+        if key := _TEXT_PARTS.get(kind):
+            texts.append(checked(part.get(key), str, f"{param}.{key}"))
+        elif kind not in _REASONING_PARTS:
+            raise unsupported(f"{param}.{kind:.64}")
+        elif isinstance(thought := part.get(_REASONING_PARTS[kind], part.get("text")), str):
+            thoughts.append(thought)
+    return "\n".join(texts), "\n".join(thoughts)
+
+
 def _call(fields: dict[str, Any], name: str) -> dict[str, Any]:
-    """As templates take it: with its arguments parsed."""
-    outer = only(fields, _MadeCall, name)
-    call = only(outer.function, _Call, f"{name}.function")
+    """A call as templates take it, with its arguments parsed."""
+    outer = known(fields, _MadeCall, name)
+    call = known(outer.function, _Call, f"{name}.function")
     arguments = call.arguments
     if isinstance(arguments, str):
         # A model may have written bad JSON, and must be able to see that it did.
-        with contextlib.suppress(msgspec.DecodeError, RecursionError):
-            arguments = msgspec.json.decode(arguments or "{}")
-            check_nesting(arguments)
+        with contextlib.suppress(msgspec.DecodeError, InvalidRequestError):
+            arguments = decode_value(arguments.encode() or b"{}")
     function = {"name": call.name, "arguments": arguments}
     return {"id": outer.id, "type": "function", "function": function}

@@ -15,6 +15,7 @@ _GUIDED = {"guided_json": "json_schema", "guided_regex": "regex", "guided_choice
 class _ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] = {}
+    strict: bool = True  # some clients put it here
 
 
 class _NamedSchema(Struct):
@@ -38,7 +39,7 @@ def forms(fields: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         field: {name: fields.pop(field)} for field, name in _GUIDED.items() if field in fields
     }
     for field, read in ("response_format", _response_format), ("structured_outputs", _structured):
-        if field in fields and (options := read(fields.pop(field))):
+        if (value := fields.pop(field, {})) != {} and (options := read(value)):
             meant[field] = options
     if len(meant) > 1:
         raise InvalidRequestError(

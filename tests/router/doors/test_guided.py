@@ -81,6 +81,8 @@ def test_thinking_stays_in_the_text_of_a_completion_or_if_asked(thinking_doors):
         ({"thinking_budget": 999, "chat_template_kwargs": {"enable_thinking": False}}, 256),
         ({"reasoning_effort": "low"}, 1024),
         ({"reasoning_effort": "none"}, 0),
+        ({"reasoning_effort": "max", "watchdog": True}, None),
+        ({"thinking_budget": -1, "watchdog": True}, None),
     ],
 )
 def test_budgets_reach_the_worker(thinking_doors, extra, budget):
@@ -175,7 +177,7 @@ def schema(value):
         ({"tools": [TOOL, TOOL]}, "two tools are named add"),
         ({"tools": [{"type": "function", "function": {"name": 'a"'}}]}, "tools[0].function.name"),
         ({"tools": [{"type": "web_search"}]}, "tools[0]"),
-        ({"thinking_budget": -1}, "thinking_budget"),
+        ({"thinking_budget": -2}, "thinking_budget"),
     ],
 )
 def test_a_bad_form_is_refused_by_its_cause(doors, fields, cause):

@@ -189,7 +189,7 @@ def test_every_option_reaches_the_worker(doors):
     shared = {"n": 2, "temperature": 0.5, "top_p": 0.9, "presence_penalty": 1.0}
     shared |= {"frequency_penalty": -1.0, "top_k": 7, "min_p": 0.1, "min_tokens": 2}
     shared |= {"repetition_penalty": 1.1}
-    body = {"messages": HELLO, "max_tokens": 9, "max_completion_tokens": 3, "seed": -1}
+    body = {"messages": HELLO, "max_tokens": 9, "max_completion_tokens": 3, "seed": -2}
     body |= {"logit_bias": {"5": -100}, "stop_token_ids": [9], "cache_salt": "s", "priority": -3}
     assert doors.fetch(CHAT, body | shared)[0] == 200
     [request] = doors.worker.requests
@@ -197,7 +197,7 @@ def test_every_option_reaches_the_worker(doors):
     assert request.sampling == Sampling(
         **shared,
         max_tokens=3,
-        seed=2**64 - 1,
+        seed=2**64 - 2,
         logit_bias={5: -100.0},
         stop_token_ids={9},
         eos_token_ids={EOS},
@@ -259,7 +259,7 @@ def test_fields_that_ask_for_nothing_are_accepted(doors):
         ({"logit_bias": {"49152": 1}}, "logit_bias"),
         ({"logit_bias": {"x": 1}}, "logit_bias"),
         ({"logit_bias": {"1": 101}}, "logit_bias"),
-        ({"stop": ""}, "stop"),
+        ({"stop": 7}, "stop"),
         ({"stop": ["a"] * 33}, "stop"),
         ({"stop": ["a" * 257]}, "stop[0]"),
         ({"stop_token_ids": [49152]}, "stop_token_ids"),
