@@ -5,7 +5,7 @@ from msgspec import Struct
 from relay_protocol.guidance import CallTags, Thinking
 from relay_protocol.requests import FinishReason, Logprobs, Request, Token
 from router.text.detokenizer import Detokenizer
-from router.text.stops import StopStrings
+from router.text.stops import StopStrings, hidden_stops
 from router.tools.reader import CallPart, CallReader
 from steering.spans import ThinkingSpan
 from steering.vocabulary import Vocabulary
@@ -38,6 +38,7 @@ class Piece(Struct, gc=False):
     reasoning: str = ""
     calls: tuple[CallPart, ...] = ()
     called: bool = False  # the choice has made a call by now
+    call_cut_short: bool = False  # one of its calls has not reached the end of its arguments
 
 
 class ChoiceReader:
@@ -47,6 +48,10 @@ class ChoiceReader:
             vocabulary, starts_text=order.starts_text, skip_special=order.skip_special
         )
         self._stops = StopStrings(order.stop) if order.stop else None
+        self._hidden = None
+        if order.stop and order.skip_special:
+            self._hidden = hidden_stops(tuple(order.stop), vocabulary)
+            self._stops = StopStrings(self._hidden.stops)
         self._min_tokens = order.request.sampling.min_tokens
         self._thinking = ThinkingSpan(order.thinking) if order.thinking else None
         self._calls = CallReader(*order.calls, order.exact) if order.calls else None
@@ -62,10 +67,14 @@ class ChoiceReader:
         """If the piece ends the choice and the token did not, it met a stop string."""
         self.tokens += 1
         piece = Piece(self._index, token.id, "", token.finish, token.logprobs, self._length)
+        if self._hidden and token.id in self._hidden.whole and self.tokens > self._min_tokens:
+            piece.finish = FinishReason.STOP
         is_thought = self._thinking and self._think(self._thinking, token.id, piece)
-        if not is_thought and token.finish not in _UNSPOKEN:
+        if not is_thought and piece.finish not in _UNSPOKEN:
             piece.text = self._spell(token.id)
             self._length += len(piece.text)
+        if self._hidden and not (is_thought or piece.text):
+            return self._sift(piece, self._hidden.marks.get(token.id, ""))
         return self._sift(piece)
 
     def cut_short(self, reason: FinishReason) -> Piece:
@@ -92,20 +101,27 @@ class ChoiceReader:
             self._after_tag = not text
         return text
 
-    def _sift(self, piece: Piece) -> Piece:
-        """Take calls and stop strings out of its text. The last piece gets all that was held."""
+    def _sift(self, piece: Piece, mark: str = "") -> Piece:
+        """Take calls and stop strings out of its text. The last piece gets all that was held.
+
+        `mark` stands for a special token that has no text, and is part of a stop string.
+        """
         last = self.ended = piece.finish is not None
         if last and self._thinking and self._thinking.is_open:
             piece.reasoning += self._detokenizer.flush()
         elif last:
             piece.text += self._detokenizer.flush()
         if self._calls:
-            piece.text, parts = self._calls.feed(piece.text, last)
+            piece.text, parts = self._calls.feed(piece.text, last or bool(mark))
             piece.calls, piece.called = tuple(parts), self._calls.count > 0
+            piece.call_cut_short = self._calls.whole < self._calls.count
         if self._stops:
-            piece.text, stopped = self._stops.feed(piece.text, self.tokens > self._min_tokens)
+            armed = self.tokens > self._min_tokens
+            piece.text, stopped = self._stops.feed(piece.text + mark, armed)
             if stopped:
                 piece.finish, self.ended = FinishReason.STOP, True
             elif last:
                 piece.text += self._stops.held
+        if self._hidden:
+            piece.text = self._hidden.without_marks(piece.text)
         return piece

@@ -1,11 +1,13 @@
 """How a choice looks in JSON, in each of OpenAI's two APIs."""
 
 from abc import ABC, abstractmethod
+from itertools import groupby
 from typing import Any
 
 from relay_protocol.requests import FinishReason, Logprobs
 from router.pieces import Piece
 from router.text.detokenizer import Detokenizer
+from router.tools.reader import CallPart
 from steering.vocabulary import Vocabulary
 
 Json = dict[str, Any]
@@ -29,6 +31,8 @@ class Shape(ABC):
         match finish := pieces[-1].finish:
             case None:
                 choice["finish_reason"] = None
+            case FinishReason.EOS | FinishReason.STOP if pieces[-1].call_cut_short:
+                choice.update(finish_reason="stop", cut_short="tool_call")
             case FinishReason.EOS | FinishReason.STOP:
                 choice["finish_reason"] = "tool_calls" if pieces[-1].called else "stop"
             case FinishReason.MAX_TOKENS:
@@ -114,15 +118,18 @@ def _said(pieces: list[Piece]) -> Json:
     said: Json = {"content": "".join([piece.text for piece in pieces])}
     if reasoning := "".join([piece.reasoning for piece in pieces]):
         said["reasoning_content"] = reasoning
-    calls: dict[int, Json] = {}
-    for part in (part for piece in pieces for part in piece.calls):
-        call = calls.setdefault(part.index, {"index": part.index, "function": {"arguments": ""}})
-        call["function"]["arguments"] += part.arguments
-        if part.name is not None:
-            call["id"], call["type"], call["function"]["name"] = part.id, "function", part.name
-    if calls:
-        said["content"], said["tool_calls"] = said["content"] or None, list(calls.values())
+    parts = [part for piece in pieces for part in piece.calls]
+    if calls := [_call(list(own)) for _, own in groupby(parts, lambda part: part.index)]:
+        said["content"], said["tool_calls"] = said["content"] or None, calls
     return said
+
+
+def _call(parts: list[CallPart]) -> Json:
+    first, arguments = parts[0], "".join([part.arguments for part in parts])
+    if first.name is None:
+        return {"index": first.index, "function": {"arguments": arguments}}
+    function = {"arguments": arguments, "name": first.name}
+    return {"index": first.index, "function": function, "id": first.id, "type": "function"}
 
 
 def echoed(

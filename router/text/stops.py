@@ -1,5 +1,12 @@
 """Stop strings, found in text that comes in pieces."""
 
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from steering.vocabulary import Vocabulary
+
+_FIRST_MARK = 0xD800
+
 
 class StopStrings:
     """Lets text through, holding back any tail that may yet become a stop string."""
@@ -37,3 +44,43 @@ class StopStrings:
                 if any(stop.startswith(tail) for stop in self._stops):
                     return start
         return len(text)
+
+
+class HiddenStops:
+    """Stop strings that name special tokens, for a reply whose text leaves those tokens out.
+
+    Each such token is given a mark: a lone surrogate, which no text contains. `stops` has every
+    stop string both as it was given and with marks in place of the tokens that it names.
+    """
+
+    def __init__(self, stops: Sequence[str], special: Mapping[str, int]) -> None:
+        self.marks: dict[int, str] = {}
+        self.stops = list(stops)
+        self.whole: set[int] = set()  # tokens that complete a stop string by themselves
+        for stop in stops:
+            marked = stop
+            for text, token in special.items():
+                # "<|im_start" and "<|" name tokens too, but a lone "<" is ordinary text.
+                if len(stop) > 1 and text.startswith(stop):
+                    self.whole.add(token)
+                elif text in marked:
+                    mark = self.marks.setdefault(token, chr(_FIRST_MARK + len(self.marks)))
+                    marked = marked.replace(text, mark)
+            if marked != stop:
+                self.stops.append(marked)
+        self._erasures = dict.fromkeys(map(ord, self.marks.values()))
+
+    def without_marks(self, text: str) -> str:
+        return text.translate(self._erasures) if self._erasures else text
+
+
+@lru_cache(256)
+def hidden_stops(stops: tuple[str, ...], vocabulary: Vocabulary) -> HiddenStops:
+    """Cached, because every choice of a call has the same stop strings."""
+    initials = set("".join(stops))
+    special = {
+        text: token
+        for text, token in vocabulary.added.items()
+        if text[:1] in initials and token in vocabulary.special
+    }
+    return HiddenStops(stops, special)

@@ -15,6 +15,7 @@ from router.tools.prompts import ID_LENGTH
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 _FILLER = " \t\r\n[],;"
 _MOST_HELD = 128  # characters
+_LONGEST_HEAD = 512  # a call with a longer one is read whole
 _MOST_NAMING = 192  # the longest name, an id and their tags
 
 
@@ -39,14 +40,23 @@ class _Object:
     """Follows the braces of one JSON object."""
 
     def __init__(self, is_arguments: bool = False) -> None:
-        self.text = ""  # until it is known to be a call
+        self.characters: list[str] = []  # until it is known to be a call
         self.depth = 0
         self.in_arguments = self._is_arguments = is_arguments
         self.is_call = self.quoted = self._escaped = False
 
+    @property
+    def text(self) -> str:
+        return "".join(self.characters)
+
+    def name_in_head(self) -> str:
+        """The tool's name, if the object has come exactly as far as its arguments' first brace."""
+        head = _HEAD.fullmatch(self.text) if len(self.characters) <= _LONGEST_HEAD else None
+        return head[1] if head else ""
+
     def add(self, character: str) -> None:
         if not self.is_call:
-            self.text += character
+            self.characters.append(character)
         if self.quoted:
             self.quoted = self._escaped or character != '"'
             self._escaped = not self._escaped and character == "\\"
@@ -73,6 +83,7 @@ class CallReader:
         self._after_call = self._has_spoken = False
         self._text, self._parts = "", list[CallPart]()  # read, and not yet returned
         self.count = 0
+        self.whole = 0  # calls whose arguments have reached their closing brace
 
     def feed(self, text: str, last: bool = False) -> tuple[str, list[CallPart]]:
         for character in text:
@@ -127,11 +138,11 @@ class CallReader:
             self._begin(name, "")
             self._inside(character)
         elif (text := self._object.text + character).endswith(self._tags.opener):
-            self._object.text = text.removesuffix(self._tags.opener)
+            self._object.characters = list(text.removesuffix(self._tags.opener))
             self._give_up(more=True)
             self._read, self._held = self._between, self._tags.opener
         elif len(text) <= _MOST_NAMING and character.isspace() == bool(found):
-            self._object.text = text
+            self._object.characters.append(character)
         else:
             self._give_up(more=True)
             self._outside(character)
@@ -142,17 +153,18 @@ class CallReader:
             self._end_object()
             self._read(character)
             return
-        if scanned.in_arguments:
+        was_in_arguments = scanned.in_arguments
+        if was_in_arguments:
             if not self._parts:
                 self._parts.append(CallPart(self.count - 1, ""))
             self._parts[-1].arguments += character
         scanned.add(character)
+        if was_in_arguments and not (scanned.in_arguments and scanned.depth):
+            self.whole += 1
         if not scanned.depth:
             self._end_object()
-        elif (
-            character == "{" and (head := _HEAD.fullmatch(scanned.text)) and head[1] in self._names
-        ):
-            self._begin(head[1], "{")
+        elif character == "{" and (name := scanned.name_in_head()) in self._names:
+            self._begin(name, "{")
             scanned.in_arguments = True
 
     def _end_object(self) -> None:
@@ -163,11 +175,12 @@ class CallReader:
                 self._give_up()
                 return
             self._begin(name, arguments)
+            self.whole += 1
         self._read, self._object = self._between, _Object()
 
     def _begin(self, name: str, arguments: str) -> None:
         self._parts.append(CallPart(self.count, arguments, secrets.token_hex()[:ID_LENGTH], name))
-        self._held = self._object.text = ""
+        self._held, self._object.characters = "", []
         self._object.is_call = self._after_call = True
         self.count += 1
 
