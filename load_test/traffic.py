@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct, structs
@@ -12,6 +12,7 @@ from relay_protocol.errors import SettingsError
 T = TypeVar("T")
 
 MAX_CALLS = 1_000_000
+_ROUNDS_WELL = 20  # tokens: rounding a part this long changes it by 2.5% at most
 
 
 class Part(NamedTuple):
@@ -55,18 +56,26 @@ def at_rate(calls: list[Call], rate: float) -> list[Call]:
 
 def resized(calls: list[Call], scale: float) -> list[Call]:
     """With every prompt and output `scale` times as long. What was shared stays shared."""
-
-    def size(tokens: int) -> int:
-        return max(1, round(tokens * scale))
-
     return [
         structs.replace(
             call,
-            parts=tuple(Part(part.id, size(part.tokens)) for part in call.parts),
-            output_tokens=size(call.output_tokens),
+            parts=tuple(_resized_parts(call.parts, scale)),
+            output_tokens=max(1, round(call.output_tokens * scale)),
         )
         for call in calls
     ]
+
+
+def _resized_parts(parts: Iterable[Part], scale: float) -> Iterator[Part]:
+    """A run of small blocks is rounded as a whole, or a tenth of 16 tokens would always be 2."""
+    for tokens, run in itertools.groupby(parts, lambda part: part.tokens):
+        each, done = tokens * scale, 0
+        if each >= _ROUNDS_WELL:
+            each = round(each)
+        for place, part in enumerate(run, 1):
+            if (end := max(1, round(each * place))) > done:
+                yield Part(part.id, end - done)
+                done = end
 
 
 class Transcript(Generic[T]):

@@ -30,10 +30,15 @@ def _chat(dice: _Dice, count: int) -> Iterator[Call]:
         yield Call(0, (system, dice.part(400, sigma=0.9)), dice.length(200))
 
 
+def open_conversations(requests: int) -> int:
+    """How many conversations take turns at once, in traffic of this many requests."""
+    return max(1, min(200, requests // 10))
+
+
 def _multi_turn(dice: _Dice, count: int) -> Iterator[Call]:
     """Conversations of six turns on average. Up to 200 are open, and take their turns in order."""
     system = dice.part(256, sigma=0)
-    open_ones: deque[tuple[Part, ...]] = deque([()] * max(1, min(200, count // 10)))
+    open_ones: deque[tuple[Part, ...]] = deque([()] * open_conversations(count))
     while True:
         history = open_ones.popleft() or (system, dice.part(600, sigma=1.0))
         parts, reply = (*history, dice.part(100)), dice.part(200)
@@ -76,11 +81,15 @@ WORKLOADS: dict[str, Callable[[_Dice, int], Iterator[Call]]] = {
 }
 
 
-def generate(workload: str, count: int, seed: int = 0, burstiness: float = 1.0) -> list[Call]:
-    """About a call a second. `burstiness` is the gaps' deviation over their mean: 1 is Poisson."""
+def arrival_times(count: int, seed: int, burstiness: float) -> Iterator[float]:
+    """About one a second. `burstiness` is the gaps' deviation over their mean: 1 is Poisson."""
     clock, shape = random.Random(f"arrivals {seed}"), burstiness**-2
     gaps = (clock.gammavariate(shape, 1 / shape) for _ in range(count - 1))
-    times, calls = itertools.accumulate(gaps, initial=0.0), WORKLOADS[workload](_Dice(seed), count)
+    return itertools.accumulate(gaps, initial=0.0)
+
+
+def generate(workload: str, count: int, seed: int = 0, burstiness: float = 1.0) -> list[Call]:
+    times, calls = arrival_times(count, seed, burstiness), WORKLOADS[workload](_Dice(seed), count)
     return [
         Call(at, call.parts, call.output_tokens, call.reply)
         for at, call in zip(times, calls, strict=False)

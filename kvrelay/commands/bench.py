@@ -38,7 +38,7 @@ _CLASHES = {
     "compare": (
         "url model host grpc_port api_key tls workload trace requests rate burstiness length_scale"
         " seed concurrency search ttft_target itl_target chat stop_at_eos prompt_seed timeout label"
-        " save chaos"
+        f" save chaos {traffic.TRACE_FLAGS}"
     ),
 }
 
@@ -116,7 +116,9 @@ def _measure(args: argparse.Namespace) -> "Report":
     # The cluster's key is not for whichever server --url names.
     key = {} if args.url else config.from_environment()
     settings = config.make_settings(key | config.given_flags(args) | {"model": "any"})
-    endpoint, calls = _endpoint(args, settings), traffic.calls(args)
+    endpoint, trace = _endpoint(args, settings), traffic.load(args)
+    traffic.print_notes(args, trace)
+    calls = trace.calls
     rate = mean_rate(calls) if args.search or calls[-1].at > 0 else None
     if args.chaos and not (rate or args.concurrency):
         raise SettingsError("--chaos repeats the traffic, so it needs a rate or --concurrency")
@@ -149,7 +151,7 @@ def _measure(args: argparse.Namespace) -> "Report":
             interrupted = True
     if (report := make_report(bench, setup, interrupted)) is None:
         raise KvRelayError("interrupted before any request had ended")
-    return report
+    return msgspec.structs.replace(report, notes=[*trace.notes, *report.notes])
 
 
 def _endpoint(args: argparse.Namespace, settings: Settings) -> "Endpoint":

@@ -38,9 +38,11 @@ def run(args: argparse.Namespace) -> None:
     settings = msgspec.structs.replace(settings, planner=False)  # a config file may have it on
     if args.requests is None:
         args.requests = _REQUESTS_A_GPU * args.gpus
-        args.requests = planning.window(settings, profiles, traffic.calls(args), args.gpus)
-    calls, stderr = traffic.calls(args), Console(stderr=True)
-    offered = mean_rate(calls) if args.trace or args.rate or len(calls) < 2 else None
+        args.requests = planning.window(settings, profiles, traffic.load(args).calls, args.gpus)
+    trace, stderr = traffic.load(args), Console(stderr=True)
+    traffic.print_notes(args, trace)
+    calls = trace.calls
+    offered = mean_rate(calls) if trace.timed or args.rate or len(calls) < 2 else None
     tried = [planning.split(settings, args.gpus, n) for n in planning.prefill_counts(args.gpus)]
     search = partial(planning.sustainable_rate, profiles=profiles, calls=calls, seed=args.seed)
     deaf = signal.SIGINT, signal.SIG_IGN  # Ctrl-C is the parent's to handle

@@ -21,7 +21,9 @@ def run(args: argparse.Namespace) -> None:
     from load_test.simulator import Simulation  # the cores are slow to import
 
     settings, profiles = hardware.cluster(args)
-    calls, stderr = traffic.calls(args), Console(stderr=True)
+    trace, stderr = traffic.load(args), Console(stderr=True)
+    traffic.print_notes(args, trace)
+    calls = trace.calls
     simulation = Simulation(settings, profiles, args.seed)
     with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
         outcomes = simulation.run(calls, lambda due: progress.track(due, description="Simulating"))
