@@ -57,8 +57,8 @@ class _LargeDocument:
             return np.logical_or.reduce([codes == each for each in characters]) & outside
 
         opens = marks(b"[{")
-        containers = np.count_nonzero(opens)
-        _check_count(containers + np.count_nonzero(quotes) // 2)
+        containers = int(np.count_nonzero(opens))
+        _check_count(containers + int(np.count_nonzero(quotes)) // 2)
         # A depth moves by one at a time, so it passes the limit before a byte can overflow.
         depths = np.cumsum(opens.view(np.int8) - marks(b"]}").view(np.int8), dtype=np.int8)
         if depths.max() > MAX_NESTING:

@@ -17,8 +17,8 @@ from tests.support.models import model_path
 VOCAB_SIZE = 49152
 HELLO = [{"role": "user", "content": "hi"}]
 TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}"
-    "{{ raise_exception('no system turn here') }}{% endif %}{{ m.content }}{% endfor %}{{ tail }}"
+    "{{ bos_token }}{% for m in messages %}{% if m.content == 'bye' %}"
+    "{{ raise_exception('no farewells here') }}{% endif %}{{ m.content }}{% endfor %}{{ tail }}"
 )
 
 
@@ -110,8 +110,8 @@ def test_text_and_chat_each_get_one_bos(llama):
 
 def test_a_template_gets_its_variables_and_its_refusal_is_the_callers_error(llama):
     assert llama.render(Chat(HELLO, {"tail": "!"})) == "<s>hi!"
-    with pytest.raises(InvalidRequestError, match="no system turn here"):
-        llama.render(Chat([{"role": "system", "content": "hi"}]))
+    with pytest.raises(InvalidRequestError, match="no farewells here"):
+        llama.render(Chat([{"role": "user", "content": "bye"}]))
     with pytest.raises(InvalidRequestError, match="cannot set chat_template"):
         llama.render(Chat(HELLO, {"chat_template": "{{ 7 * 7 }}"}))
 

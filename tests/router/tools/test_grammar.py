@@ -64,7 +64,7 @@ def test_fixed_text_is_never_a_tag_and_unknown_formats_are_notes():
 
 
 def test_parallel_calls_fit_templates_that_cannot_have_them():
-    calls = [{"function": {"name": name}} for name in "ab"]
+    calls = [{"function": {"name": name, "arguments": {}}} for name in "ab"]
     results = [{"role": "tool", "content": name} for name in "AB"]
     history = [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
     turns = one_call_a_turn(history)
@@ -74,4 +74,4 @@ def test_parallel_calls_fit_templates_that_cannot_have_them():
         calls[1:],
         results[1],
     ]
-    assert [turn["role"] for turn in spelled_out(history, [])] == ["assistant", "user"]
+    assert [turn["role"] for turn in spelled_out(history, [], HERMES)] == ["assistant", "user"]
