@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from decode_worker.roster import Phase, Roster, Stream
 from kv_cache.hashes import blocks_for
-from relay_protocol.messages import Manifest, Promoted, Receive, Serve
+from relay_protocol.messages import Failed, Manifest, Promoted, Receive, Serve
 from relay_protocol.requests import Token
 from worker_runtime.state import WorkerState
 
@@ -15,19 +15,16 @@ class Admission:
         self._state = state
         self._roster = roster
         self.preemptions = 0
+        # A preemption is due, and cannot be made until the steps in flight have been read.
+        self.is_held_up = False
 
     def admit(self) -> None:
         """Seat waiting streams in order, leaving each running one a block to grow into."""
-        roster = self._roster
-        while self._has_seat() and (stream := roster.next_waiting()):
-            spare = len(roster.decoding)
-            if stream.sender is not None:
-                if not self._reserve(stream, stream.sender, spare):
+        while stream := self._roster.next_waiting():
+            if not self._seat(stream):
+                self._make_room_for(stream)
+                if not self._seat(stream):
                     return
-            elif stream.open(room=1, spare=spare):
-                roster.move(stream, Phase.PREFILLING)
-            else:
-                return
 
     def promote_arrivals(self, now: float) -> None:
         """Start decoding each remote prompt that has all its blocks and its first tokens."""
@@ -59,17 +56,14 @@ class Admission:
         _continue_with(stream, going_on[0], now)
         self._roster.move(stream, Phase.DECODING)
 
-    def grow(self, stream: Stream) -> bool:
-        """Find a running stream one more block, preempting the newest streams if need be."""
-        while not stream.table.cover(stream.planned + 1):
+    def grow(self, stream: Stream) -> None:
+        """Find a running stream one more block, by preempting the last in rank if need be."""
+        while stream.phase is Phase.DECODING and not stream.table.cover(stream.planned + 1):
             if self._state.in_flight:
-                return False  # a victim's blocks would not be free until that step is read
+                self.is_held_up = True
+                return
             holders = (*self._roster.prefilling, *self._roster.decoding)
-            victim = max(holders, key=lambda held: held.rank)
-            self._preempt(victim)
-            if victim is stream:
-                return False
-        return True
+            self._preempt(max(holders, key=lambda held: held.rank))
 
     def end(self, stream: Stream) -> None:
         if stream.sender is not None and stream.phase is Phase.INCOMING:
@@ -80,6 +74,44 @@ class Admission:
 
     def _has_seat(self) -> bool:
         return self._roster.seated < self._state.limits.max_batch_size
+
+    def _seat(self, stream: Stream) -> bool:
+        if not self._has_seat():
+            return False
+        spare = len(self._roster.decoding)
+        if stream.sender is not None:
+            return self._reserve(stream, stream.sender, spare)
+        if opened := stream.open(room=1, spare=spare):
+            self._roster.move(stream, Phase.PREFILLING)
+        return opened
+
+    def _make_room_for(self, stream: Stream) -> None:
+        """Preempt as few as it takes of the streams that it displaces, or none if all are too few.
+
+        Remote prompts go last, since they must be routed again and their blocks return late.
+        """
+        roster, quarantine = self._roster, self._state.receiver.quarantine
+        running = _displaced_by(stream, [*roster.prefilling, *roster.decoding])
+        incoming = _displaced_by(stream, [each for each in roster.incoming if each.first is None])
+        if not (victims := running + incoming):
+            return
+        gain = self._state.pool.freed_by(block for each in victims for block in each.table.blocks)
+        gain += sum(each.phase is Phase.DECODING for each in running) + quarantine.blocks
+        if self._shortfall(stream) > gain:
+            return
+        for victim in victims:
+            returning = quarantine.blocks if victim.phase is Phase.INCOMING else 0
+            if self._has_seat() and self._shortfall(stream) <= returning:
+                return
+            if self._state.in_flight:
+                self.is_held_up = True
+                return
+            self._preempt(victim)
+
+    def _shortfall(self, stream: Stream) -> int:
+        remote = stream.sender is not None  # which reuses the cache even if the prompt is scored
+        lacking = stream.table.shortfall(stream.tokens, 1, reuse=remote or not stream.scored)
+        return lacking + len(self._roster.decoding)
 
     def _reserve(self, stream: Stream, sender: str, spare: int) -> bool:
         prefix = stream.table.open_to_receive(stream.tokens, spare)
@@ -96,6 +128,10 @@ class Admission:
     def _preempt(self, stream: Stream) -> None:
         """Its whole blocks stay cached or go to the swap, and it recomputes only the rest."""
         self.preemptions += 1
+        if stream.phase is Phase.INCOMING:
+            self._state.events.append(Failed(stream.job, "it was preempted", "preempted"))
+            self.end(stream)
+            return
         self._state.retire(stream.table)
         stream.rewind()
         self._roster.move(stream, Phase.WAITING)
@@ -109,9 +145,15 @@ def streams_for(order: Serve | Receive, state: WorkerState) -> list[Stream]:
         return [Stream(job, request, state.new_table(request), sender, order.moved, guides)]
     streams = []
     for choice, output in order.resume.items():
-        streams.append(stream := Stream(job, request, state.new_table(request), None, True, guides))
+        table = state.new_table(request)
+        stream = Stream(job, request, table, None, order.moved, guides, interrupted=order.moved)
         stream.choices, stream.tokens = (choice,), stream.tokens + output
+        streams.append(stream)
     return streams
+
+
+def _displaced_by(stream: Stream, holders: list[Stream]) -> list[Stream]:
+    return sorted(filter(stream.displaces, holders), key=lambda held: held.rank, reverse=True)
 
 
 def _catch_guides_up(stream: Stream, first: list[Token]) -> None:
@@ -126,4 +168,4 @@ def _catch_guides_up(stream: Stream, first: list[Token]) -> None:
 def _continue_with(stream: Stream, token: Token, now: float) -> None:
     stream.choices = (token.choice,)
     stream.tokens.append(token.id)
-    stream.last_token_at = now
+    stream.last_token_at, stream.interrupted = now, False

@@ -1,7 +1,8 @@
 """How much prefill to put in a step that running streams are waiting for, and whose."""
 
+import math
 from bisect import bisect_right
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from decode_worker.roster import Stream
 from relay_protocol.step_time import Work
@@ -12,16 +13,24 @@ _FLOOR = 1 / 16  # of a full chunk: what keeps prefill moving when the deadline 
 _CRAWL = 1 / 8  # of that: meeting the deadline with less counts as not meeting it
 
 
+class Gap(NamedTuple):
+    """The time between tokens of the streams that a step must keep on time, in seconds."""
+
+    so_far: float  # the longest that one of them has waited for its next token
+    deadline: float
+
+    @property
+    def left(self) -> float:
+        return self.deadline - self.so_far
+
+
 class Policy(Protocol):
     def order(self, prefilling: list[Stream]) -> list[Stream]: ...
 
-    def slice(self, most: int, gap: float, decodes: Work, start: int) -> int:
-        """Prefill tokens to fuse with `decodes`, for a chunk that begins at `start`.
+    def slice(self, most: int, gap: Gap, decodes: Work, start: int) -> int:
+        """Prefill tokens to fuse with `decodes`, for a chunk that begins at `start`."""
 
-        `gap` is the longest that a running stream has waited for its next token.
-        """
-
-    def allows(self, work: Work, gap: float) -> bool:
+    def allows(self, work: Work, gap: Gap) -> bool:
         """Whether a step may grow to this, by a further chunk."""
 
 
@@ -30,12 +39,12 @@ class Fifo:
         pass
 
     def order(self, prefilling: list[Stream]) -> list[Stream]:
-        return sorted(prefilling, key=lambda stream: stream.rank)
+        return sorted(prefilling, key=lambda stream: (_urgency(stream), stream.rank))
 
-    def slice(self, most: int, gap: float, decodes: Work, start: int) -> int:
+    def slice(self, most: int, gap: Gap, decodes: Work, start: int) -> int:
         return most
 
-    def allows(self, work: Work, gap: float) -> bool:
+    def allows(self, work: Work, gap: Gap) -> bool:
         return True
 
 
@@ -47,30 +56,32 @@ class Slai:
         self._fit = state.step_time
         self._floor = max(1, int(state.limits.max_prefill_tokens * _FLOOR))
 
-    @property
-    def _deadline(self) -> float:
-        return self._state.settings.itl_target / 1000  # a lever, so it may change
-
     def order(self, prefilling: list[Stream]) -> list[Stream]:
         """The oldest first, so that none starves, and then the shortest."""
         oldest = min(prefilling, key=lambda stream: stream.rank)
         return sorted(
-            prefilling, key=lambda stream: (stream is not oldest, stream.rank[0], stream.unplanned)
+            prefilling,
+            key=lambda stream: (_urgency(stream), stream is not oldest, stream.unplanned),
         )
 
-    def slice(self, most: int, gap: float, decodes: Work, start: int) -> int:
-        if gap >= self._deadline * (1 if self._state.settings.always_mixed else _HEADROOM):
+    def slice(self, most: int, gap: Gap, decodes: Work, start: int) -> int:
+        if gap.so_far >= gap.deadline * (1 if self._state.settings.always_mixed else _HEADROOM):
             return 0
         predict = self._fit.model.predict
         fits = bisect_right(
             range(1, most + 1),
-            self._deadline - gap,
+            gap.left,
             key=lambda length: predict(decodes.with_chunk(start, length)),
         )
         return fits if fits >= min(most, self._floor * _CRAWL) else min(most, self._floor)
 
-    def allows(self, work: Work, gap: float) -> bool:
-        return self._fit.model.predict(work) <= self._deadline - gap
+    def allows(self, work: Work, gap: Gap) -> bool:
+        return self._fit.model.predict(work) <= gap.left
+
+
+def _urgency(stream: Stream) -> tuple[int, float]:
+    """Every policy goes by priority, and within one takes interrupted streams, shortest first."""
+    return stream.priority, stream.unplanned if stream.interrupted else math.inf
 
 
 POLICIES: dict[str, type[Fifo] | type[Slai]] = {"fifo": Fifo, "slai": Slai}

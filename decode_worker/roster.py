@@ -28,7 +28,15 @@ _NEXT = {
 
 
 class Stream(Sequence):
-    __slots__ = ("first", "last_position", "last_token_at", "phase", "rank", "sender")
+    __slots__ = (
+        "first",
+        "interrupted",
+        "last_position",
+        "last_token_at",
+        "phase",
+        "rank",
+        "sender",
+    )
 
     def __init__(
         self,
@@ -38,15 +46,24 @@ class Stream(Sequence):
         sender: str | None = None,
         moved: bool = False,
         guides: dict[int, Guide] | None = None,
+        interrupted: bool = False,
     ) -> None:
         super().__init__(job, request, table, guides)
+        # Its client had tokens from another worker, and is waiting for the first from this one.
+        self.interrupted = interrupted
         self.phase = Phase.WAITING
         # Jobs count up, so this is first come, first served, after those that a fault has moved.
-        self.rank = (request.priority, job - moved * 2**64)
+        self.rank = (request.priority, not interrupted, not moved, job)
         self.sender = sender  # who computes its prompt, until that has arrived
         self.first: list[Token] | None = None  # from that sender
         self.last_position = self.prompt_length + self.sampling.max_tokens - 1
         self.last_token_at = 0.0
+
+    def displaces(self, other: "Stream") -> bool:
+        """Whether it may take the other's seat and blocks, rather than wait for them."""
+        if self.priority != other.priority:
+            return self.priority < other.priority
+        return self.interrupted and other.is_prompt
 
 
 class Roster:
@@ -65,7 +82,7 @@ class Roster:
             Phase.DECODING: self.decoding,
         }
         self._jobs: dict[int, list[Stream]] = {}
-        self._queue: list[tuple[tuple[int, int], int, Stream]] = []  # may hold stale entries
+        self._queue: list[tuple[tuple[int, ...], int, Stream]] = []  # may hold stale entries
         self._tickets = itertools.count()
 
     @property

@@ -1,15 +1,16 @@
 """The decode worker's tick: admit, continue prefills, promote, decode, all in one mixed step."""
 
 from decode_worker.admission import Admission, streams_for
-from decode_worker.policy import POLICIES, Policy
+from decode_worker.policy import POLICIES, Gap, Policy
 from decode_worker.roster import Phase, Roster, Stream
 from decode_worker.speculation import Speculator
 from decode_worker.verifier import draft_rows, stands
 from model_engine.step import Row, StepResult, padded_rows
 from relay_protocol.messages import Cancel, Prefilled, Receive, Serve
-from relay_protocol.step_time import Work
+from relay_protocol.step_time import RESUME_SECONDS, Work
 from worker_runtime.core import Census
 from worker_runtime.plan import Plan
+from worker_runtime.prefix_sharing import next_to_compute
 from worker_runtime.state import WorkerState
 from worker_runtime.waves import budget_prefix, waves
 
@@ -45,12 +46,16 @@ class DecodeScheduler:
         plan: Plan[Stream] = Plan()
         if self._state.in_flight and self._needs_last_tokens():
             return plan
-        self._admission.promote_arrivals(now)
-        decodes = self._ready_to_decode()
-        self._admission.admit()
+        decodes = self._update_roster(now)
+        if self._admission.is_held_up:
+            return plan
+        prompts = self._ready_to_prefill()
+        if prompts:
+            decodes = self._leave_room_for(prompts[0], decodes)
         plan.work = Work(len(decodes), sum([stream.planned for stream in decodes]))
         drafts = self._draft(plan, decodes)
-        self._plan_chunks(plan, decodes, now)
+        if prompts:
+            self._plan_chunks(plan, prompts, decodes, now)
         self._plan_decodes(plan, decodes)
         for stream, rows in drafts.items():
             plan.step.rows += rows
@@ -89,18 +94,33 @@ class DecodeScheduler:
         guides = (stream.guide for stream in decoding) if self._roster.guided else ()
         return not all(guide.is_foreseeable for guide in guides if guide)
 
-    def _ready_to_decode(self) -> list[Stream]:
-        """The running streams that have a token to feed and a block to put it in."""
+    def _update_roster(self, now: float) -> list[Stream]:
+        """Promote, grow and admit. Returns the streams that have a token and a block for it."""
         size, admission = self._block_size, self._admission
+        admission.is_held_up = False
+        admission.promote_arrivals(now)
         due = [s for s in self._roster.decoding if s.planned < s.last_position]
-        preemptions, all_grew = admission.preemptions, True
+        preemptions = admission.preemptions
         for s in due:
             # The first test spares most streams a look at their table, which is a cache miss.
             if s.planned % size == 0 and s.planned == len(s.table.blocks) * size:
-                all_grew &= s.phase is Phase.DECODING and admission.grow(s)
-        if all_grew and admission.preemptions == preemptions:
+                admission.grow(s)
+        admission.admit()
+        if admission.preemptions == preemptions:
             return due
-        return [s for s in due if s.planned < len(s.table.blocks) * size]
+        return [s for s in due if s.phase is Phase.DECODING]
+
+    def _ready_to_prefill(self) -> list[Stream]:
+        streams = [stream for stream in self._roster.prefilling if stream.unplanned]
+        return streams and next_to_compute(streams, self._policy.order, self._state.in_flight)
+
+    def _leave_room_for(self, prompt: Stream, decodes: list[Stream]) -> list[Stream]:
+        """Less urgent streams sit a step out if they would use up the tokens for its chunk."""
+        limits = self._state.limits
+        chunk = min(prompt.unplanned, limits.max_prefill_tokens)
+        if padded_rows(len(decodes)) + chunk <= limits.max_batch_tokens:
+            return decodes
+        return [stream for stream in decodes if stream.priority <= prompt.priority]
 
     def _draft(self, plan: Plan[Stream], decodes: list[Stream]) -> dict[Stream, list[Row]]:
         state, limits, prompts = self._state, self._state.limits, len(self._roster.prefilling)
@@ -116,28 +136,40 @@ class DecodeScheduler:
         plan.drafted = len(starts)
         return rows
 
-    def _plan_chunks(self, plan: Plan[Stream], decodes: list[Stream], now: float) -> None:
-        streams = [stream for stream in self._roster.prefilling if stream.unplanned]
-        if not streams:
-            return
-        for stream in streams:
-            stream.catch_up()
-        streams = self._policy.order(streams)
-        limits = self._state.limits
+    def _plan_chunks(
+        self, plan: Plan[Stream], streams: list[Stream], decodes: list[Stream], now: float
+    ) -> None:
+        """A prompt is sliced to spare the running streams, but only those at least as urgent."""
+        first, limits = streams[0], self._state.limits
         room = limits.max_batch_tokens - padded_rows(plan.work.rows)
         budget = min(limits.max_prefill_tokens, room)
         if decodes:
-            # Drafting counts towards the gap, but never for so much that no slice is left.
-            drafting = min(plan.drafting, self._state.settings.itl_target / 2000)
-            gap = now + drafting - min([s.last_token_at for s in decodes])
-            self._plan_slice(plan, streams, budget, gap)
+            budget = min(budget, self._state.settings.mixed_slice_tokens or budget)
+        if budget <= 0:
+            return
+        spared = [s for s in decodes if s.priority <= first.priority]
+        if first.interrupted or len(spared) < len(decodes):
+            # The step will overrun the gap target for the first prompt's sake. Only equals join it.
+            kind = first.priority, first.interrupted
+            streams = [s for s in streams if (s.priority, s.interrupted) == kind]
+        if spared or first.interrupted:
+            self._plan_slice(plan, streams, budget, self._gap(plan, first, spared, now))
             return
         lengths = [stream.chunk_length(budget, self._block_size) for stream in streams]
         for index in next(waves(lengths, budget)):
             plan.extend(streams[index], lengths[index])
 
-    def _plan_slice(self, plan: Plan[Stream], streams: list[Stream], most: int, gap: float) -> None:
-        most = min(most, self._state.settings.mixed_slice_tokens or most)
+    def _gap(self, plan: Plan[Stream], first: Stream, spared: list[Stream], now: float) -> Gap:
+        target = self._state.settings.itl_target / 1000
+        # Drafting counts towards the gap, but never for so much that no slice is left.
+        drafting = min(plan.drafting, target / 2)
+        so_far = now + drafting - min([s.last_token_at for s in spared], default=now)
+        if not first.interrupted:
+            return Gap(so_far, target)
+        decoding = self._state.step_time.model.predict(plan.work)
+        return Gap(so_far, max(target, decoding + RESUME_SECONDS))
+
+    def _plan_slice(self, plan: Plan[Stream], streams: list[Stream], most: int, gap: Gap) -> None:
         budget = self._policy.slice(most, gap, plan.work, streams[0].planned)
         if budget <= 0:
             return

@@ -1,6 +1,6 @@
 """The block pool and its prefix cache."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 from kv_cache.swap import Swap
@@ -43,6 +43,14 @@ class BlockPool:
             blocks.append(self._copies[block_hash][0])
         return blocks
 
+    def shortfall(self, fresh: int, shared: Iterable[int]) -> int:
+        """How many more blocks must be free to hold `shared` and take `fresh` new ones."""
+        return fresh + sum(block in self._idle for block in shared) - self.free
+
+    def freed_by(self, holds: Iterable[int]) -> int:
+        """How many blocks would be free that are not now, if these holds were released."""
+        return sum(count == self._holds[block] for block, count in Counter(holds).items())
+
     def take(
         self, fresh: int, shared: Sequence[int] = (), spare: int = 0, wanted: Sequence[int] = ()
     ) -> list[int] | None:
@@ -50,8 +58,7 @@ class BlockPool:
 
         The leading `wanted` hashes that the swap has come back, published, in the first of them.
         """
-        woken = sum(block in self._idle for block in shared)
-        if fresh + woken + spare > self.free:
+        if self.shortfall(fresh + spare, shared) > 0:
             return None
         self.hold(shared)
         claim = self.swap.claim(wanted) if self.swap else []

@@ -25,14 +25,22 @@ class BlockTable:
         # A block to copy into the first private one, before anything is computed there.
         self.source: int | None = None
 
+    @property
+    def next_hash(self) -> int | None:
+        """The hash of the next whole block to compute. None if there is none, or it is a copy."""
+        if self.source is not None or self._published >= len(self._hashes):
+            return None
+        return self._hashes[self._published]
+
     def open_to_compute(self, tokens: list[int], room: int, spare: int, reuse: bool) -> int | None:
         """Take blocks for `tokens` and `room` more. Returns how many need no computing.
 
         The last token is always computed, for its logits, and never in a block that is shared.
         """
-        cached = self._pool.match(self._hashed(tokens)) if reuse else []
+        hashes = self._hashed(tokens)
+        cached = self._pool.match(hashes) if reuse else []
         if len(cached) * self._size < len(tokens):
-            swapped = self._hashes[len(cached) : (len(tokens) - 1) // self._size] if reuse else []
+            swapped = hashes[len(cached) : (len(tokens) - 1) // self._size] if reuse else []
             opened = self._open(cached, len(tokens) + room, spare, wanted=swapped)
             return self._published * self._size if opened else None
         # The source stands in for the room, so that a prompt which fits the pool still opens.
@@ -51,18 +59,29 @@ class BlockTable:
         source = parent.blocks[whole] if partial else None
         return self._open(parent.blocks[:whole], length + 1, 0, source)
 
+    def shortfall(self, tokens: list[int], room: int, reuse: bool) -> int:
+        """How many more blocks must be free before this table can open."""
+        cached = self._pool.match(self._hashed(tokens)) if reuse else []
+        fresh = blocks_for(len(tokens) + room, self._size) - len(cached)
+        return self._pool.shortfall(fresh, cached)
+
     def catch_up(self, tokens: list[int], computed: int) -> int:
-        """Swap in what others have cached since this table opened. Returns the new `computed`."""
-        first = self._published
-        if computed != first * self._size:
+        """Swap in what others have cached since this table opened. Returns the new `computed`.
+
+        No launched step may have a row of this table, because its own blocks are given back.
+        """
+        first, hashes = self._published, self._hashes
+        cached = self._pool.match(hashes[index] for index in range(first, len(hashes)))
+        if not cached or computed >= len(tokens) - 1:
             return computed
-        before_last_token = (len(tokens) - 1) // self._size
-        cached = self._pool.match(self._hashes[i] for i in range(first, before_last_token))
-        self._published += len(cached)
         self._pool.hold(cached)
+        reached = (first + len(cached)) * self._size
+        if reached == len(tokens):  # the last token is computed again, in a copy of its block
+            self.source, reached = cached.pop(), reached - 1
+        self._published += len(cached)
         self._pool.release(self.blocks[first : self._published])
         self.blocks[first : self._published] = cached
-        return self._published * self._size
+        return reached
 
     def cover(self, length: int, spare: int = 0) -> bool:
         """Grow to hold `length` tokens, if `spare` blocks stay free."""

@@ -70,9 +70,8 @@ class Sender:
 
     def open(self, send: Send) -> None:
         manifest = send.manifest
-        self._outgoing[manifest.job] = _Outgoing(
-            manifest, manifest.prefix // self._format.block_size
-        )
+        first = max(manifest.prefix, send.staged) // self._format.block_size
+        self._outgoing[manifest.job] = _Outgoing(manifest, first)
         if fault := self._fault_in(send):
             self._fail(manifest.job, f"the manifest was refused: {fault}")
 

@@ -60,6 +60,7 @@ class Send(Struct, frozen=True):
 
     manifest: Manifest
     prompt_length: int
+    staged: int = 0  # tokens whose blocks were written before the prompt was preempted
 
 
 class Listen(Struct, frozen=True):

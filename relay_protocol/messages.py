@@ -128,7 +128,7 @@ class Scored(Message, frozen=True):
 class Failed(Message, frozen=True):
     job: int
     error: str
-    fault: Literal["step", "link", "none"]  # what is to blame
+    fault: Literal["step", "link", "preempted", "none"]  # what is to blame
 
 
 class Quarantined(Message, frozen=True):

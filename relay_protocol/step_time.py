@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 SLOWDOWN = 5  # a prompt's first-token target, unless one is set, over its time on an idle worker
+RESUME_SECONDS = 0.5  # of recompute that a step may hold for streams which a fault has interrupted
 
 _MEMORY = 0.99  # the weight that an observation keeps at each later one of its kind
 _LONG_MEMORY = 0.999

@@ -25,6 +25,7 @@ class Reason(StrEnum):
     DECODE_LOST = "decode_worker_lost"
     STEP_FAILED = "decode_step_failed"
     DRAINED = "worker_drained"
+    PREEMPTED = "remote_prefill_preempted"
     RETRIED = "remote_prefill_retried"
     PREFILL_RESTING = "prefill_resting"
 

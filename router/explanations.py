@@ -17,6 +17,7 @@ _SETBACKS = {
     Reason.PREFILL_FAILED: "retried after the prefill or the transfer failed on {}",
     Reason.DECODE_LOST: "moved after {} was lost",
     Reason.STEP_FAILED: "retried after a step failed on {}",
+    Reason.PREEMPTED: "routed again after a more urgent request took its place on {}",
     Reason.DRAINED: "moved because {} was drained",
 }
 

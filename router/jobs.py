@@ -163,6 +163,8 @@ class Jobs:
                 decode.prompt_done()
                 if flight.ended:
                     self._close(job)
+            case m.Failed(_, error, "preempted"):
+                self._retry(job, Setback(Reason.PREEMPTED, member), error, strike=False)
             case m.Failed(_, error, fault) if job.sender:
                 self._retry(job, Setback(Reason.PREFILL_FAILED, job.sender), error, fault == "step")
             case m.Failed(_, error, "step") if member is decode.member:
@@ -225,7 +227,7 @@ class Jobs:
         if flight.ended:
             return
         details = fields(request=flight.request.id, cause=cause)
-        if setback.reason is Reason.DRAINED:
+        if setback.reason in (Reason.DRAINED, Reason.PREEMPTED):
             log.info("moved", extra=details)
         else:
             log.warning("an attempt failed", extra=details)

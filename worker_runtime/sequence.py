@@ -21,6 +21,7 @@ class Sequence:
         "handed",
         "job",
         "planned",
+        "priority",
         "prompt_length",
         "request",
         "sampling",
@@ -34,6 +35,7 @@ class Sequence:
         self.job = job
         self.request = request
         self.sampling = request.sampling
+        self.priority = request.priority
         self.prompt_length = len(request.prompt)
         self.tokens = list(request.prompt)
         self.choices = tuple(range(request.sampling.n))

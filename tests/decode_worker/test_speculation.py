@@ -10,7 +10,7 @@ from relay_protocol.guidance import Guidance
 from relay_protocol.messages import Cancel, Serve, SetLevers
 from relay_protocol.requests import Request, Sampling
 from relay_protocol.step_time import StepTime
-from tests.decode_worker.test_scheduler import Bench
+from tests.support.stepped import Bench
 from tests.support.toy import expected_output
 from tests.support.virtual import VirtualCluster, output_of
 from worker_runtime.drafts.lookup import PromptLookup, as_text, copy_ahead

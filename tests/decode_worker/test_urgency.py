@@ -1,0 +1,140 @@
+"""What a decode worker does for urgent prompts, and for streams that a fault has interrupted."""
+
+import pytest
+
+from relay_protocol.messages import Failed, Receive
+from relay_protocol.requests import Request, Sampling
+from tests.support.stepped import Bench
+
+each_policy = pytest.mark.parametrize("policy", ["slai", "fifo"])
+
+
+def running(jobs, **settings):
+    """One stream for each (job, prompt length, priority), all decoding."""
+    bench = Bench(**settings)
+    for job in jobs:
+        bench.serve(*job)
+    bench.step()
+    while bench.core.role.census().decoding < len(jobs):
+        bench.step()
+    return bench
+
+
+def decoding(bench):
+    return {stream.job for stream in bench.core.role._roster.decoding}
+
+
+@each_policy
+def test_an_urgent_prompt_takes_the_seat_of_the_newest_of_the_least_urgent(policy):
+    bench = running([(1, 3, 9), (2, 3, 9), (3, 3, 5)], max_batch_size=3, scheduler=policy)
+    bench.serve(4, 3, priority=-1)
+    assert bench.step() == ([(4, 3)], 2)
+    assert decoding(bench) == {1, 3, 4}
+
+
+def test_a_prompt_preempts_no_stream_of_its_own_priority():
+    bench = running([(1, 3, 0)], max_batch_size=1)
+    bench.serve(2, 3)
+    assert bench.step() == ([], 1)
+
+
+def test_an_urgent_prompt_preempts_only_as_many_streams_as_its_blocks_take():
+    bench = running([(job, 14, 1) for job in range(1, 5)], kv_blocks=20)
+    bench.serve(5, 31)  # 8 blocks, and one spare for each stream that stays
+    assert bench.step()[0] == [(5, 31)]
+    assert decoding(bench) == {1, 2, 5}
+
+
+def test_nothing_is_preempted_for_a_prompt_that_would_still_not_fit():
+    bench = running([(1, 50, 0), (2, 3, 1)], kv_blocks=20)
+    bench.serve(3, 40)
+    assert bench.step() == ([], 2)
+
+
+def test_with_overlap_the_step_in_flight_is_read_before_a_preemption():
+    bench = running([(1, 3, 1), (2, 3, 1)], max_batch_size=2)
+    bench.launch()
+    bench.serve(3, 3)
+    assert bench.core.plan(0) is None
+    bench.read()
+    assert bench.step() == ([(3, 3)], 1)
+
+
+def test_a_remote_prompt_is_preempted_only_after_the_running_streams():
+    bench = running([(1, 3, 1)], max_batch_size=2)
+    bench.core.obey(Receive(2, Request("", [2] * 9, Sampling(max_tokens=9), priority=1), "p"), 0)
+    bench.step()
+
+    def given_up():
+        return [event.job for event in bench.state.events if isinstance(event, Failed)]
+
+    bench.serve(3, 3)
+    assert (bench.step(), given_up()) == (([(3, 3)], 0), [])
+    bench.serve(4, 3)
+    assert (bench.step(), given_up()) == (([(4, 3)], 1), [2])
+    assert bench.state.receiver.quarantine.blocks == 3
+
+
+@pytest.mark.parametrize(("priority", "chunks"), [(-1, [(2, 128)]), (0, [])])
+def test_a_prompt_is_not_sliced_to_spare_less_urgent_streams(priority, chunks):
+    bench = running([(1, 3, 0)])
+    bench.serve(2, 1000, priority)
+    assert bench.step(gap=0.09) == (chunks, 1)
+
+
+def test_less_urgent_prompts_stay_out_of_a_step_that_overruns_the_gap_target():
+    bench = running([(1, 3, 0)])
+    bench.serve(2, 10, priority=-1)
+    bench.serve(3, 110)
+    assert bench.step() == ([(2, 10)], 1)
+
+
+@each_policy
+def test_less_urgent_streams_give_up_a_steps_tokens(policy):
+    bench = running([(job, 1, 1) for job in range(1, 6)], max_batch_tokens=8, scheduler=policy)
+    bench.serve(9, 8)
+    assert bench.step() == ([(9, 8)], 0)
+
+
+@each_policy
+def test_interrupted_streams_go_first_and_shortest_first_with_no_prompt_beside_them(policy):
+    bench = Bench(scheduler=policy)
+    bench.serve(1, 5)
+    for job, length in ((2, 47), (3, 17), (4, 27)):
+        bench.resume(job, length)
+    assert bench.step() == ([(3, 20), (4, 30), (2, 50)], 0)
+    assert bench.step() == ([(1, 5)], 3)
+
+
+@pytest.mark.parametrize(("moved", "length"), [(True, 500), (False, 88)])
+def test_an_interrupted_stream_gets_half_a_second_of_each_step_and_a_paused_one_does_not(
+    moved, length
+):
+    bench = running([(1, 3, 0)], max_prefill_tokens=4096)
+    bench.resume(2, 3000, moved)
+    [(job, tokens)], rows = bench.step()
+    assert (job, rows) == (2, 1) and length - 4 <= tokens <= length
+
+
+def test_a_paused_stream_waits_its_turn():
+    bench = Bench(max_batch_size=1)
+    bench.serve(1, 50)
+    bench.resume(2, 3, moved=False)
+    assert bench.step() == ([(1, 50)], 0)
+
+
+def test_an_interrupted_stream_takes_the_seat_of_a_prompt_but_not_of_a_running_stream():
+    bench = running([(1, 3, 0)], max_batch_size=2)
+    bench.serve(2, 1000)
+    bench.step()
+    bench.resume(3, 7)
+    bench.resume(4, 7)
+    assert bench.step() == ([(3, 10)], 1)
+    assert bench.step() == ([], 2)
+
+
+def test_priority_comes_before_an_interruption():
+    bench = Bench(max_batch_size=1)
+    bench.resume(1, 3)
+    bench.serve(2, 50, priority=-1)
+    assert bench.step() == ([(2, 50)], 0)
