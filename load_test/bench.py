@@ -14,7 +14,7 @@ from load_test.chaos import Chaos, Verdict
 from load_test.client import Endpoint
 from load_test.outcomes import Outcome, Targets
 from load_test.runner import Manner, Play
-from load_test.search import SHARE, highest_rate
+from load_test.search import allowed_misses, highest_rate
 from load_test.traffic import Call, Part, at_rate, mean_rate
 from relay_protocol.errors import KvRelayError
 
@@ -22,12 +22,13 @@ _PROBED_LENGTHS = 6
 _PROBES_A_LENGTH = 3
 _PRECISION = 0.05  # of a search: a real server's noise hides anything finer
 _IDLE = 0.1  # requests in flight, on average, below which a lower rate changes nothing
+_LONE_TRIES, _LONE_PAUSE_SECONDS = 3, 1.0  # a server may still be shedding the last trial
 _PROGRESS_SECONDS = 0.25
 _NO_TARGETS = Targets(lambda tokens: math.inf, math.inf)
 
 
 class _HopelessError(Exception):
-    """The targets are missed with the server all but idle."""
+    """A lower rate would not help, so the search is over."""
 
 
 class Bench:
@@ -42,6 +43,8 @@ class Bench:
         self.unloaded: dict[int, float] = {}  # first-token seconds, by the prompt's tokens
         self.latest: Play | None = None
         self.trials: list[tuple[float, Play]] = []  # those that ended, with their rates
+        self.failure: str | None = None  # that stopped a search, and that no rate would cure
+        self.idle_miss: str | None = None  # how an all but idle server missed the targets
         self.verdict: Verdict | None = None
         self._say = say
         self._loop = asyncio.Runner(loop_factory=uvloop.new_event_loop)
@@ -91,14 +94,50 @@ class Bench:
                 self.endpoint, at_rate(calls, rate), self.manner, self.targets
             )
             title = f"Trial {len(self.trials) + 1}, at {rate:.3g} a second"
-            self._watch(title, play, play.open_loop(_allowed_misses(play)))
+            self._watch(title, play, play.open_loop(allowed_misses(len(calls))))
             self.trials.append((rate, play))
-            if not any(held(play) for _, play in self.trials) and _in_flight(play) < _IDLE:
-                raise _HopelessError
+            if not held(play):
+                self._stop_if_hopeless(play)
             return held(play)
 
+        self._check_lengths(calls)
         with contextlib.suppress(_HopelessError):
             highest_rate(trial, mean_rate(calls), _PRECISION, stride=2)
+
+    def _check_lengths(self, calls: list[Call]) -> None:
+        """No rate can hold unless the server takes all but the longest tenth of the prompts."""
+        lengths = sorted((call.prompt_tokens for call in calls), reverse=True)
+        length = lengths[int(allowed_misses(len(calls)))]
+        if error := self._lone_failure(length):
+            raise KvRelayError(
+                f"no rate can hold: {sum(each >= length for each in lengths):,} of {len(calls):,}"
+                f" prompts have {length:,} tokens or more, and one fails even alone ({error})."
+                " Shorten the traffic with --length-scale"
+            )
+
+    def _stop_if_hopeless(self, play: Play) -> None:
+        """After a trial that did not hold."""
+        refused = [outcome for outcome in play.outcomes if outcome.refused]
+        if len(refused) > allowed_misses(len(play.calls)):
+            cause = self.targets.commonest_miss(refused)
+            self.failure = f"{len(refused):,} of {len(play.outcomes):,} were refused ({cause})"
+        elif play.failed and (error := self._lone_failure(1)):
+            self.failure = f"{self.endpoint.address} now fails even a lone request ({error})"
+        elif not any(held(each) for _, each in self.trials) and _in_flight(play) < _IDLE:
+            self.idle_miss = self.targets.commonest_miss(play.outcomes)
+        else:
+            return
+        raise _HopelessError
+
+    def _lone_failure(self, length: int) -> str | None:
+        """The error that a prompt of this length keeps getting from an idle server, if any."""
+        for attempt in range(_LONE_TRIES):
+            if attempt:
+                self._loop.run(asyncio.sleep(_LONE_PAUSE_SECONDS))
+            [outcome] = self._probe(f"Trying {length:,} tokens alone", length, 1, 1)
+            if outcome.error is None or outcome.refused:
+                break
+        return outcome.error
 
     def _time_unloaded(self, length: int) -> tuple[int, float]:
         outcomes = self._probe(f"Timing {length:,} tokens unloaded", length, 1, _PROBES_A_LENGTH)
@@ -106,7 +145,8 @@ class Bench:
             if outcome.error:
                 raise KvRelayError(
                     f"cannot time a prompt of {length:,} tokens ({outcome.error}):"
-                    " shorten the traffic with --length-scale, or set --ttft-target"
+                    " shorten the traffic with --length-scale, or set --ttft-target to let such"
+                    " prompts count as misses"
                 )
         seconds = statistics.median(outcome.last_token - outcome.due for outcome in outcomes)
         return outcomes[0].prompt_tokens, seconds
@@ -152,11 +192,7 @@ class Bench:
 
 
 def held(play: Play) -> bool:
-    return play.missed <= _allowed_misses(play)
-
-
-def _allowed_misses(play: Play) -> float:
-    return (1 - SHARE) * len(play.calls) + 1e-9
+    return play.missed <= allowed_misses(len(play.calls))
 
 
 def _in_flight(play: Play) -> float:

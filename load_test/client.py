@@ -27,7 +27,10 @@ class Reply(NamedTuple):
 
 
 class Endpoint(Protocol):
-    """Its failures are `KvRelayError`s."""
+    """Its failures are `KvRelayError`s, and it retries none, whatever `Retry-After` says.
+
+    `InvalidRequestError` and `NotFoundError` mean that the request would fail at any load.
+    """
 
     address: str
 

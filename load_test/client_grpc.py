@@ -48,6 +48,7 @@ class GrpcEndpoint:
             raise KvRelayError(f"cut short: {finish or 'the stream ended before the reply'}")
         outcome.prompt_tokens, outcome.cached_tokens = usage.prompt_tokens, receipt.cached_tokens
         outcome.path = receipt.path
+        outcome.queued = None if receipt.queue_ms is None else receipt.queue_ms / 1000
         return Reply("".join(texts), receipt.simulated, counts_cached=True)
 
     async def close(self) -> None:

@@ -13,9 +13,10 @@ from msgspec import Meta, Struct
 
 from load_test.client import CONNECT_SECONDS, Ask, Reply
 from load_test.outcomes import Outcome
-from relay_protocol.errors import KvRelayError, SettingsError, UnavailableError
+from relay_protocol.errors import InvalidRequestError, KvRelayError, SettingsError, UnavailableError
 
 _MAX_REFUSAL_BYTES = 2**16
+_REFUSALS = {400, 401, 402, 403, 404, 405, 413, 415, 422}  # statuses that load does not cause
 _Count = Annotated[int, Meta(ge=0, le=2**24)]
 
 
@@ -45,6 +46,7 @@ class _Usage(Struct):
 class _Receipt(Struct):
     path: str
     simulated: bool = False
+    queue_ms: Annotated[float, Meta(ge=0, le=1e12)] | None = None
 
 
 class _Fault(Struct):
@@ -138,7 +140,8 @@ class OpenAiEndpoint:
         try:
             async with self._session.request(method, url, data=body, allow_redirects=False) as got:
                 if got.status != 200:
-                    raise KvRelayError(f"HTTP {got.status}: {await _refusal(got)}")
+                    kind = InvalidRequestError if got.status in _REFUSALS else KvRelayError
+                    raise kind(f"HTTP {got.status}: {await _refusal(got)}")
                 yield got
         except aiohttp.ClientError as error:
             raise UnavailableError(f"connection failed: {error}") from None
@@ -154,7 +157,7 @@ class _Reading:
         self._texts: list[str] = []
         self._usage = _Usage()
         self._receipt: _Receipt | None = None
-        self._finished = False
+        self._finish_reason: str | None = None
 
     def take(self, event: _Event, now: float) -> None:
         if event.fault is not None:
@@ -165,18 +168,20 @@ class _Reading:
                 raise KvRelayError(f"cut short: {choice.cut_short}")
             delta = choice.delta or _Delta(choice.text)
             self._texts.append(delta.content or "")
-            self._finished |= bool(choice.finish_reason)
+            self._finish_reason = self._finish_reason or choice.finish_reason
             # With no text, it is a greeting if it is first, a farewell if it is last, and
             # otherwise a token that is part of a character.
-            inside = self._outcome.first_token is not None and not self._finished
+            inside = self._outcome.first_token is not None and not self._finish_reason
             if delta.content or delta.reasoning or delta.reasoning_content or inside:
                 self._outcome.deliver(now)
 
     def finish(self, now: float) -> Reply:
-        if not self._finished:
+        if not self._finish_reason:
             raise KvRelayError("cut short: the stream ended before the reply")
         outcome, usage, receipt = self._outcome, self._usage, self._receipt
         if outcome.first_token is None:
+            if usage.completion_tokens == 0 and self._finish_reason != "stop":
+                raise KvRelayError("cut short: the reply ended with no token")
             outcome.deliver(now)
         counted = usage.completion_tokens or outcome.output_tokens
         outcome.gaps.extend([0.0] * (counted - outcome.output_tokens))  # they shared an event
@@ -184,6 +189,8 @@ class _Reading:
         outcome.prompt_tokens = usage.prompt_tokens or outcome.prompt_tokens
         outcome.output_tokens, outcome.cached_tokens = counted, cached or 0
         outcome.path = receipt.path if receipt else None
+        if receipt and receipt.queue_ms is not None:
+            outcome.queued = receipt.queue_ms / 1000
         return Reply("".join(self._texts), bool(receipt and receipt.simulated), cached is not None)
 
 

@@ -2,12 +2,12 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from relay_protocol.step_time import SLOWDOWN
 
@@ -26,7 +26,9 @@ class Outcome:
     last_token: float = 0.0
     gaps: "array[float]" = field(default_factory=lambda: array("f"))  # the handoff's included
     path: str | None = None  # where the server gives a receipt
+    queued: float | None = None  # seconds before a worker began the prompt, by that receipt
     error: str | None = None
+    refused: bool = False  # the error is one that the same request would get at any rate
 
     def deliver(self, now: float, tokens: int = 1) -> None:
         if self.first_token is None:
@@ -56,14 +58,24 @@ class Targets(NamedTuple):
 
     def met_by(self, outcome: Outcome) -> bool:
         """So far, if it is still running."""
+        return self.miss(outcome) is None
+
+    def miss(self, outcome: Outcome) -> str | None:
+        """How it missed them, in words that fit every request which missed in that way."""
         first = outcome.first_token
-        return (
-            outcome.error is None
-            and first is not None
-            and first - outcome.due <= self.first_token(outcome.prompt_tokens)
-            and outcome.last_token - first <= self.gap * (outcome.output_tokens - 1)
-            and max(outcome.gaps, default=0) <= self.gap * _STALL
-        )
+        if outcome.error is not None:
+            return outcome.error
+        if first is None or first - outcome.due > self.first_token(outcome.prompt_tokens):
+            return "the first token comes later than --ttft-target"
+        if outcome.last_token - first > self.gap * (outcome.output_tokens - 1):
+            return "tokens come further apart than --itl-target"
+        if max(outcome.gaps, default=0) > self.gap * _STALL:
+            return f"one gap lasts over {_STALL} times --itl-target"
+        return None
+
+    def commonest_miss(self, outcomes: Iterable[Outcome]) -> str | None:
+        misses = Counter(filter(None, map(self.miss, outcomes)))
+        return misses.most_common(1)[0][0] if misses else None
 
 
 class Spread(Struct, frozen=True):
@@ -96,6 +108,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     handoff_gap_ms: Spread  # between a remote request's first two tokens
     paths: dict[str, int]
     errors: dict[str, int]
+    queue_ms: Spread | UnsetType = UNSET  # the part of `ttft_ms` spent waiting, if receipts say
 
 
 def summarize(outcomes: list[Outcome], targets: Targets) -> Summary:
@@ -106,6 +119,7 @@ def summarize(outcomes: list[Outcome], targets: Targets) -> Summary:
     for outcome in done:
         gaps += outcome.gaps
     prompt_tokens = sum(outcome.prompt_tokens for outcome in done)
+    queued = [outcome.queued for outcome in done if outcome.queued is not None]
     return Summary(
         requests=len(outcomes),
         completed=len(done),
@@ -120,4 +134,5 @@ def summarize(outcomes: list[Outcome], targets: Targets) -> Summary:
         handoff_gap_ms=Spread.of([o.gaps[0] for o in done if o.path == "remote" and o.gaps]),
         paths=dict(Counter(outcome.path for outcome in done if outcome.path is not None)),
         errors=dict(Counter(outcome.error for outcome in outcomes if outcome.error is not None)),
+        queue_ms=Spread.of(queued) if queued else UNSET,
     )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from load_test.search import highest_rate
+from load_test.search import SHARE, allowed_misses, highest_rate
 from load_test.simulator import Simulation, targets_of
 from load_test.traffic import MAX_CALLS, Call, at_rate
 from relay_protocol.errors import SettingsError
@@ -14,6 +14,7 @@ from relay_protocol.views import Profile
 _MOST_SPLITS = 8
 _PRECISION = 0.03
 _TARGETS_A_WINDOW = 5
+_IDLE_SAMPLE, _IDLE_RATE = 20, 1e-3  # requests, and requests a second
 
 
 def prefill_counts(gpus: int) -> list[int]:
@@ -26,6 +27,38 @@ def split(settings: Settings, gpus: int, prefill: int) -> Settings:
     if settings.max_requests == Settings(model="").max_requests:
         settings = structs.replace(settings, max_requests=MAX_CALLS)
     return structs.replace(settings, prefill=prefill, decode=gpus - prefill)
+
+
+def check_lengths(
+    settings: Settings, profiles: Mapping[str, Profile], calls: list[Call]
+) -> str | None:
+    """Refuses traffic with so many prompts over the context that no rate could hold.
+
+    If there are fewer, it returns a sentence on them.
+    """
+    context = max_context(settings, profiles)
+    too_long = sum(call.prompt_tokens >= context for call in calls)
+    count = f"{too_long:,} of {len(calls):,} prompts do not fit the context of {context:,} tokens"
+    if too_long > allowed_misses(len(calls)):
+        raise SettingsError(
+            f"no rate can keep {SHARE:.0%} on target, as {count}: shorten the traffic with"
+            " --length-scale, or raise --max-model-len, --kv-blocks or --gpu-memory"
+        )
+    return f"{count}, and count as misses." if too_long else None
+
+
+def max_context(settings: Settings, profiles: Mapping[str, Profile]) -> int:
+    return Simulation(settings, profiles).router.fleet.max_context
+
+
+def idle_miss(
+    settings: Settings, profiles: Mapping[str, Profile], calls: list[Call], seed: int
+) -> str | None:
+    """How a sample of the calls most often misses the targets when each has the cluster alone."""
+    sample = calls[:: max(1, len(calls) // _IDLE_SAMPLE)]
+    apart = [structs.replace(call, at=n / _IDLE_RATE) for n, call in enumerate(sample)]
+    simulation = Simulation(settings, profiles, seed)
+    return simulation.targets.commonest_miss(simulation.run(apart))
 
 
 def sustains(

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Struct, structs
+from msgspec import UNSET, Meta, Struct, UnsetType, structs
 from numpy.typing import NDArray
 
 from load_test.bench import Bench, held
@@ -39,6 +39,10 @@ class Setup(Struct, frozen=True, kw_only=True):
     search: bool
     ttft_target_ms: float | None
     itl_target_ms: float
+    # Earlier releases did not save these.
+    burstiness: float | UnsetType | None = UNSET  # None if a trace has its own
+    stop_at_eos: bool | UnsetType = UNSET
+    prompt_seed: int | UnsetType | None = UNSET
 
 
 class Slice(Struct, frozen=True):
@@ -85,15 +89,26 @@ class Report(Summary, frozen=True, kw_only=True):
         first = self.setup.ttft_target_ms or tuple(self.unloaded_ttft_ms.items())
         return first, self.setup.itl_target_ms
 
+    @property
+    def load(self) -> str:
+        if self.setup.concurrency:
+            return f"{self.setup.concurrency:,} at a time"
+        if self.setup.search:
+            return "searching for the highest rate"
+        return f"at {self.setup.rate:,.4g} a second" if self.setup.rate else "all at once"
+
+    @property
+    def ttft_targets_ms(self) -> list[float]:
+        """The first token's target, or its least and greatest if it depends on the prompt."""
+        if self.setup.ttft_target_ms is not None:
+            return [self.setup.ttft_target_ms]
+        targets = sorted(SLOWDOWN * ms for ms in self.unloaded_ttft_ms.values())
+        return sorted({*targets[:1], *targets[-1:]})
+
     def about(self) -> Iterator[str]:
         """Sentences on what was measured, and on how far to trust it."""
         setup = self.setup
-        if setup.concurrency:
-            load = f"{setup.concurrency:,} at a time"
-        elif setup.search:
-            load = f"at {len(self.trials)} rates"
-        else:
-            load = f"at {setup.rate:,.4g} a second" if setup.rate else "all at once"
+        load = f"at {len(self.trials)} rates" if setup.search else self.load
         yield f"{self.model} at {self.server}: {setup.traffic}, {load}."
         first = f"{SLOWDOWN:g} times the prompt's unloaded time"
         if setup.ttft_target_ms is not None:
@@ -138,13 +153,19 @@ def make_report(bench: Bench, setup: Setup, interrupted: bool) -> Report | None:
         timeline=_timeline(firsts, gaps, summary.seconds),
         trials=trials,
         highest_rate=max(good, default=0.0) if setup.search else None,
-        notes=list(_notes(play, lag, trials, interrupted)),
+        notes=list(_notes(bench, play, lag, trials, interrupted)),
         chaos=bench.verdict,
     )
 
 
-def _notes(play: Play, lag: Spread, trials: list[Trial], interrupted: bool) -> Iterator[str]:
-    if interrupted and trials:
+def _notes(
+    bench: Bench, play: Play, lag: Spread, trials: list[Trial], interrupted: bool
+) -> Iterator[str]:
+    if bench.failure:
+        yield f"The search stopped early, as no lower rate would help: {bench.failure}."
+    elif bench.idle_miss:
+        yield f"No lower rate would help: even with the server all but idle, {bench.idle_miss}."
+    elif interrupted and trials:
         yield "The search was interrupted, so a higher rate may hold."
     elif interrupted:
         running = play.sent - len(play.outcomes)

@@ -16,6 +16,19 @@ class Axis(NamedTuple):
     top: float | None = None  # or else the greatest value
 
 
+class Target(NamedTuple):
+    """A dashed line across a plot."""
+
+    value: float  # on its axis
+    run: int | None = None  # None if it is every run's
+
+
+class Rule(NamedTuple):
+    start: Point
+    stop: Point
+    run: int | None
+
+
 class Plot(NamedTuple):
     title: str
     x: Axis
@@ -24,7 +37,8 @@ class Plot(NamedTuple):
     y_ticks: list[tuple[float, str]]
     lines: list[list[Point]]  # one for each run
     dots: bool
-    mark: float | None  # the height of a dashed line
+    rules: list[Rule]  # the targets
+    about_rules: str
 
 
 class _Scale:
@@ -48,10 +62,17 @@ class _Scale:
         return round(self._start + share * (self._stop - self._start), 1)
 
     def ticks(self) -> list[tuple[float, str]]:
-        return [(self(mark), f"{mark:,.10g}") for mark in self._marks]
+        return [(self(mark), _short(mark)) for mark in self._marks]
 
     def _level(self, value: float) -> float:
         return math.log10(max(value, _LEAST_LOGGED)) if self._log else value
+
+
+def _short(value: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= size:
+            return f"{value / size:g}{suffix}"
+    return f"{value:g}"
 
 
 def plot(
@@ -60,14 +81,18 @@ def plot(
     y: Axis,
     lines: Iterable[Sequence[tuple[float, float | None]]],
     dots: bool = False,
-    mark: float | None = None,
+    x_targets: Sequence[Target] = (),
+    y_targets: Sequence[Target] = (),
+    about_targets: str = "",
 ) -> Plot | None:
     """Points with no height are left out. None if that leaves nothing."""
     known = [[(a, b) for a, b in line if b is not None] for line in lines]
     if not any(known):
         return None
-    across = _Scale(x, (a for line in known for a, _ in line), LEFT, RIGHT)
-    up = _Scale(y, (b for line in known for _, b in line), BOTTOM, TOP)
+    xs, ys = zip(*(point for line in known for point in line), strict=True)
+    across = _Scale(x, [*xs, *(target.value for target in x_targets)], LEFT, RIGHT)
+    up = _Scale(y, [*ys, *(target.value for target in y_targets)], BOTTOM, TOP)
     placed = [[(across(a), up(b)) for a, b in line] for line in known]
-    height = None if mark is None else up(mark)
-    return Plot(title, x, y, across.ticks(), up.ticks(), placed, dots, height)
+    rules = [Rule((across(v), TOP), (across(v), BOTTOM), run) for v, run in x_targets]
+    rules += [Rule((LEFT, up(v)), (RIGHT, up(v)), run) for v, run in y_targets]
+    return Plot(title, x, y, across.ticks(), up.ticks(), placed, dots, rules, about_targets)

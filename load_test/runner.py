@@ -16,7 +16,7 @@ from load_test.outcomes import Outcome, Targets
 from load_test.table import printable
 from load_test.traffic import Call, Transcript
 from load_test.words import spell
-from relay_protocol.errors import KvRelayError
+from relay_protocol.errors import InvalidRequestError, KvRelayError, NotFoundError
 
 _PULSE = 0.05  # seconds between looks at whether this process keeps up
 _MAX_CAUSE = 240  # characters
@@ -128,6 +128,7 @@ class Play:
             outcome.error = f"timed out: not done in {manner.timeout:g} s"
         except KvRelayError as error:
             outcome.error = self._cause(str(error))
+            outcome.refused = isinstance(error, InvalidRequestError | NotFoundError)
         else:
             self._transcript.replied(call, reply.text)
             self.short += outcome.output_tokens < call.output_tokens

@@ -7,6 +7,10 @@ SHARE = 0.9  # of requests, that must meet both targets
 _REACH = 1000  # times above or below its first guess, at most
 
 
+def allowed_misses(requests: int) -> float:
+    return (1 - SHARE) * requests + 1e-9
+
+
 def highest_rate(
     holds: Callable[[float], bool], guess: float, precision: float = 0.02, stride: float = 1.3
 ) -> float:

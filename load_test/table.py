@@ -1,6 +1,7 @@
-"""Summaries in the terminal, a column for each run."""
+"""Summaries as tables, a column for each run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -9,38 +10,74 @@ from rich.text import Text
 
 from load_test.outcomes import Spread, Summary
 
+MISSING = "-"
+
+
+class Figure(NamedTuple):
+    title: str
+    text: str
+    value: float = 0.0
+    better: Literal["higher", "lower"] | None = None
+    by_targets: bool = False  # it compares only between runs that have the same targets
+
 
 def print_summaries(console: Console, runs: Mapping[str, Summary]) -> None:
-    table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
-    for name in runs:
+    columns = [dict(_terminal_rows(summary)) for summary in runs.values()]
+    titles = dict.fromkeys(title for column in columns for title in column)
+    rows = {title: [column.get(title, MISSING) for column in columns] for title in titles}
+    print_table(console, "", runs, rows)
+
+
+def print_table(
+    console: Console, corner: str, names: Iterable[str], rows: Mapping[str, Sequence[str]]
+) -> None:
+    table = Table(corner, box=box.SIMPLE_HEAD, show_edge=False)
+    for name in names:
         table.add_column(Text(printable(name)), justify="right", overflow="fold")
-    columns = [dict(figures(summary)) for summary in runs.values()]
-    for title in dict.fromkeys(title for column in columns for title in column):
-        table.add_row(Text(printable(title)), *(column.get(title, "-") for column in columns))
+    for title, cells in rows.items():
+        table.add_row(*(Text(printable(text)) for text in (title, *cells)))
     console.print(table)
 
 
-def figures(summary: Summary) -> Iterator[tuple[str, str]]:
-    yield "completed", f"{summary.completed:,} of {summary.requests:,}"
-    yield "seconds", f"{summary.seconds:,.1f}"
-    yield "requests/s", f"{summary.requests_per_second:,.2f}"
-    yield "output tokens/s", f"{summary.output_tokens_per_second:,.0f}"
-    yield "within both targets", f"{summary.within_target:.1%}"
-    yield "goodput, requests/s", f"{summary.goodput:,.2f}"
-    yield "cache hit rate", f"{summary.cache_hit_rate:.1%}"
-    yield from _spread("first token", summary.ttft_ms)
-    yield from _spread("token gap", summary.itl_ms)
-    yield from _spread("handoff gap", summary.handoff_gap_ms)
-    for kind, counts in (("path", summary.paths), ("error", summary.errors)):
-        for name, count in sorted(counts.items()):
-            yield f"{kind}: {name}", f"{count:,}"
+def totals(summary: Summary) -> Iterator[Figure]:
+    completed = f"{summary.completed:,} of {summary.requests:,}"
+    yield Figure("completed", completed, summary.completed / max(1, summary.requests), "higher")
+    yield Figure("seconds", f"{summary.seconds:,.1f}")
+    for title, value, form, by_targets in (
+        ("requests/s", summary.requests_per_second, ",.2f", False),
+        ("output tokens/s", summary.output_tokens_per_second, ",.0f", False),
+        ("within both targets", summary.within_target, ".1%", True),
+        ("goodput, requests/s", summary.goodput, ",.2f", True),
+        ("cache hit rate", summary.cache_hit_rate, ".1%", False),
+    ):
+        yield Figure(title, format(value, form), value, "higher", by_targets)
+
+
+def latencies(summary: Summary) -> Iterator[tuple[str, dict[str, float]]]:
+    """Each latency that was measured, with its milliseconds by statistic."""
+    for title, spread in (
+        ("first token", summary.ttft_ms),
+        ("queueing", summary.queue_ms or Spread()),
+        ("token gap", summary.itl_ms),
+        ("handoff gap", summary.handoff_gap_ms),
+    ):
+        values = {"mean": spread.mean, "p50": spread.p50, "p99": spread.p99}
+        if known := {name: value for name, value in values.items() if value is not None}:
+            yield title, known
+
+
+def counts(summary: Summary) -> Iterator[Figure]:
+    for kind, by_name in (("path", summary.paths), ("error", summary.errors)):
+        for name, count in sorted(by_name.items()):
+            yield Figure(f"{kind}: {name}", f"{count:,}")
 
 
 def printable(text: str) -> str:
     return "".join(c if c.isprintable() else " " for c in text)
 
 
-def _spread(title: str, spread: Spread) -> Iterator[tuple[str, str]]:
-    if spread.mean is not None:
-        values = spread.mean, spread.p50, spread.p99
-        yield f"{title}, ms: mean / p50 / p99", " / ".join(f"{value:,.1f}" for value in values)
+def _terminal_rows(summary: Summary) -> Iterator[tuple[str, str]]:
+    yield from ((figure.title, figure.text) for figure in totals(summary))
+    for title, ms in latencies(summary):
+        yield f"{title}, ms: {' / '.join(ms)}", " / ".join(f"{v:,.1f}" for v in ms.values())
+    yield from ((figure.title, figure.text) for figure in counts(summary))

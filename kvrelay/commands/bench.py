@@ -19,7 +19,7 @@ from kvrelay import config
 from kvrelay.commands import connect, traffic
 from load_test.report_files import check_outputs, write_whole
 from load_test.search import SHARE
-from load_test.table import print_summaries, printable
+from load_test.table import print_summaries, print_table, printable
 from load_test.traffic import mean_rate
 from relay_protocol.errors import KvRelayError, SettingsError
 from relay_protocol.settings import Settings
@@ -86,8 +86,10 @@ def run(args: argparse.Namespace) -> None:
     if args.compare:
         _publish([load_report(path) for path in args.compare], args)
         return
-    report = _measure(args)
+    report, search_failure = _measure(args)
     _publish([report], args)
+    if search_failure:
+        raise KvRelayError(f"the search stopped, as no lower rate would help: {search_failure}")
     if not report.completed:
         raise KvRelayError(f"every request failed, such as with: {next(iter(report.errors))}")
     if report.chaos and (report.errors or report.chaos.wrong or not report.chaos.clean):
@@ -106,7 +108,8 @@ def _check(args: argparse.Namespace) -> None:
     check_outputs(outputs, [path for path in inputs if isinstance(path, Path)])
 
 
-def _measure(args: argparse.Namespace) -> "Report":
+def _measure(args: argparse.Namespace) -> tuple["Report", str | None]:
+    """The report, and the failure that stopped a search, if one did."""
     from load_test.bench import Bench
     from load_test.chaos import Chaos
     from load_test.report import Setup, make_report
@@ -133,6 +136,9 @@ def _measure(args: argparse.Namespace) -> "Report":
         search=args.search,
         ttft_target_ms=settings.ttft_target,
         itl_target_ms=settings.itl_target,
+        burstiness=None if trace.timed else args.burstiness or 1.0,
+        stop_at_eos=args.stop_at_eos,
+        prompt_seed=args.prompt_seed,
     )
     timeout = args.timeout or Manner().timeout
     manner = Manner(args.chat, not args.stop_at_eos, timeout, args.prompt_seed)
@@ -151,7 +157,7 @@ def _measure(args: argparse.Namespace) -> "Report":
             interrupted = True
     if (report := make_report(bench, setup, interrupted)) is None:
         raise KvRelayError("interrupted before any request had ended")
-    return msgspec.structs.replace(report, notes=[*trace.notes, *report.notes])
+    return msgspec.structs.replace(report, notes=[*trace.notes, *report.notes]), bench.failure
 
 
 def _endpoint(args: argparse.Namespace, settings: Settings) -> "Endpoint":
@@ -185,13 +191,13 @@ def _progress() -> Iterator[Callable[[str], None]]:
 
 
 def _publish(reports: list["Report"], args: argparse.Namespace) -> None:
+    from load_test import comparison
     from load_test.report import by_name
     from load_test.report_html import render
 
     named = by_name(reports)
-    if len({report.targets for report in reports}) > 1:
-        warning = "These runs had different targets, so their goodputs do not compare."
-        print(f"{warning} Give each the same --ttft-target and --itl-target.", file=sys.stderr)
+    for warning in comparison.warnings(reports):
+        print(warning, file=sys.stderr)
     encoded = msgspec.json.encode(reports if args.compare else reports[0])
     try:  # a run is dear, so neither a full disk nor a closed pipe may cost both copies of it
         if args.save:
@@ -206,8 +212,13 @@ def _publish(reports: list["Report"], args: argparse.Namespace) -> None:
 
 
 def _print(named: dict[str, "Report"]) -> None:
+    from load_test import comparison
+
     console = Console()
     print_summaries(console, named)
+    if differences := comparison.differences(list(named.values())):
+        console.print()
+        print_table(console, "setups that differ", named, differences)
     for name, report in named.items():
         console.print(Text(f"\n{printable(name)}", "bold"))
         for trial in sorted(report.trials, key=lambda trial: trial.rate):

@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 import signal
+import sys
 from functools import partial
 
 import msgspec
@@ -36,6 +37,7 @@ def run(args: argparse.Namespace) -> None:
 
     settings, profiles = hardware.cluster(args)
     settings = msgspec.structs.replace(settings, planner=False)  # a config file may have it on
+    tried = [planning.split(settings, args.gpus, n) for n in planning.prefill_counts(args.gpus)]
     if args.requests is None:
         args.requests = _REQUESTS_A_GPU * args.gpus
         args.requests = planning.window(settings, profiles, traffic.load(args).calls, args.gpus)
@@ -43,7 +45,8 @@ def run(args: argparse.Namespace) -> None:
     traffic.print_notes(args, trace)
     calls = trace.calls
     offered = mean_rate(calls) if trace.timed or args.rate or len(calls) < 2 else None
-    tried = [planning.split(settings, args.gpus, n) for n in planning.prefill_counts(args.gpus)]
+    if too_long := planning.check_lengths(tried[0], profiles, calls):
+        print(too_long, file=sys.stderr)
     search = partial(planning.sustainable_rate, profiles=profiles, calls=calls, seed=args.seed)
     deaf = signal.SIGINT, signal.SIG_IGN  # Ctrl-C is the parent's to handle
     processes = min(len(tried), multiprocessing.cpu_count())
@@ -56,14 +59,17 @@ def run(args: argparse.Namespace) -> None:
         )
     splits = [Split(s.prefill, s.decode, rate) for s, rate in zip(tried, rates, strict=True)]
     best = max(splits, key=lambda split: split.rate) if any(rates) else None
+    cause = None if best else planning.idle_miss(tried[0], profiles, calls, args.seed)
     if args.json:
         answer = {"simulated": True, "best": best, "splits": splits, "offered_rate": offered}
-        print(msgspec.json.encode(answer).decode())
+        print(msgspec.json.encode(answer | {"cause": cause}).decode())
     else:
-        _print(splits, best, offered)
+        _print(splits, best, offered, cause)
 
 
-def _print(splits: list[Split], best: Split | None, offered: float | None) -> None:
+def _print(
+    splits: list[Split], best: Split | None, offered: float | None, cause: str | None
+) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for title in ("prefill", "decode", f"requests/s with {SHARE:.0%} on target, simulated"):
         table.add_column(title, justify="right")
@@ -72,7 +78,8 @@ def _print(splits: list[Split], best: Split | None, offered: float | None) -> No
         table.add_row(*map(str, cells), style="bold" if split is best else None)
     Console().print(table)
     if best is None:
-        print("\nNo split meets the targets at any rate, or the prompts do not fit.")
+        why = f": even on an idle cluster, {cause}" if cause else ""
+        print(f"\nNo split meets the targets at any rate{why}.")
         return
     kind = "" if best.prefill else " (no split: every worker does both)"
     print(f"\nUse --prefill {best.prefill} --decode {best.decode}{kind}.")

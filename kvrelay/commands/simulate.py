@@ -9,6 +9,7 @@ from rich.progress import Progress
 from kvrelay.commands import hardware, traffic
 from load_test.outcomes import summarize
 from load_test.table import print_summaries
+from relay_protocol.errors import KvRelayError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +30,9 @@ def run(args: argparse.Namespace) -> None:
         outcomes = simulation.run(calls, lambda due: progress.track(due, description="Simulating"))
     summary = summarize(outcomes, simulation.targets)
     if args.json:
-        print(msgspec.json.encode({"simulated": True} | msgspec.structs.asdict(summary)).decode())
+        print(msgspec.json.encode({"simulated": True} | msgspec.to_builtins(summary)).decode())
     else:
         print_summaries(Console(), {f"{traffic.name(args)}, simulated": summary})
+    if not summary.completed:
+        cause, context = next(iter(summary.errors)), simulation.router.fleet.max_context
+        raise KvRelayError(f"every request failed: {cause} (the context is {context:,} tokens)")

@@ -89,8 +89,25 @@ def test_prompts_that_do_not_fit_stop_the_probes_or_else_are_one_error(
     assert "maximum context length is 8192" in cause and count == 2
 
 
-def test_a_wrong_key_is_one_error(refusal, door):
-    assert "key" in refusal(*door, "--api-key", "wrong").lower()
+@pytest.mark.parametrize("targets", [LAX, []], ids=["set", "unloaded"])
+def test_a_search_does_not_begin_when_too_many_prompts_do_not_fit(refusal, door, targets, tmp_path):
+    rows = ({"input_length": n, "output_length": 2} for n in [20] * 8 + [9000] * 2)
+    (trace := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    cause = refusal(*door, *targets, "--trace", trace, "--search")
+    assert "maximum context length is 8192" in cause and "--length-scale" in cause
+
+
+@pytest.mark.parametrize("mode", [[], ["--search"]], ids=["run", "search"])
+def test_a_wrong_key_is_one_error(refusal, door, mode):
+    assert "key" in refusal(*door, *mode, "--api-key", "wrong").lower()
+
+
+def test_a_trace_says_how_it_was_read_in_the_saved_run(bench, grpc, tmp_path):
+    talk = [{"from": "human", "value": "Why? " * 40}, {"from": "gpt", "value": "Because."}] * 2
+    (trace := tmp_path / "t.json").write_text(json.dumps([{"conversations": talk}]))
+    report = bench(*grpc, *LAX, "--trace", trace, "--concurrency", 1, "--chat")
+    assert report["completed"] == 2 and report["cache_hit_rate"] > 0.2
+    assert report["notes"][0] == "Read as ShareGPT: 2 requests."
 
 
 def test_a_wrong_model_is_one_error(refusal, cluster):

@@ -17,6 +17,7 @@ from load_test.report import Setup, make_report
 from load_test.report_html import render
 from load_test.runner import Manner, Play
 from load_test.traffic import Call, Part, at_rate, mean_rate
+from relay_protocol.errors import InvalidRequestError, UnavailableError
 
 WORD = {"choices": [{"text": " yes"}]}
 END = {"choices": [{"text": "", "finish_reason": "length"}]}
@@ -40,6 +41,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, text):
         self.send_response(status)
+        if status == 503:
+            self.send_header("Retry-After", "1")
         self.end_headers()
         self.wfile.write(text.encode())
 
@@ -224,6 +227,78 @@ def test_a_search_stops_when_an_idle_server_misses_the_targets():
         bench.search(calls_at(100))
     report = report_of(bench, search=True)
     assert (report.highest_rate, len(report.trials)) == (0, 1)
+    assert "all but idle, the first token comes later than --ttft-target" in report.notes[0]
+
+
+@pytest.fixture
+def no_pause(monkeypatch):
+    monkeypatch.setattr("load_test.bench._LONE_PAUSE_SECONDS", 0)
+
+
+@pytest.mark.parametrize("status", [400, 401, 404, 429, 500, 503])
+def test_a_search_stops_at_a_failure_that_no_lower_rate_cures(bench, no_pause, status):
+    def script(number):  # the first request tries a long prompt
+        return (status, '{"error": {"message": "the cause"}}') if number else [WORD, END]
+
+    report = bench(script, "--search --requests 10 --rate 1000", status=1)
+    assert (len(report["trials"]), report["highest_rate"]) == (1, 0)
+    assert report["notes"][0].startswith("The search stopped early")
+    assert f"HTTP {status}: the cause" in report["notes"][0]
+
+
+def test_a_search_stops_when_replies_of_their_length_are_refused(bench, server):
+    def script(number):
+        too_long = server.bodies[number + 1]["max_tokens"] > 1
+        return (400, "prompt and max_tokens are over the context") if too_long else [WORD, END]
+
+    report = bench(script, "--search --requests 10 --rate 1000", status=1)
+    assert len(report["trials"]) == 1 and "were refused (HTTP 400: prompt and" in report["notes"][0]
+
+
+def test_a_search_keeps_its_trials_when_the_server_goes_away(no_pause):
+    def seconds(tokens):
+        if bench.trials:
+            raise UnavailableError("connection failed")
+        return 1
+
+    with Bench(Stub(seconds), Manner(), print) as bench:
+        bench.prepare(calls_at(2000), 2000, 100)
+        bench.search(calls_at(2000))
+    report = report_of(bench, search=True)
+    assert [trial.held for trial in report.trials] == [True, False]
+    assert "now fails even a lone request (connection failed)" in report.notes[0]
+
+
+def test_a_search_goes_on_past_overload_and_a_few_refusals(no_pause):
+    def seconds(tokens):
+        if tokens > 1900:  # one prompt in twenty
+            raise InvalidRequestError("too long")
+        if tokens > 1500 and bench.latest and mean_rate(bench.latest.calls) > 700:
+            raise UnavailableError("timed out before any token")
+        return 1
+
+    with Bench(Stub(seconds), Manner(), print) as bench:
+        bench.prepare(calls_at(2000), 2000, 100)
+        bench.search(calls_at(2000))
+    assert bench.failure is None
+    assert 700 / 1.05 <= report_of(bench, search=True).highest_rate <= 700
+
+
+def test_requests_that_got_no_token_are_misses_and_are_not_sent_again(bench, server):
+    def script(number):
+        return [
+            (503, json.dumps({"error": {"message": f"no token in {number}.5 s"}})),
+            [END, {"usage": {"completion_tokens": 0}}],
+            [WORD, END | {"kvrelay": {"path": "local", "queue_ms": number, "explanation": "x"}}],
+        ][number % 3]
+
+    report = bench(script, "--requests 6 --concurrency 1")
+    assert report["errors"] == {
+        "HTTP 503: no token in 0.5 s": 2,
+        "cut short: the reply ended with no token": 2,
+    }
+    assert (report["within_target"], len(server.bodies)) == (2 / 6, 1 + 6)
+    assert report["queue_ms"]["mean"] == (2 + 5) / 2
 
 
 def test_a_client_that_falls_behind_keeps_the_schedule_and_says_so():

@@ -118,6 +118,25 @@ def test_plan_refuses_a_window_that_any_rate_would_pass(capsys):
     assert "more --requests" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("command", ["plan --gpus 2", "simulate"])
+def test_prompts_over_the_context_are_named_as_the_cause(capsys, command):
+    assert main(f"{command} --workload long-document --max-model-len 512".split()) == 1
+    cause = capsys.readouterr().err
+    assert "prompt" in cause and "context" in cause and "512 tokens" in cause
+
+
+def test_a_few_prompts_over_the_context_are_only_counted():
+    calls = [Call(0, (Part(0, tokens),), 1) for tokens in [511] * 9 + [512]]
+    said = planning.check_lengths(Settings(model="", max_model_len=512), {"any": H100}, calls)
+    assert said.startswith("1 of 10 prompts do not fit the context of 512")
+
+
+def test_plan_names_a_target_that_an_idle_cluster_misses(capsys):
+    flags = "plan --gpus 1 --length-scale 0.05 --requests 20 --itl-target 0.1"
+    answer = as_json(capsys, *flags.split())
+    assert answer["best"] is None and "--itl-target" in answer["cause"]
+
+
 def test_a_large_cluster_is_tried_at_a_few_splits():
     assert planning.prefill_counts(1) == [0]
     assert planning.prefill_counts(64) == [0, 8, 16, 24, 32, 40, 48, 56]
