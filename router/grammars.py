@@ -1,20 +1,25 @@
 """From a caller's schema, regex or choices to a rule, in llguidance's Lark."""
 
+import copy
 import json
+from contextlib import suppress
 from typing import Any
 
 import msgspec
-from llguidance import regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 
 from relay_protocol.errors import InvalidRequestError
 from relay_protocol.options import MAX_SCHEMA_BYTES, Options
 from router.checks import check_nesting, too_deep
+from router.schemas.rewrite import UnenforceableError, rewritten, subschemas
+from steering import unique
+from steering.schema import Schema, target
 
 FORMS = ("json_schema", "regex", "choice")
 # With free whitespace, a model can spend all its tokens on it.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "uuid", "uri"}
-_FORMATS |= {"ipv4", "ipv6"}
+_SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}  # so that a string has one spelling
+_START_OF_ANSWER = r"\A"
 
 
 def literal(text: str) -> str:
@@ -33,24 +38,54 @@ def answer_rule(options: Options) -> str | None:
     return None
 
 
-def json_rule(schema: dict[str, Any], param: str) -> str:
+def json_rule(schema: Schema, param: str, lead: str = _START_OF_ANSWER) -> str:
+    """`lead` is a regex for the text that comes just before the value, in a reply."""
     _bounded(msgspec.json.encode(schema).decode(), param)
     check_nesting(schema)
-    text = msgspec.json.encode(_without_notes(schema) | {"x-guidance": _LAYOUT}).decode()
-    return f"%json {text}"
+    try:
+        return _rule(rewritten(schema), lead)
+    except UnenforceableError as error:
+        raise InvalidRequestError(f"{param} cannot be enforced: {error}", param) from None
+    except RecursionError:
+        raise InvalidRequestError(f"{param} has too long a chain of references", param) from None
 
 
-def _without_notes(schema: Any) -> Any:
-    """A `format` that llguidance does not know is only a note, as JSON Schema has it."""
-    if isinstance(schema, list):
-        return list(map(_without_notes, schema))
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: value if key in ("const", "enum") else _without_notes(value)
-        for key, value in schema.items()
-        if key != "format" or not isinstance(value, str) or value in _FORMATS
-    }
+def lenient_json_rule(schema: Schema, lead: str) -> str:
+    """A rule for an object that holds it to as much of `schema` as can be enforced."""
+    with suppress(UnenforceableError, RecursionError):
+        enforced = rewritten(schema)
+        if _compiles(rule := _rule(enforced, lead)):
+            return rule
+        for node in list(subschemas(enforced)):
+            if "pattern" in node and not _compiles(
+                _rule({"pattern": node["pattern"], "type": "string"})
+            ):
+                del node["pattern"]
+        if _compiles(rule := _rule(enforced, lead, lenient=True)):
+            return rule
+    return _rule({"type": "object"})
+
+
+def _rule(schema: Schema, lead: str = _START_OF_ANSWER, lenient: bool = False) -> str:
+    options, note = _LAYOUT | {"lenient": lenient}, ""
+    nodes = list(subschemas(schema))
+    if any(map(unique.needs_distinct_entries, nodes)) and _has_plain_references(schema, nodes):
+        options, note = options | _SHORT_ESCAPES, unique.note(schema, lead)
+        schema = copy.deepcopy(schema)
+        for node in list(subschemas(schema)):
+            node.pop("uniqueItems", None)
+    return f"%json {msgspec.json.encode(schema | {'x-guidance': options}).decode()}{note}"
+
+
+def _has_plain_references(root: Schema, nodes: list[Schema]) -> bool:
+    """Whether a worker can follow every reference, and so find each array of unique items."""
+    references = [node["$ref"] for node in nodes if "$ref" in node]
+    is_rebased = any("$id" in node for node in nodes[1:])
+    return not references or not (is_rebased or None in (target(root, r) for r in references))
+
+
+def _compiles(rule: str) -> bool:
+    return not LLMatcher.validate_grammar(f"start: {rule}")
 
 
 def _parsed(text: str) -> dict[str, Any]:

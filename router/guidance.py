@@ -45,9 +45,7 @@ class Guidelines:
         else:
             grammar = f"start: {answer}"
         if fault := self._lexicon.fault(grammar):
-            first, *rest = _LOCATION.sub("", fault).splitlines()
-            cause = " ".join([f"{first:.200}", *(x for x in rest if x.startswith("error: "))])
-            message = f"{' or '.join(asked)} cannot be enforced: {cause:.400}"
+            message = f"{' or '.join(asked)} cannot be enforced: {_in_plain_words(fault):.400}"
             raise InvalidRequestError(message, asked[0])
         return grammar
 
@@ -79,3 +77,14 @@ class Guidelines:
             return None
         calls = self._format.tags if isinstance(prompt, ToolChat) and prompt.callable else None
         return Guidance(grammar, thinking, calls, watchdog, adaptive)
+
+
+def _in_plain_words(fault: str) -> str:
+    """llguidance's error, without its picture of the grammar or the names of its internals."""
+    first, *rest = _LOCATION.sub("", fault).splitlines()
+    if first.startswith("NoExtension"):
+        return "no reply can satisfy it"
+    if "oneOf constraints" in first:
+        return "a value may match several branches of its oneOf: use anyOf, or tag each branch"
+    first = first.replace("Unimplemented keys", "these keywords are not supported")
+    return " ".join([f"{first:.200}", *(line for line in rest if line.startswith("error: "))])

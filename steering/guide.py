@@ -11,6 +11,7 @@ from steering.budget import Thought
 from steering.lexicon import Lexicon
 from steering.spans import CallSpan, ThinkingSpan
 from steering.temperature import CALM_NATS, adapted
+from steering.unique import Position, read_notes
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ class Guide:
         self._sampling = request.sampling
         self._lexicon = lexicon
         self._matcher = None if rules.grammar is None else lexicon.matcher(rules.grammar)
+        roots = read_notes(rules.grammar or "")
+        self._position = Position(roots) if roots else None
         self._thinking, self._call = ThinkingSpan(rules.thinking), CallSpan(rules.calls)
         self._thought = Thought()
         self._thinking_watch, self._answer_watch = watchdog.THINKING, watchdog.ANSWER
@@ -61,6 +64,9 @@ class Guide:
         if self._matcher is not None and self._matcher.is_error():
             log.warning("a grammar could not go on: %s", self._matcher.stop_reason())
             return FinishReason.ERROR
+        if self._position and self._position.has_repeated:
+            log.warning("a grammar could go on only by repeating a unique item")
+            return FinishReason.ERROR
         may_end = self._generated >= self._sampling.min_tokens
         return FinishReason.LOOP if looped and may_end else finish
 
@@ -94,7 +100,10 @@ class Guide:
             return lexicon.all_but(ends)  # the answer is still owed
         extra = [*ends] if self._matcher.is_accepting() else []
         extra += [thinking.tags.opener] if thinking.may_open else []
-        return lexicon.only(extra, besides=self._matcher)
+        mask = lexicon.only(extra, besides=self._matcher)
+        if self._position is None:
+            return mask
+        return lexicon.narrower.narrowed(mask, self._position, self._matcher)
 
     def _must_close(self) -> bool:
         budget = self._thinking.tags.budget
@@ -113,6 +122,8 @@ class Guide:
             return False
         if self._matcher is not None:
             self._matcher.consume_token(token)
+        if self._position is not None:
+            self._position = self._position.after(spelling)
         self._call.add(spelling)
         if self._call.is_open:
             self._answer_watch = watchdog.ANSWER

@@ -7,10 +7,12 @@ from pathlib import Path
 import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from steering.unique import MaskNarrower
 from steering.vocabulary import Vocabulary
 
 _GRAMMARS_KEPT = 64
-_LIMITS = LLParserLimits(verbose_errors=False)
+# An object takes about four items in a row of the parser for each optional property.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
 # Forcing would have llguidance tokenize a grammar's fixed text, and so find tags in it.
 _HEADER = '%llguidance {"no_forcing": true}\n'
 
@@ -34,6 +36,7 @@ class Lexicon:
         """It holds the GIL for up to a second, so make it before serving."""
         self.spellings = spellings
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(spellings, tags)))
+        self.narrower = MaskNarrower(spellings, tags)
         self._mask_bytes = 4 * -(-self._tokenizer.vocab_size // 32)
         self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
 

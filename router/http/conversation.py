@@ -16,7 +16,7 @@ from router.tools.formats import Tool, ToolChat
 _MAX_TOOLS = 128
 _MAX_TOOL_BYTES = 2**18  # of all their definitions
 _MAX_CALL_BYTES = 2**20  # of all the calls in a history
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_NO_PARAMETERS: dict[str, Any] = {"properties": {}}
 # A message's other fields are bookkeeping. These carry content, or ask to continue the message.
 _REFUSED_IN_MESSAGE = ("audio", "images", "function_call", "prefix", "partial")
 # The types of content part that are read, each with the key that holds its text.

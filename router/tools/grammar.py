@@ -1,12 +1,16 @@
 """The grammar of a reply that may, or must, call tools."""
 
+import re
 from collections.abc import Iterator, Mapping
 
-from router.grammars import json_rule, literal
-from router.tools.formats import ToolChat, ToolFormat
+from router.grammars import json_rule, lenient_json_rule, literal
+from router.tools.formats import Tool, ToolChat, ToolFormat
 from router.tools.prompts import ID_LENGTH
+from steering.schema import BRANCHES, Schema, listed, mapped
 
 _ANY = "(?s:.*)"
+_MORE_ARGUMENTS = {"additionalProperties", "patternProperties", "propertyNames", "minProperties"}
+_MORE_ARGUMENTS |= {"$ref", *BRANCHES}
 
 
 class CallGrammar:
@@ -43,9 +47,21 @@ class CallGrammar:
         yield f"calls: {self._spelled(*form.first)} call {more} {self._spelled(*form.last)}"
         yield "call: " + " | ".join(f"call_{index}" for index in range(len(chat.callable)))
         for index, tool in enumerate(chat.callable):
-            schema = tool.parameters if chat.required or tool.strict else {}
             yield f"call_{index}: {self._call(tool.name, f'arguments_{index}')}"
-            yield f"arguments_{index}: {json_rule(schema | {'type': 'object'}, 'tools')}"
+            yield f"arguments_{index}: {self._arguments(tool)}"
+
+    def _arguments(self, tool: Tool) -> str:
+        if not (tool.strict or self._chat.required):
+            return json_rule({"type": "object"}, "tools")
+        schema, lead = _closed(tool.parameters) | {"type": "object"}, self._lead(tool.name)
+        return json_rule(schema, "tools", lead) if tool.strict else lenient_json_rule(schema, lead)
+
+    def _lead(self, name: str) -> str:
+        """A regex for the text of a call up to its arguments."""
+        if (key := self._form.arguments_key) is not None:
+            return re.escape(f'{{"name": "{name}", "{key}": ')
+        id_tag, arguments_tag = map(re.escape, self._form.tags.after_name)
+        return rf"{re.escape(self._form.tags.opener + name)}({id_tag}\w+)?{arguments_tag}"
 
     def _call(self, name: str, arguments: str) -> str:
         if (key := self._form.arguments_key) is None:
@@ -60,3 +76,13 @@ class CallGrammar:
         own = self._form.tags
         tags = {own.opener, own.closer, *own.after_name} & self._tokens.keys()
         return " ".join(f"<[{self._tokens[p]}]>" if p in tags else literal(p) for p in parts)
+
+
+def _closed(parameters: Schema) -> Schema:
+    """A tool that lists its arguments gets no others, unless its schema speaks of others."""
+    if "properties" not in parameters or not _MORE_ARGUMENTS.isdisjoint(parameters):
+        return parameters
+    names = mapped(parameters, "properties")
+    if any(str(name) not in names for name in listed(parameters, "required")):
+        return parameters
+    return parameters | {"additionalProperties": False}

@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from llguidance import LLParserLimits
 
 from relay_protocol.guidance import CallTags, Guidance, Thinking
 from relay_protocol.requests import FinishReason, Request, Sampling
@@ -143,8 +144,9 @@ def test_a_preview_stops_at_a_forbidden_draft_and_leaves_no_trace():
     assert len(guide.preview([*b"ab", EOS])) == 2
 
 
-def test_a_draft_that_overwhelms_the_grammar_harms_nothing():
-    wide = {"properties": {f"p{n}": {"type": "null"} for n in range(1100)}, "type": "object"}
+def test_a_draft_that_overwhelms_the_grammar_harms_nothing(monkeypatch):
+    monkeypatch.setattr("steering.lexicon._LIMITS", LLParserLimits(max_items_in_row=200))
+    wide = {"properties": {f"p{n}": {"type": "null"} for n in range(110)}, "type": "object"}
     schema = {"anyOf": [{"type": "boolean"}, {"type": "array", "items": wide}]}
     guide = guide_after(grammar=f"start: %json {json.dumps(schema)}")
     assert len(guide.preview(list(b'[{"p1'))) < 5

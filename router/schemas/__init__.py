@@ -1,0 +1,1 @@
+"""JSON schemas, rewritten into the subset that llguidance enforces."""

@@ -1,0 +1,57 @@
+"""Replies drawn at random under a real guide, with no model."""
+
+import numpy as np
+
+from relay_protocol.guidance import Guidance
+from relay_protocol.requests import Request, Sampling
+from steering.guide import Guide
+from steering.lexicon import Lexicon
+
+EOS = 0
+# Single bytes, and tokens that span JSON's punctuation as real ones do.
+SPELLINGS = [bytes([byte]) for byte in range(256)]
+SPELLINGS += [b'",', b'"]', b'"}', b' "', b'":', b'"],', b"],", b"},", b'["', b'a",', b"red", b"10"]
+LEXICON = Lexicon(SPELLINGS)
+
+
+def guide_for(grammar, output=()):
+    assert not LEXICON.fault(grammar)
+    sampling = Sampling(max_tokens=5000, eos_token_ids=frozenset({EOS}))
+    return Guide(Request("", [1], sampling, guidance=Guidance(grammar)), LEXICON, output)
+
+
+def allowed(guide):
+    bits = np.unpackbits(np.frombuffer(guide.steer().allowed, np.uint8), bitorder="little")
+    return bits[: len(SPELLINGS)]
+
+
+def takes(grammar, text):
+    guide = guide_for(grammar)
+    for token in text.encode():
+        if not allowed(guide)[token]:
+            return False
+        guide.accept(token)
+    return bool(allowed(guide)[EOS])
+
+
+def _weight(spelling):
+    """It likes commas and a few characters, so that it tries to repeat itself."""
+    if b"," in spelling or spelling in (b"a", b"0", b"1", b"-"):
+        return 100
+    if spelling[-1:] in b'"]}.@':
+        return 60
+    return 1 if spelling.isalnum() else 0.01
+
+
+_WEIGHTS = np.array([1e9, *map(_weight, SPELLINGS[1:])])
+
+
+def random_reply(grammar, rng):
+    guide, text = guide_for(grammar), b""
+    while True:
+        odds = allowed(guide) * _WEIGHTS
+        token = int(rng.choice(len(odds), p=odds / odds.sum()))
+        if finish := guide.accept(token):
+            assert finish == "eos", text
+            return text.decode()
+        text += SPELLINGS[token]
