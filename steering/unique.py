@@ -148,7 +148,9 @@ class Position:
                 container.entry += bytes([byte])
 
     def _begin(self, is_array: bool) -> None:
-        inner = [(root, [root]) for lead, root in self._roots if lead.search(self._tail)]
+        inner: list[tuple[Schema, list[object]]] = [
+            (root, [root]) for lead, root in self._roots if lead.search(self._tail)
+        ]
         if self._open and (place := self._open[-1].place) is not None:
             inner += [(root, list(of_entry(each, place))) for root, each in self._open[-1].schemas]
         elif not inner:

@@ -145,15 +145,17 @@ class ChatTemplate:
         return prompts.spelled_out(chat.messages, taught, self.tool_format)
 
     def _apply(self, chat: Chat, layout: _Layout) -> str:
-        messages, tools = self._with_tools(chat, layout.tools), None
+        messages = self._with_tools(chat, layout.tools)
         for rewrite in _REWRITES[: layout.rewrites]:
             messages = rewrite(messages)
+        messages = [_DistinctMessage(message) for message in messages]
+        tools: list[Any] = []
         if isinstance(chat, ToolChat) and layout.tools is not _ToolSupport.NONE:
-            tools = [tool.given for tool in chat.offered] or None
+            tools = [tool.given for tool in chat.offered]
         try:
             text = self._tokenizer.apply_chat_template(
-                [_DistinctMessage(message) for message in messages],
-                tools=tools,
+                messages,
+                tools=tools or None,
                 tokenize=False,
                 add_generation_prompt=not (
                     chat.continue_final_message or chat.add_generation_prompt is False
