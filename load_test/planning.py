@@ -80,7 +80,7 @@ def sustainable_rate(
     if rate * (1 + _PRECISION) > most:
         raise SettingsError(
             f"{len(calls)} requests are over too soon at {rate:.3g} a second for a queue to show:"
-            " give more --requests"
+            " give more --requests, or a longer trace"
         )
     return rate
 

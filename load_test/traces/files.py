@@ -7,7 +7,7 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
@@ -33,7 +33,7 @@ def read_rows(path: Path, most: int | None, options: TraceOptions, notes: list[s
     try:
         with (
             opener(path, "rt", encoding="utf-8-sig") as file,
-            closing(_rows(file, options, notes)) as found,
+            closing(_rows(file, most, options, notes)) as found,
         ):
             rows = list(itertools.islice(found, min(most or MAX_CALLS + 1, MAX_CALLS + 1)))
     except UnicodeDecodeError:
@@ -44,14 +44,15 @@ def read_rows(path: Path, most: int | None, options: TraceOptions, notes: list[s
         raise ValueError(error) from None
     if not rows:
         raise ValueError(" ".join(["it has a header but no requests.", *notes]))
-    if len(rows) > MAX_CALLS:
-        raise ValueError(f"it has over {MAX_CALLS:,} requests: take fewer with --requests")
+    _check_count(len(rows))
     for serial, row in enumerate(rows, 1):
         row.serial = serial
     return rows
 
 
-def _rows(file: IO[str], options: TraceOptions, notes: list[str]) -> Generator[Row, None, None]:
+def _rows(
+    file: IO[str], most: int | None, options: TraceOptions, notes: list[str]
+) -> Generator[Row, None, None]:
     """Whatever comes before the first JSON value or the header is a title."""
     lines = _lines(file)
     for number, line in itertools.islice(lines, _HEADER_WITHIN):
@@ -61,13 +62,22 @@ def _rows(file: IO[str], options: TraceOptions, notes: list[str]) -> Generator[R
         if line.startswith("version https://git-lfs"):
             raise ValueError("it is a Git LFS pointer, and not the trace: run `git lfs pull`")
         if header := find_header(_whole(number, line)):
-            yield from csv_rows(header, ((n, _whole(n, text)) for n, text in lines), notes)
+            body: Iterable[tuple[int, str]] = ((n, _whole(n, text)) for n, text in lines)
+            if most is None:  # published tables are over the limit, and counting is quick
+                body = list(itertools.islice(body, MAX_CALLS + 1))
+                _check_count(len(body))
+            yield from csv_rows(header, body, notes)
             return
     raise ValueError(
         "expected a JSON object on each line or an array of them (Mooncake, aiperf, Qwen-Bailian,"
         " ShareGPT), or a header with one each of TIMESTAMP, ContextTokens and GeneratedTokens"
         " (Azure) or of Timestamp, Request tokens and Response tokens (BurstGPT)"
     )
+
+
+def _check_count(requests: int) -> None:
+    if requests > MAX_CALLS:
+        raise ValueError(f"it has over {MAX_CALLS:,} requests: take fewer with --requests")
 
 
 def _lines(file: IO[str]) -> Iterator[tuple[int, str]]:

@@ -105,6 +105,13 @@ def test_lines_past_the_wanted_requests_are_not_read(read, form):
     assert len(read(SAME[form] + "broken", most=2)) == 2
 
 
+@pytest.mark.parametrize("text", [MOONCAKE, f"{HEADER}\nnot parsed\nnor this"])
+def test_too_many_requests_are_refused_and_a_tables_before_it_is_parsed(read, monkeypatch, text):
+    monkeypatch.setattr("load_test.traces.files.MAX_CALLS", 1)
+    with pytest.raises(SettingsError, match="take fewer with --requests"):
+        read(text)
+
+
 @pytest.mark.parametrize(("suffix", "library"), [(".gz", gzip), (".bz2", bz2), (".XZ", lzma)])
 def test_a_compressed_trace_reads_like_a_plain_one(read, tmp_path, suffix, library):
     path, packed = tmp_path / f"trace.jsonl{suffix}", library.compress(MOONCAKE.encode())
