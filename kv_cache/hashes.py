@@ -1,6 +1,7 @@
 """Block hashes. Each is chained to its parent's, so one hash names a whole prefix."""
 
 import struct
+from collections.abc import Sequence
 
 from xxhash import xxh3_64_intdigest
 
@@ -10,7 +11,7 @@ def root_hash(model_revision: str, cache_salt: str) -> int:
     return xxh3_64_intdigest(cache_salt.encode(), xxh3_64_intdigest(model_revision.encode()))
 
 
-def chain_hashes(tokens: list[int], block_size: int, parent: int) -> list[int]:
+def chain_hashes(tokens: Sequence[int], block_size: int, parent: int) -> list[int]:
     """Hash each whole block of `tokens`, as little-endian u32s."""
     data = struct.pack(f"<{len(tokens)}I", *tokens)
     stride = 4 * block_size

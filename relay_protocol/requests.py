@@ -1,5 +1,6 @@
 """A request once it is tokens, and what comes back for it."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Literal
 
@@ -54,7 +55,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class Request(Struct, frozen=True, omit_defaults=True):
     id: str
-    prompt: list[int]
+    prompt: Sequence[int]  # an array in the router, where a list would take ten times the memory
     sampling: Sampling
     cache_salt: str = ""  # requests with different salts share no KV
     priority: int = 0  # lower is served first

@@ -42,7 +42,10 @@ class RouterCore:
         self._meter, self._planner = DemandMeter(settings, self.fleet), Planner(settings)
         self.flights = self._jobs.flights
         self.end_choice = self._jobs.end_choice
+        self.paused = self._jobs.paused
+        self.pause, self.unpause = self._jobs.pause, self._jobs.unpause
         self.cut_short = self._jobs.cut_short
+        self.has_more_to_start = False  # see `take_actions`
 
     @property
     def ready(self) -> bool:
@@ -52,7 +55,7 @@ class RouterCore:
         return ClusterView(
             model=self.settings.model_name,
             ready=self.ready,
-            in_flight=len(self._jobs.running) + len(self._jobs.waiting),
+            in_flight=len(self._jobs.running) + len(self._jobs.waiting) + len(self.paused),
             max_context=self.fleet.max_context,
             workers=self.fleet.views(max(now, self.fleet.now)),
             dtype=self.fleet.format.dtype if self.fleet.format else "",
@@ -62,9 +65,12 @@ class RouterCore:
             starting=self.shaper.starting,
         )
 
-    def take_actions(self) -> Actions:
-        """What has been decided, with whatever the latest events have cleared the way for."""
-        self._jobs.start_waiting()
+    def take_actions(self, most_starts: int | None = None) -> Actions:
+        """What has been decided, with whatever the latest events have cleared the way for.
+
+        It starts at most `most_starts` waiting requests, and then sets `has_more_to_start`.
+        """
+        self.has_more_to_start = bool(self._jobs.waiting) and self._jobs.start_waiting(most_starts)
         if self._departures.pending:
             self._departures.see_off()
         return self._jobs.take_actions()
@@ -75,6 +81,10 @@ class RouterCore:
         if not self.fleet.assembled:
             raise UnavailableError("the cluster has no workers ready to serve")
 
+    def check_room(self, requests: int = 1) -> None:
+        if len(self.flights) + len(self._reserved) + requests > self.settings.max_requests:
+            raise OverloadedError(f"the queue is full, at {self.settings.max_requests} requests")
+
     # Requests
 
     def preview(self, request: Request, placement: Placement, now: float) -> Route:
@@ -84,7 +94,7 @@ class RouterCore:
     def reserve(self, name: str, request: Request, placement: Placement, now: float) -> Route:
         self.fleet.now = now
         prompt = self._checked(request)
-        self._check_room()
+        self.check_room()
         booked = self._routing.admit(self._preview(prompt, placement))
         self._reserved[name] = request, booked
         return booked.route
@@ -100,8 +110,10 @@ class RouterCore:
         if request.id in self.flights:
             raise InvalidRequestError(f"request id {request.id!r} is in use", "request_id")
         prompt = self._checked(request)
-        booked = self._redeem(request, placement) or self._admit_if_possible(prompt, placement)
-        flight = Flight(request, prompt, placement, self.settings.engine == "simulated")
+        flight = Flight(request, prompt, placement, self.settings.engine == "simulated", now)
+        if (booked := self._redeem(request, placement)) is None:
+            self.check_room()
+            booked = self._jobs.waiting.book_new(flight, placement)
         flight.fit_to(self.fleet.max_context)
         self._jobs.start(flight, booked)
         return flight
@@ -214,25 +226,13 @@ class RouterCore:
             )
         return self.fleet.hash(request)
 
-    def _check_room(self) -> None:
-        if len(self.flights) + len(self._reserved) >= self.settings.max_requests:
-            raise OverloadedError(f"the queue is full, at {self.settings.max_requests} requests")
-
     def _preview(self, prompt: Prompt, pins: Placement) -> Preview:
         if not self.fleet.live["decode"]:
             raise UnavailableError("no decode worker is serving: a replacement is on its way")
         return self._routing.preview(prompt, pins)
 
-    def _admit_if_possible(self, prompt: Prompt, pins: Placement) -> Admitted | None:
-        self._check_room()
-        if self.fleet.live["decode"] or pins.decode_worker is not None:
-            return self._routing.admit(self._preview(prompt, pins))
-        if pins.prefill_worker is not None:
-            self.fleet.named(pins.prefill_worker, "prefill")
-        return None
-
     def _redeem(self, request: Request, pins: Placement) -> Admitted | None:
-        """None if there is no reservation, or if one of its workers has gone."""
+        """None if there is no reservation, or if one of its workers cannot take the request now."""
         if (name := pins.reservation) is None:
             return None
         if name not in self._reserved:
@@ -243,7 +243,9 @@ class RouterCore:
         for pin in ("prefill_worker", "decode_worker"):
             if getattr(pins, pin) not in (None, getattr(booked.route, pin)):
                 raise InvalidRequestError(f"the reservation is for another {pin}", pin)
-        if booked.decode.member.state == booked.plan.member.state == "ready":
+        decode = booked.decode.member
+        are_ready = decode.state == booked.plan.member.state == "ready"
+        if are_ready and self._jobs.waiting.takes_new(decode):
             return self._reserved.pop(name)[1]
         self.release(name)
         return None

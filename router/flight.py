@@ -1,8 +1,10 @@
 """A request between its arrival and its last token, and the jobs that attempt it."""
 
+from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from msgspec import structs
+from msgspec import msgpack, structs
 
 from relay_protocol.errors import KvRelayError
 from relay_protocol.requests import FinishReason, Logprobs, Placement, Receipt, Request, Token
@@ -11,7 +13,7 @@ from router.fleet import Prompt
 from router.member import Member
 from router.routing import Admitted
 
-_PROOF_OF_HEALTH = 8  # tokens for each choice, beyond its first in an attempt
+_pack, _unpack = msgpack.Encoder().encode, msgpack.Decoder(Logprobs).decode
 
 
 @dataclass(slots=True)
@@ -26,13 +28,35 @@ class Attempt:
     promoted: float | None = None  # decode has received it
 
 
+class PromptLogprobs:
+    """A prompt's logprobs, from its second token on. They are packed, to a ninth of the size."""
+
+    __slots__ = ("_packed",)
+
+    def __init__(self) -> None:
+        self._packed: list[bytes] = []
+
+    def __iter__(self) -> Iterator[Logprobs]:
+        return map(_unpack, self._packed)
+
+    def put(self, position: int, logprobs: list[Logprobs]) -> None:
+        """A second attempt scores the same positions again."""
+        self._packed[position - 1 : position - 1 + len(logprobs)] = map(_pack, logprobs)
+
+    def clear(self) -> None:
+        self._packed.clear()
+
+
 class Flight:
     """It keeps every token delivered, which is all that another worker needs to carry on."""
 
-    def __init__(self, request: Request, prompt: Prompt, pins: Placement, simulated: bool) -> None:
+    def __init__(
+        self, request: Request, prompt: Prompt, pins: Placement, simulated: bool, now: float
+    ) -> None:
         self.request = request
         self.prompt = prompt
         self.pins = pins
+        self.submitted = now
         self.receipt = Receipt(
             path="local", reason="", prefill_worker=None, decode_worker="", simulated=simulated
         )
@@ -40,30 +64,26 @@ class Flight:
         self.attempts: list[Attempt] = []
         self.generated = 0
         self.last_finish = FinishReason.STOP  # of the choice that ended last
-        self.outputs: dict[int, list[int]] = {  # of the choices that go on
-            choice: [] for choice in range(request.sampling.n)
-        }
+        # The tokens so far of each choice that goes on.
+        self.outputs = {choice: array("I") for choice in range(request.sampling.n)}
         self.calm: dict[int, int] = {}  # of each choice's last token
         self.unread: list[Token] = []
-        self.prompt_logprobs: list[Logprobs] = []
+        self.prompt_logprobs = PromptLogprobs()
         self.cut_short: FinishReason | None = None
         self.error: KvRelayError | None = None
         self.squeezed = False  # a smaller worker has joined since, and lowered its `max_tokens`
-        self._strikes = 0
-        self._forgiven_at = 0  # tokens generated
+        self.strikes = 0  # failures that it may have caused, since it last made tokens
+        self.unexplained = 0  # failures that came while it made tokens, with no other suspect
+        self._first_round = 0  # what `generated` is once this attempt gives each choice a token
 
     @property
     def ended(self) -> bool:
         return not self.outputs
 
     @property
-    def strikes(self) -> int:
-        """Failures that it may have caused, since it last ran well."""
-        return self._strikes if self.generated < self._forgiven_at else 0
-
-    def strike(self) -> None:
-        self._strikes = self.strikes + 1
-        self._forgiven_at = self.generated + len(self.outputs) * (1 + _PROOF_OF_HEALTH)
+    def is_making_tokens(self) -> bool:
+        """Whether its latest attempt has been through its context, and through a decode step."""
+        return self.generated > self._first_round
 
     def fit_to(self, context: int) -> None:
         """Cut `max_tokens` to the room that the prompt leaves."""
@@ -98,11 +118,17 @@ class Flight:
             explanation=route.explanation,
         )
         self.attempts.append(Attempt(route, now))
+        self._first_round = self.generated + len(self.outputs)
 
-    def prefilled(self, cached_tokens: int, now: float) -> None:
+    def prefilled(self, cached_tokens: int, compute_seconds: float, now: float) -> None:
         self.attempts[-1].prefilled = now
         self.receipt.cached_tokens = cached_tokens
         self.receipt.ttft_ms = round(1000 * (now - self.attempts[0].routed), 3)
+        self.stop_queueing(now - compute_seconds)
+
+    def stop_queueing(self, now: float) -> None:
+        if self.receipt.queue_ms is None:
+            self.receipt.queue_ms = round(1000 * max(0.0, now - self.submitted), 3)
 
     def accept(self, token: Token) -> None:
         output = self.outputs.get(token.choice)
@@ -112,6 +138,8 @@ class Flight:
         self.calm[token.choice] = token.calm
         self.unread.append(token)
         self.generated += 1
+        if self.strikes and self.is_making_tokens:
+            self.strikes = 0
         if token.finish is not None:
             self.last_finish = token.finish
             del self.outputs[token.choice]
@@ -132,3 +160,7 @@ class Job:
     def members(self) -> tuple[Member | None, ...]:
         """Those that it still needs."""
         return self.booked.decode.member, self.receiver, self.sender
+
+    def computes_on(self, member: Member) -> bool:
+        """Whether that worker runs the model for it. One that only awaits its blocks does not."""
+        return not self.fetching and member is (self.sender or self.receiver)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from relay_protocol import messages as m
 from relay_protocol.errors import InvalidRequestError, KvRelayError, UnavailableError
 from relay_protocol.logs import fields
-from relay_protocol.requests import FinishReason, Token
+from relay_protocol.requests import FinishReason, Placement, Token
 from router.disagg import Reason
-from router.failover import MAX_ATTEMPTS, MAX_STRIKES, Failover
+from router.failover import MAX_STRIKES, MAX_UNEXPLAINED, Failover
 from router.fleet import Fleet
 from router.flight import Flight, Job
 from router.member import Member
@@ -27,7 +27,7 @@ class Actions(NamedTuple):
 
 
 class Jobs:
-    """Each flight has a job in `running`, or else is in `waiting`."""
+    """Each flight has a job in `running`, or else is in `waiting` or `paused`."""
 
     def __init__(self, fleet: Fleet, routing: Routing, first_job: int, shuns_tcp: bool) -> None:
         self.flights: dict[str, Flight] = {}
@@ -35,8 +35,9 @@ class Jobs:
         self.actions = Actions(defaultdict(list), {}, [])
         self.peers = Peers(fleet, self.send, shuns_tcp)
         self._fleet = fleet
-        self._failover = Failover(fleet, routing)
-        self.waiting = self._failover.waiting
+        self._routing = routing
+        self.waiting = Failover(fleet, routing, self._is_calm)
+        self.paused: dict[Flight, Member] = {}  # with the decode worker that it left
         self._numbers = itertools.count(first_job)
 
     def take_actions(self) -> Actions:
@@ -51,7 +52,7 @@ class Jobs:
         """With no booking, it waits for a decode worker."""
         self.flights[flight.request.id] = flight
         if booked is None:
-            self.waiting[flight] = None
+            self.waiting.add(flight, None)
             return
         flight.begin(booked.route, self._fleet.now)
         plan = booked.plan
@@ -65,14 +66,37 @@ class Jobs:
         self.peers.introduce(plan.source, plan.member)
         self.send(plan.member, m.Fetch(job.number, hashes, plan.source.hello.incarnation))
 
-    def start_waiting(self) -> None:
-        if not self._failover.busy:
-            return
-        limit = self._fleet.max_context  # which a replacement with a smaller pool has lowered
-        for flight in [flight for flight in self.waiting if not flight.refit_to(limit)]:
-            self._out_of_room(flight)
-        for flight, booked in self._failover.placed():
-            self.start(flight, booked)
+    def start_waiting(self, most: int | None = None) -> bool:
+        """Start the waiting requests that can go somewhere. True if it stopped at `most`."""
+        started = 0
+        for flight, booked in itertools.islice(self.waiting.placed(), most):
+            started += 1
+            # A replacement with a smaller pool may have lowered the longest context.
+            if flight.refit_to(self._fleet.max_context):
+                self.start(flight, booked)
+            else:
+                booked.release()
+                self._out_of_room(flight)
+        return started == most
+
+    def pause(self, flight: Flight) -> None:
+        """Take a request off its worker, whose cache keeps its blocks until they are needed."""
+        job = self.running.get(flight.job)
+        if job and not job.sender and flight.is_making_tokens:
+            self._abandon(job)
+            self.paused[flight] = job.receiver
+
+    def unpause(self, flight: Flight) -> None:
+        """It goes on where it was. It counts as moved only if that worker cannot take it."""
+        member = self.paused.pop(flight)
+        reason = Reason.DECODE_LOST if member.state == "lost" else Reason.DRAINED
+        setback = Setback(reason, member, local=True)
+        if member.state == "ready" and self.waiting.takes_new(member):
+            pins = Placement(decode_worker=member.hello.worker)
+            booked = self._routing.admit(self._routing.preview(flight.prompt, pins, setback))
+            self._compute(flight, booked, unpaused=True)
+        else:
+            self.waiting.add(flight, setback)
 
     def end_choice(self, flight: Flight, choice: int) -> None:
         if flight.outputs.pop(choice, None) is not None:
@@ -91,6 +115,7 @@ class Jobs:
             reason, error = FinishReason.ERROR, UnavailableError(f"no decode worker {how} in time")
         flight.outputs.clear()
         flight.cut_short, flight.error = reason, error
+        flight.stop_queueing(self._fleet.now)
         if job := self.running.get(flight.job):
             self._abandon(job)
         self._changed(flight)
@@ -99,17 +124,23 @@ class Jobs:
         """Move every job that needs a worker which is lost, or has had its time to drain."""
         lost = member.state == "lost"
         cause = f"{member.hello.worker} was {'lost' if lost else 'drained'}"
-        for job in [job for job in self.running.values() if member in job.members]:
+        jobs = [job for job in self.running.values() if member in job.members]
+        if lost:
+            self._blame(member, jobs)
+        for job in jobs:
             if job.fetching and member is job.sender and member is not job.booked.decode.member:
                 self._end_fetch(job, fetched=False)
             elif not lost:
-                self._retry(job, Setback(Reason.DRAINED, member), cause, strike=False)
+                self._retry(job, Setback(Reason.DRAINED, member), cause)
             elif member is job.booked.decode.member:
-                self._retry(job, Setback(Reason.DECODE_LOST, member), cause, strike=True)
+                self._retry(job, Setback(Reason.DECODE_LOST, member), cause)
             else:
-                self._retry(job, Setback(Reason.PREFILL_FAILED, member), cause, strike=True)
+                self._retry(job, Setback(Reason.PREFILL_FAILED, member), cause)
 
     def hear(self, member: Member, report: m.Report) -> None:
+        failed = [e.job for e in report.events if isinstance(e, m.Failed) and e.fault == "step"]
+        if failed:
+            self._blame(member, [self.running[job] for job in failed if job in self.running])
         for event in report.events:
             if isinstance(event, m.PeerEvent):
                 self.peers.hear(member, event)
@@ -150,9 +181,9 @@ class Jobs:
                 flight.receipt.blocks_transferred = len(event.blocks)
                 self.send(prefill.member, m.Prefill(flight.request, event))
             case m.Scored(_, start, logprobs):
-                flight.prompt_logprobs[start - 1 : start - 1 + len(logprobs)] = logprobs
+                flight.prompt_logprobs.put(start, logprobs)
             case m.Prefilled(_, cached_tokens, first) if (prefill or decode).awaits_prompt:
-                flight.prefilled(cached_tokens, now)
+                flight.prefilled(cached_tokens, event.compute_seconds, now)
                 if prefill:
                     prefill.release()
                     self.send(decode.member, event)
@@ -164,11 +195,11 @@ class Jobs:
                 if flight.ended:
                     self._close(job)
             case m.Failed(_, error, "preempted"):
-                self._retry(job, Setback(Reason.PREEMPTED, member), error, strike=False)
-            case m.Failed(_, error, fault) if job.sender:
-                self._retry(job, Setback(Reason.PREFILL_FAILED, job.sender), error, fault == "step")
+                self._retry(job, Setback(Reason.PREEMPTED, member), error)
+            case m.Failed(_, error) if job.sender:
+                self._retry(job, Setback(Reason.PREFILL_FAILED, job.sender), error)
             case m.Failed(_, error, "step") if member is decode.member:
-                self._retry(job, Setback(Reason.STEP_FAILED, member), error, strike=True)
+                self._retry(job, Setback(Reason.STEP_FAILED, member), error)
 
     def _on_token(self, job: Job, token: Token) -> None:
         if job.booked.decode.awaits_prompt and not job.sender:
@@ -194,10 +225,10 @@ class Jobs:
         job = self.running[flight.job] = Job(flight.job, flight, booked, receiver, sender)
         return job
 
-    def _compute(self, flight: Flight, booked: Admitted) -> None:
+    def _compute(self, flight: Flight, booked: Admitted, unpaused: bool = False) -> None:
         prefill = booked.prefill.member if booked.prefill else None
         job = self._open(flight, booked, booked.decode.member, prefill)
-        moved = len(flight.attempts) > 1
+        moved = len(flight.attempts) > 1 and not unpaused
         if prefill:
             sender = prefill.hello.incarnation
             self.send(job.receiver, m.Receive(job.number, flight.request, sender, moved))
@@ -220,7 +251,7 @@ class Jobs:
         else:
             self._compute(flight, job.booked)
 
-    def _retry(self, job: Job, setback: Setback, cause: str, strike: bool) -> None:
+    def _retry(self, job: Job, setback: Setback, cause: str) -> None:
         """It will go on from the tokens delivered."""
         flight = job.flight
         self._abandon(job)
@@ -231,16 +262,27 @@ class Jobs:
             log.info("moved", extra=details)
         else:
             log.warning("an attempt failed", extra=details)
-        if strike:
-            flight.strike()
-        if flight.strikes > MAX_STRIKES or len(flight.attempts) >= MAX_ATTEMPTS:
+        if flight.strikes > MAX_STRIKES or flight.unexplained > MAX_UNEXPLAINED:
             often = (
                 f"{flight.strikes} times in a row" if flight.strikes > MAX_STRIKES else "too often"
             )
             kind = KvRelayError if setback.reason is Reason.STEP_FAILED else UnavailableError
             self.cut_short(flight, FinishReason.ERROR, kind(f"the request failed {often}: {cause}"))
         else:
-            self.waiting[flight] = setback
+            self.waiting.add(flight, setback)
+
+    def _blame(self, member: Member, jobs: list[Job]) -> None:
+        """The worker died, or failed a step, while it had these jobs."""
+        flights = [job.flight for job in jobs if job.computes_on(member)]
+        stuck = [flight for flight in flights if not flight.is_making_tokens]
+        for flight in stuck:
+            flight.strikes += 1
+        for flight in () if stuck else flights:
+            flight.unexplained += 1
+
+    def _is_calm(self, member: Member) -> bool:
+        flights = (job.flight for job in self.running.values() if member in job.members)
+        return all(flight.ended or flight.is_making_tokens for flight in flights)
 
     def _call_off(self, job: Job) -> None:
         """The receiver hears first, so its blocks are in quarantine before `Stopped` can come."""
@@ -257,7 +299,8 @@ class Jobs:
         self.actions.changed[flight] = None
         if not flight.outputs:
             del self.flights[flight.request.id]
-            self.waiting.pop(flight, None)
+            self.waiting.discard(flight)
+            self.paused.pop(flight, None)
             if flight.cut_short is None:
                 self._fleet.count_output(max(1, flight.generated / flight.request.sampling.n))
             if (job := self.running.get(flight.job)) and not job.sender:

@@ -231,3 +231,103 @@ def test_under_require_rdma_a_link_that_comes_back_on_tcp_is_never_used(tcp):
     assert (flight.receipt.path, flight.receipt.transport) == (
         ("local", None) if tcp else ("remote", "shared-memory")
     )
+
+
+def kill_what_is_poisoned(cluster, after_each_death):
+    def victims():
+        return [n for n, w in cluster.workers.items() if w.steps and has_poison(w.steps[-1])]
+
+    deaths = 0
+    while not cluster.run(until=victims):
+        deaths += 1
+        dead = cluster.kill(victims()[0])
+        after_each_death(deaths)
+        cluster.replace(dead)
+    return deaths
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("decode", [1, 2, 3])
+def test_a_stream_of_requests_that_kill_workers_fails_no_other_request(seed, decode):
+    cluster = VirtualCluster(seed, prefill=0, decode=decode, kv_blocks=800)
+    others = [cluster.submit(request(name, max_tokens=200)) for name in "abc"]
+    culprits = []
+
+    def send_more(deaths):
+        if deaths < 40:
+            culprits.append(cluster.submit(request(f"p{deaths}", prompt=[POISON] * 9)))
+            others.append(cluster.submit(request(f"i{deaths}", max_tokens=5)))
+
+    send_more(0)
+    deaths = kill_what_is_poisoned(cluster, send_more)
+    assert all("failed 4 times in a row" in str(culprit.error) for culprit in culprits)
+    assert all(map(is_right, others)) and cluster.router.view().clean
+    assert deaths <= 4 * len(culprits)
+
+
+def test_a_request_pinned_to_a_suspects_worker_waits_for_the_verdict():
+    cluster = VirtualCluster(prefill=0)
+    suspect = cluster.submit(request("a"))
+    for _ in range(2):
+        cluster.replace(cluster.kill("decode-0"))
+        cluster.flush()
+    pinned = cluster.submit(request("b"), decode_worker="decode-0")
+    cluster.run(until=lambda: pinned.attempts)
+    assert suspect.generated >= 2
+    cluster.settle()
+    assert is_right(suspect) and is_right(pinned) and cluster.router.view().clean
+
+
+@pytest.mark.parametrize("tokens_between", [0, 2])
+def test_a_stream_that_meets_two_faults_in_a_row_goes_on_at_once(tokens_between):
+    cluster = VirtualCluster(prefill=0, decode=3)
+    flight = cluster.submit(request("a"))
+    cluster.run(until=lambda: flight.generated >= 3)
+    before = flight.generated
+    cluster.kill(flight.receipt.decode_worker)
+    cluster.run(until=lambda: flight.generated >= before + tokens_between)
+    cluster.kill(flight.receipt.decode_worker)
+    cluster.run()  # no replacement comes, and no time is let pass
+    assert is_right(flight) and flight.receipt.migrations == 2
+
+
+def test_a_decode_workers_death_is_not_blamed_on_a_prompt_that_it_only_awaited():
+    cluster = VirtualCluster(decode=2, disagg="always")
+    flight = cluster.submit(request("a"))
+    cluster.kill(flight.receipt.decode_worker)
+    assert flight.strikes == 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("meanwhile", ["nothing", "kill", "drain"])
+def test_a_paused_request_holds_nothing_and_goes_on_with_the_same_tokens(seed, meanwhile):
+    cluster = VirtualCluster(seed, decode=2, disagg="always")
+    flight = cluster.submit(request("a", n=3, temperature=1.0))
+    cluster.run(until=lambda: flight.generated > 9)
+    cluster.router.pause(flight)
+    paused_at, worker = flight.generated, flight.receipt.decode_worker
+    if meanwhile == "kill":
+        cluster.kill(worker)
+    elif meanwhile == "drain":
+        cluster.router.drain(cluster.router.fleet.named(worker, "decode"))
+    cluster.settle()
+    view = cluster.router.view()
+    assert (flight.generated, view.in_flight) == (paused_at, 1)
+    assert not any(worker.blocks.in_use for worker in view.workers)
+    cluster.router.unpause(flight)
+    cluster.settle()
+    assert is_right(flight) and cluster.router.view().clean
+    expected = (0, "remote") if meanwhile == "nothing" else (1, "local")
+    assert (flight.receipt.migrations, flight.receipt.path) == expected
+
+
+@pytest.mark.parametrize("disagg", ["always", "never"])
+def test_a_receipt_parts_the_wait_from_the_compute(disagg):
+    cluster = VirtualCluster(disagg=disagg)
+    served, timed_out = cluster.submit(request("a")), cluster.submit(request("b"))
+    cluster.elapse(22)
+    cluster.router.tick(cluster.now)
+    cluster.router.cut_short(timed_out, FinishReason.TIMEOUT)
+    cluster.settle()
+    assert 22_000 <= served.receipt.queue_ms < served.receipt.ttft_ms
+    assert timed_out.receipt.queue_ms == pytest.approx(22_000)
