@@ -24,6 +24,7 @@ from router.tools.formats import ToolChat
 T = TypeVar("T")
 
 REQUEST_ID = re.compile(r"[!-~]{1,128}")
+WRONG_KEY = "the API key is missing or wrong"
 
 _ROLES = ("system", "user", "assistant")
 _GRACE = 5.0  # seconds

@@ -5,12 +5,13 @@ import math
 from relay_protocol import messages as m
 from relay_protocol.errors import (
     InvalidRequestError,
+    KvRelayError,
     NotFoundError,
     OverloadedError,
     SettingsError,
     UnavailableError,
 )
-from relay_protocol.requests import Placement, Request
+from relay_protocol.requests import FinishReason, Placement, Request
 from relay_protocol.settings import MAX_WORKERS, Levers, Settings
 from relay_protocol.views import ClusterView, Route
 from router.demand import DemandMeter
@@ -42,9 +43,7 @@ class RouterCore:
         self._meter, self._planner = DemandMeter(settings, self.fleet), Planner(settings)
         self.flights = self._jobs.flights
         self.end_choice = self._jobs.end_choice
-        self.paused = self._jobs.paused
-        self.pause, self.unpause = self._jobs.pause, self._jobs.unpause
-        self.cut_short = self._jobs.cut_short
+        self.pause = self._jobs.pause
         self.has_more_to_start = False  # see `take_actions`
 
     @property
@@ -55,7 +54,7 @@ class RouterCore:
         return ClusterView(
             model=self.settings.model_name,
             ready=self.ready,
-            in_flight=len(self._jobs.running) + len(self._jobs.waiting) + len(self.paused),
+            in_flight=len(self._jobs.running) + len(self._jobs.waiting) + len(self._jobs.paused),
             max_context=self.fleet.max_context,
             workers=self.fleet.views(max(now, self.fleet.now)),
             dtype=self.fleet.format.dtype if self.fleet.format else "",
@@ -117,6 +116,20 @@ class RouterCore:
         flight.fit_to(self.fleet.max_context)
         self._jobs.start(flight, booked)
         return flight
+
+    def unpause(self, flight: Flight, now: float) -> None:
+        self.fleet.now = now
+        self._jobs.unpause(flight)
+
+    def cut_short(
+        self,
+        flight: Flight,
+        reason: FinishReason,
+        error: KvRelayError | None = None,
+        now: float = 0.0,
+    ) -> None:
+        self.fleet.now = max(now, self.fleet.now)
+        self._jobs.cut_short(flight, reason, error)
 
     # Workers
 

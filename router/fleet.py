@@ -194,12 +194,6 @@ class Fleet:
                     self._clear(member)
         return True
 
-    def snapshots(self) -> list[KvBatch]:
-        return [
-            KvBatch(m.hello.worker, name, 0, [Cleared(), Stored([*m.stored])])
-            for name, m in self.by_incarnation.items()
-        ]
-
     def views(self, now: float) -> list[WorkerView]:
         members = sorted(self.by_name.values(), key=_prefill_first)
         resting = self.breakers.resting(now)

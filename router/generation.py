@@ -1,96 +1,135 @@
-"""A running request as both doors see it: tokens with their text, up to any stop string."""
+"""A call's running requests as both doors see them: tokens with text, up to any stop string."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterable
-from typing import Any, Self, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Self
 
-from relay_protocol.requests import FinishReason, Token
+from relay_protocol.errors import KvRelayError
+from relay_protocol.requests import FinishReason, Placement, Receipt, Token
+from router.flight import Flight
 from router.pieces import ChoiceReader, Order, Piece
-from router.relay import Reply
+from router.request_group import RequestGroup
 from steering.vocabulary import Vocabulary
-
-T = TypeVar("T")
-
-_SLICE = 256  # tokens handled at once, so that a reader's backlog does not hold the loop
 
 
 class Generation:
-    """A context manager: leaving it stops whatever is still running."""
+    """The text of one prompt's choices."""
 
-    def __init__(self, order: Order, reply: Reply, vocabulary: Vocabulary) -> None:
+    def __init__(self, number: int, order: Order, flight: Flight, vocabulary: Vocabulary) -> None:
+        self.number = number  # of its prompt in the call
         self.order = order
-        self.reply = reply
-        self._choices = [
-            ChoiceReader(index, order, vocabulary) for index in range(order.request.sampling.n)
-        ]
-        self._started = time.monotonic()
+        self.flight = flight
+        self.generated_tokens = 0  # Tokens that ran on past a stop string do not count.
+        self.reasoning_tokens = 0
+        self.cached_tokens = 0
+        self.error: KvRelayError | None = None
+        self._vocabulary = vocabulary
+        self._readers: dict[int, ChoiceReader] = {}  # Each is made when it is first needed.
+        self._unfinished = order.request.sampling.n
+
+    @property
+    def ended(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.flight.submitted
+
+    def read(self, tokens: list[Token], requests: RequestGroup) -> list[Piece]:
+        pieces = []
+        for token in tokens:
+            reader = self._readers.get(token.choice) or self._add_reader(token.choice)
+            if not reader.ended:
+                thought = reader.reasoning_tokens
+                pieces.append(reader.read(token))
+                self.reasoning_tokens += reader.reasoning_tokens - thought
+                if reader.ended:
+                    self._unfinished -= 1
+                    if token.finish is None:
+                        requests.end_choice(self.flight, token.choice)
+        self.generated_tokens += len(pieces)
+        return pieces
+
+    def cut_short(self, reason: FinishReason) -> list[Piece]:
+        """The last piece of each choice that has not had one."""
+        choices = range(self.order.request.sampling.n)
+        readers = (self._readers.get(choice) or self._add_reader(choice) for choice in choices)
+        self._unfinished = 0
+        return [reader.cut_short(reason) for reader in readers if not reader.ended]
+
+    def _add_reader(self, choice: int) -> ChoiceReader:
+        reader = self._readers[choice] = ChoiceReader(choice, self.order, self._vocabulary)
+        return reader
+
+
+class GenerationGroup:
+    """All the prompts of a call, with their usage. Leaving the context stops what still runs."""
+
+    def __init__(
+        self, requests: RequestGroup, vocabulary: Vocabulary, *, fail_apart: bool = False
+    ) -> None:
+        """With `fail_apart`, a prompt that fails gets an `error`, and the others go on."""
+        self._requests = requests
+        self.receipts: dict[int, Receipt] = {}  # of the prompts that have ended, by number
+        self.prompt_tokens = self.cached_tokens = 0
+        self.generated_tokens = self.reasoning_tokens = 0
+        self._vocabulary = vocabulary
+        self._fail_apart = fail_apart
+        self._running: dict[Flight, Generation] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.reply.close()
-
-    @property
-    def generated_tokens(self) -> int:
-        """Those that the caller was given: none that ran on past a stop string."""
-        return sum(choice.tokens for choice in self._choices)
-
-    @property
-    def reasoning_tokens(self) -> int:
-        return sum(choice.reasoning_tokens for choice in self._choices)
+        self._requests.close()
 
     @property
     def ended(self) -> bool:
-        return all(choice.ended for choice in self._choices)
+        return not self._running
 
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self._started
+    def start(self, number: int, order: Order, placement: Placement) -> None:
+        flight = self._requests.submit(order.request, placement)
+        self._running[flight] = Generation(number, order, flight, self._vocabulary)
+        self.prompt_tokens += len(order.request.prompt)
 
-    async def __aiter__(self) -> AsyncIterator[list[Piece]]:
-        """Yield what is ready. Every choice gets one last piece, unless the request fails."""
-        async for tokens in self.reply:
-            if self.order.prompt_only:
-                continue
-            for start in range(0, len(tokens), _SLICE):
-                if start:
-                    await asyncio.sleep(0)
-                if pieces := self._read(tokens[start : start + _SLICE]):
-                    yield pieces
-        if pieces := self.cut_short(self.reply.cut_short or FinishReason.MAX_TOKENS):
-            yield pieces
+    async def read(
+        self, before_waiting: Callable[[], Awaitable[None]] | None = None
+    ) -> AsyncIterator[tuple[Generation, list[Piece]]]:
+        """Yield a few pieces at a time. Every choice gets a last piece, unless the call fails.
 
-    def cut_short(self, reason: FinishReason) -> list[Piece]:
-        return [choice.cut_short(reason) for choice in self._choices if not choice.ended]
+        `before_waiting` is called each time that all the tokens so far have been yielded.
+        """
+        async for flight, tokens, is_last in self._requests:
+            if generation := self._running.get(flight):
+                if pieces := self._read(generation, tokens):
+                    yield generation, pieces
+                if is_last and not generation.ended:
+                    yield generation, self._cut_short(generation)
+            if before_waiting and not (self._requests.has_news or self.ended):
+                await before_waiting()
 
-    def _read(self, tokens: list[Token]) -> list[Piece]:
-        pieces = []
-        for token in tokens:
-            choice = self._choices[token.choice]
-            if not choice.ended:
-                pieces.append(choice.read(token))
-                if choice.ended and token.finish is None:
-                    self.reply.end_choice(token.choice)
+    def _read(self, generation: Generation, tokens: list[Token]) -> list[Piece]:
+        cached = generation.flight.receipt.cached_tokens
+        self.cached_tokens += cached - generation.cached_tokens
+        generation.cached_tokens = cached
+        if generation.order.prompt_only:
+            return []
+        thought = generation.reasoning_tokens
+        pieces = generation.read(tokens, self._requests)
+        self.generated_tokens += len(pieces)
+        self.reasoning_tokens += generation.reasoning_tokens - thought
+        if generation.ended:
+            self._finish(generation)
         return pieces
 
+    def _cut_short(self, generation: Generation) -> list[Piece]:
+        flight = generation.flight
+        if flight.error and (self._requests.timeout_error or not self._fail_apart):
+            raise flight.error
+        generation.error = flight.error
+        self._finish(generation)
+        return generation.cut_short(flight.cut_short or FinishReason.MAX_TOKENS)
 
-def by_choice(pieces: list[Piece]) -> dict[int, list[Piece]]:
-    groups: dict[int, list[Piece]] = {}
-    for piece in pieces:
-        groups.setdefault(piece.choice, []).append(piece)
-    return dict(sorted(groups.items()))
-
-
-async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `gather`, but the first failure cancels the rest, and a lone job needs no task."""
-    jobs = list(work)
-    if len(jobs) == 1:
-        return [await jobs[0]]
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(job) for job in jobs]
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]
+    def _finish(self, generation: Generation) -> None:
+        del self._running[generation.flight]
+        self.receipts[generation.number] = generation.flight.receipt

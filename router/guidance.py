@@ -1,6 +1,7 @@
 """Working out a request's guidance, from its options, its prompt and the model's own tags."""
 
 import re
+from collections.abc import Sequence
 from itertools import islice
 
 from relay_protocol.errors import InvalidRequestError
@@ -49,7 +50,9 @@ class Guidelines:
             raise InvalidRequestError(message, asked[0])
         return grammar
 
-    def thinking(self, prompt: Prompt, tokens: list[int], budget: int | None) -> Thinking | None:
+    def thinking(
+        self, prompt: Prompt, tokens: Sequence[int], budget: int | None
+    ) -> Thinking | None:
         """None for a model that has no tags to think between."""
         if self._thinking is None:
             return None

@@ -1,10 +1,9 @@
-"""What both doors do with a prompt: check it, tokenize it, fill in defaults, and submit it."""
+"""What both doors do with a prompt: check it, tokenize it, and fill in defaults."""
 
 import asyncio
-import copy
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -14,15 +13,15 @@ from msgspec import structs
 from model_engine.config import ModelConfig
 from relay_protocol.errors import InvalidRequestError, OverloadedError
 from relay_protocol.options import Chat, Options, Prompt
-from relay_protocol.requests import Placement, Request, Sampling
+from relay_protocol.requests import Request
 from router.checks import check_chat, check_token_ids
 from router.defaults import Defaults
-from router.generation import Generation
 from router.grammars import FORMS
 from router.guidance import Guidelines
+from router.memory import CALL_BYTES, Account, request_bytes
+from router.pacing import Pacer
 from router.pieces import Order
 from router.relay import Relay
-from router.telemetry.records import Stopwatch
 from router.text.tokenizer import Tokenizer
 from router.tools.formats import ToolChat
 
@@ -32,11 +31,10 @@ T = TypeVar("T")
 _MOST_ON_LOOP = 8192
 _MOST_IN_QUICK_LANE = 2**17
 _MOST_WAITING = 2**27
-_MOST_HELD = 2**29  # bytes of bodies half sent, and of replies not yet read
 _MOST_COMPILING = 1024
 _MESSAGE_COST = 64
-_TOKEN_COST = 2
 _MAX_REPORTED = 2**22  # logprobs and echoed tokens in one call
+MAX_DELAY_SECONDS = 5.0  # New calls are refused while those before them wait longer for the loop.
 
 
 class Intake:
@@ -51,10 +49,27 @@ class Intake:
         self._compilers = ThreadPoolExecutor(2, "intake-grammars")
         self._compiling = 0
         self._waiting = 0
-        self._held = 0
+        self.pacer = Pacer()
 
-    async def order(self, request_id: str, prompt: Prompt, options: Options) -> Order:
-        """`options` have passed `checked_options`."""
+    async def admit(self, account: Account, size: int = 0) -> None:
+        """Wait for a new call's turn, or refuse it. `size` is the bytes that it brings."""
+        if self.pacer.delay > MAX_DELAY_SECONDS:
+            raise OverloadedError("calls are arriving faster than the router can read them")
+        account.admit(CALL_BYTES + size)
+        await self.pacer.turn()
+
+    def check_prompt_count(self, prompts: int) -> None:
+        if prompts > (most := self.relay.core.settings.max_requests):
+            raise InvalidRequestError(
+                f"the call has {prompts} prompts, and --max-requests allows {most}: split it",
+                "prompt",
+            )
+
+    async def order(
+        self, request_id: str, prompt: Prompt, options: Options, account: Account
+    ) -> Order:
+        """`options` have passed `checked_options`. The request is charged to `account`."""
+        await self.pacer.turn()
         context = self.max_context()
         sampling = self._defaults.sampling(options, context)
         tokens = await self.tokenize(prompt, context - 1, options.get("add_special_tokens"))
@@ -75,20 +90,14 @@ class Intake:
         stop = options.get("stop") or []
         salt, priority = options.get("cache_salt") or "", options.get("priority") or 0
         order = Order(
-            request=Request(request_id, tokens, sampling, salt, priority),
+            request=Request(request_id, array("I", tokens), sampling, salt, priority),
             stop=[stop] if isinstance(stop, str) else stop,
             skip_special=options.get("skip_special_tokens") is not False,
             starts_text=starts_text,
         )
         await self._add_controls(order, prompt, options)
+        account.admit(request_bytes(order.request, self.relay.block_size))
         return order
-
-    def start(
-        self, order: Order, placement: Placement, call: Stopwatch, timeout: float | None = None
-    ) -> Generation:
-        """`call` was started when the call arrived, and stands for each of its prompts."""
-        reply = self.relay.submit(order.request, placement, copy.copy(call), timeout)
-        return Generation(order, reply, self.vocabulary)
 
     def max_context(self) -> int:
         self.relay.core.check_open()
@@ -119,25 +128,7 @@ class Intake:
         finally:
             self._waiting -= cost
 
-    async def render(self, tokens: int, sampling: Sampling, work: Callable[[], T]) -> T:
-        """`compute`, for work that writes out this many of a request's tokens."""
-        alternatives = sampling.logprobs or sampling.prompt_logprobs or 0
-        return await self.compute(_TOKEN_COST * tokens * (1 + alternatives), work)
-
-    @contextmanager
-    def holding(self, size: int) -> Iterator[None]:
-        """Count bytes that are in memory for as long as a caller takes to send or read them."""
-        self._held += size
-        try:
-            yield
-        finally:
-            self._held -= size
-
-    def check_room(self) -> None:
-        if self._held > _MOST_HELD:
-            raise OverloadedError("too much is waiting for slow callers to send or read it")
-
-    def check_reply_size(self, orders: list[Order], echo: bool = False) -> None:
+    def check_reply_size(self, orders: Iterable[Order], echo: bool = False) -> None:
         """Refuse a call whose reply could fill the router's memory."""
         reported = 0
         for order in orders:

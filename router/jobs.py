@@ -79,12 +79,14 @@ class Jobs:
                 self._out_of_room(flight)
         return started == most
 
-    def pause(self, flight: Flight) -> None:
-        """Take a request off its worker, whose cache keeps its blocks until they are needed."""
+    def pause(self, flight: Flight) -> bool:
+        """Take a request off its worker, if it is decoding there. Its blocks stay in the cache."""
         job = self.running.get(flight.job)
-        if job and not job.sender and flight.is_making_tokens:
-            self._abandon(job)
-            self.paused[flight] = job.receiver
+        if job is None or job.sender or not flight.is_making_tokens:
+            return False
+        self._abandon(job)
+        self.paused[flight] = job.receiver
+        return True
 
     def unpause(self, flight: Flight) -> None:
         """It goes on where it was. It counts as moved only if that worker cannot take it."""

@@ -4,22 +4,31 @@ import asyncio
 import hmac
 import logging
 import secrets
-from collections.abc import AsyncIterator
+from array import array
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
 
 import grpc
 import msgspec
+from msgspec import structs
 
 from relay_protocol import link
 from relay_protocol.errors import SettingsError
 from relay_protocol.logs import fields
-from relay_protocol.messages import Command, Hello, Leaving, Report
+from relay_protocol.messages import Command, Failed, Hello, Leaving, Report
 from router.drain import drain_worker
+from router.pacing import Pacer
 from router.relay import Relay
 
 log = logging.getLogger(__name__)
 
 _decode_hello = msgspec.msgpack.Decoder(Hello).decode
 _decode_news = msgspec.msgpack.Decoder(list[Report | Leaving]).decode
+_encode = msgspec.msgpack.Encoder(enc_hook=array.tolist).encode  # Prompts are arrays here.
+
+# A report with more than this is heard in parts, with pauses between them.
+_MOST_EVENTS, _MOST_TOKENS = 8, 64
+_MOST_COMMAND_BYTES = 2**20  # A message of commands ends once it is this long.
 
 _OPTIONS = (
     *link.OPTIONS,
@@ -38,6 +47,7 @@ class LinkServer:
     def __init__(self, relay: Relay, host: str, address: link.LinkAddress | None) -> None:
         """A restarted router takes the last one's `address`, where the workers are knocking."""
         self._relay = relay
+        self._pacer = Pacer()
         attach: grpc.RpcMethodHandler[bytes, bytes]
         attach = grpc.stream_stream_rpc_method_handler(self._attach)
         handler = grpc.method_handlers_generic_handler(link.SERVICE, {link.METHOD: attach})
@@ -62,14 +72,15 @@ class LinkServer:
         if hello.incarnation in self._relay.core.fleet.by_incarnation:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "its last stream has yet to time out")
         try:
-            await _Stream(self._relay, hello).attend(messages, context)
+            await _Stream(self._relay, self._pacer, hello).attend(messages, context)
         except SettingsError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
 
 class _Stream:
-    def __init__(self, relay: Relay, hello: Hello) -> None:
+    def __init__(self, relay: Relay, pacer: Pacer, hello: Hello) -> None:
         self._relay = relay
+        self._pacer = pacer
         self._hello = hello
         self._missed_beats = 0
 
@@ -91,7 +102,13 @@ class _Stream:
         async for message in messages:
             self._missed_beats, news = 0, _decode_news(message)
             self._relay.hear_beat(self._hello.incarnation)
-            self._relay.hear([each for each in news if isinstance(each, Report)])
+            parts = deque(p for each in news if isinstance(each, Report) for p in _parts(each))
+            if not parts:
+                self._relay.flush()  # Requests may have been waiting for this beat.
+            while parts:
+                await self._pacer.turn()
+                self._missed_beats = 0
+                self._relay.hear(self._pacer.take(parts))
             if Leaving() in news:
                 fleet = self._relay.core.fleet
                 drain_worker(self._relay, fleet.by_incarnation[self._hello.incarnation])
@@ -105,20 +122,42 @@ class _Stream:
         log.warning("%s is silent", self._hello.worker, extra=fields(seconds=patience))
 
 
+def _parts(report: Report) -> Iterator[Report]:
+    """Smaller reports that say the same. A failed step stays whole, as its jobs share the blame."""
+    events, tokens = report.events, report.tokens
+    is_small = len(events) <= _MOST_EVENTS and len(tokens) <= _MOST_TOKENS
+    if is_small or any(isinstance(event, Failed) for event in events):
+        yield report
+        return
+    yield structs.replace(report, events=[], tokens=[])
+    sequence = report.kv_sequence + len(report.kv_events)
+    empty = Report(report.incarnation, report.load, [], [], [], sequence)
+    for start in range(0, len(events), _MOST_EVENTS):
+        yield structs.replace(empty, events=events[start : start + _MOST_EVENTS])
+    for start in range(0, len(tokens), _MOST_TOKENS):
+        yield structs.replace(empty, tokens=tokens[start : start + _MOST_TOKENS])
+
+
 class _Outbox:
-    """Commands that gather while one message is being written all leave in the next."""
+    """Commands that gather while one message is being written leave together in the next."""
 
     def __init__(self) -> None:
-        self._commands: list[Command] = []
+        self._commands: deque[msgspec.Raw] = deque()
         self._filled = asyncio.Event()
 
     def send(self, commands: list[Command]) -> None:
-        self._commands += commands
+        self._commands.extend(msgspec.Raw(_encode(command)) for command in commands)
         self._filled.set()
 
     async def write_to(self, context: Context) -> None:
         while True:
-            self._filled.clear()
-            commands, self._commands = self._commands, []
-            await context.write(msgspec.msgpack.encode(commands))
-            await self._filled.wait()
+            await context.write(_encode(list(self._take())))
+            if not self._commands:
+                self._filled.clear()
+                await self._filled.wait()
+
+    def _take(self) -> Iterator[msgspec.Raw]:
+        size = 0
+        while self._commands and size < _MOST_COMMAND_BYTES:
+            size += len(self._commands[0])
+            yield self._commands.popleft()

@@ -9,16 +9,20 @@ from aiohttp.typedefs import Handler, Middleware
 from relay_protocol.errors import KvRelayError
 from relay_protocol.options import MAX_BODY_BYTES
 from relay_protocol.settings import Settings
-from router.checks import REQUEST_ID, key_matches, patience
-from router.http.errors import failure, refusal
+from router.checks import REQUEST_ID, WRONG_KEY, key_matches, patience
+from router.http.context import ACCOUNT, CALL
+from router.http.cors import Cors
+from router.http.errors import count_refusal, failure, refusal
 from router.http.inspection import NEED_NO_KEY, inspection_routes
-from router.http.openai import CALL, OpenAiApi
+from router.http.openai import OpenAiApi
 from router.intake import Intake
 
 
 def build_app(intake: Intake, settings: Settings) -> web.Application:
-    guard = _guard(settings, intake)
+    cors = Cors(settings.allowed_origins)
+    guard = _guard(settings, intake, cors)
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[guard])
+    app.on_response_prepare.append(cors.add_headers)
     app.add_routes(OpenAiApi(intake, settings.model_name).routes())
     app.add_routes(inspection_routes(intake.relay))
     return app
@@ -31,47 +35,61 @@ def _name(given: str) -> str:
     )
 
 
-def _guard(settings: Settings, intake: Intake) -> Middleware:
-    async def respond(request: web.Request, handler: Handler) -> web.StreamResponse:
+def _guard(settings: Settings, intake: Intake, cors: Cors) -> Middleware:
+    async def serve(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if (preflight := cors.preflight(request)) is not None:  # A browser sends it with no key.
+            return preflight
         if (
             settings.api_key is not None
             and request.path not in NEED_NO_KEY
             and not key_matches(request.headers.get("Authorization", ""), settings.api_key)
         ):
-            response = refusal(401, "the API key is missing or wrong")
-            response.headers["WWW-Authenticate"] = "Bearer"
-            return response
-        try:
-            return await handler(request)
-        except KvRelayError as error:
-            return failure(error)
-        except web.HTTPRequestEntityTooLarge:
-            return refusal(413, f"the body is larger than {MAX_BODY_BYTES} bytes")
-        except web.HTTPClientError as error:
-            response = refusal(error.status, f"{error.reason}: {request.method} {request.path!a}")
-            if allowed := error.headers.get("Allow"):
-                response.headers["Allow"] = allowed
-            return response
+            raise web.HTTPUnauthorized(headers={"WWW-Authenticate": "Bearer"})
+        async with intake.relay.memory.account(patience(settings)) as account:
+            request[ACCOUNT] = account
+            response = await handler(request)
+            if not response.prepared:
+                account.add(response.content_length or 0)
+                await response.prepare(request)
+            await response.write_eof()
+        return response
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.transport is None:
+        if (transport := request.transport) is None:
             raise asyncio.CancelledError
-        loop = asyncio.get_running_loop()
-        hang_up = loop.call_later(patience(settings), request.transport.abort)
         call = request[CALL] = _name(request.headers.get("X-Request-Id", ""))
         try:
-            response = await respond(request, handler)
-            if response.status >= 400 and request.path != "/health":
+            return await serve(request, handler)
+        except (KvRelayError, web.HTTPClientError) as error:
+            response, message = _error_response(request, error)
+            count_refusal(intake.relay.observer, request, response.status, message, call)
+            if not request.writer.output_size:
                 response.headers["X-Request-Id"] = call
-                intake.relay.observer.refused("http", str(response.status), call)
-            with intake.holding(response.content_length or 0):
-                await response.prepare(request)
-                await response.write_eof()
-        except ConnectionError:  # the client left just before aiohttp noticed
-            raise asyncio.CancelledError from None
-        finally:
-            hang_up.cancel()
-        return response
+                return response
+        except (TimeoutError, ConnectionError):  # The client is too slow, or has just left.
+            pass
+        transport.abort()
+        raise asyncio.CancelledError
 
     return guard
+
+
+def _error_response(
+    request: web.Request, error: KvRelayError | web.HTTPClientError
+) -> tuple[web.Response, str]:
+    """The response, and the message in it."""
+    match error:
+        case KvRelayError():
+            return failure(error), str(error)
+        case web.HTTPUnauthorized():
+            message = WRONG_KEY
+        case web.HTTPRequestEntityTooLarge():
+            message = f"the body is larger than {MAX_BODY_BYTES} bytes"
+        case _:
+            message = f"{error.reason}: {request.method} {request.path!a}"
+    response = refusal(error.status, message)
+    for header in ("Allow", "WWW-Authenticate"):
+        if header in error.headers:
+            response.headers[header] = error.headers[header]
+    return response, message

@@ -12,6 +12,7 @@ from relay_protocol.errors import (
     OverloadedError,
     UnavailableError,
 )
+from router.telemetry.observer import Observer
 
 _STATUSES = {
     InvalidRequestError: 400,
@@ -60,3 +61,10 @@ def failure(error: KvRelayError) -> web.Response:
 
 def refusal(status: int, message: str) -> web.Response:
     return json_response(_body(status, message), status)
+
+
+def count_refusal(
+    observer: Observer, request: web.Request, status: int, message: str, call: str
+) -> None:
+    if request.path != "/health":  # Probes ask all the time while a cluster starts.
+        observer.refused("http", request.path, str(status), message, call)

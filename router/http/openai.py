@@ -1,29 +1,32 @@
 """The routes of OpenAI's API, and /tokenize."""
 
-import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from aiohttp import web
 
 from relay_protocol.errors import InvalidRequestError, NotFoundError
 from relay_protocol.options import MAX_BODY_BYTES
+from router.generation import GenerationGroup
 from router.http import bodies
+from router.http.context import ACCOUNT, CALL
 from router.http.errors import json_response
 from router.http.replies import StreamedAnswer, WholeAnswer
 from router.http.shapes import ChatShape, Json, Shape, TextShape
 from router.intake import Intake
+from router.pieces import Order
+from router.request_group import RequestGroup
 from router.telemetry.records import Stopwatch
 
 T = TypeVar("T")
 
-CALL = web.RequestKey("call", str)  # names a call in its reply and in the logs
-
 _CHUNK_BYTES = 2**16
-_CHUNK_OVERHEAD = 1024  # what counting a chunk itself takes, so that a trickle counts too
+_COPIES_OF_BODY = 2  # as bytes, and as the strings in it
+_VALUE_BYTES = 48  # for each number or string in a body, once it is decoded
 _MAX_TOKENIZED = 2**18  # by /tokenize, unless the context is longer
+_LABELS_A_STEP = 4096
 _BYTES_A_COST = 8  # checking a body is this much quicker than tokenizing it
 
 
@@ -58,7 +61,7 @@ class OpenAiApi:
         return json_response(self._model_card())
 
     async def tokenize(self, request: web.Request) -> web.Response:
-        body, prompt = await self._read(request, bodies.tokenize)
+        (body, prompt), _ = await self._read(request, bodies.tokenize)
         self._check_model(body.model)
         context = self._intake.max_context()
         most = max(context, _MAX_TOKENIZED)
@@ -67,52 +70,72 @@ class OpenAiApi:
             raise InvalidRequestError(f"the prompt has more than {most} tokens", "prompt")
         reply: Json = {"count": len(tokens), "max_model_len": context, "tokens": tokens}
         if body.return_token_strs:
-            reply["token_strs"] = list(map(self._intake.vocabulary.label, tokens))
+            labels = reply["token_strs"] = list[str]()
+            for start in range(0, len(tokens), _LABELS_A_STEP):
+                await self._intake.pacer.turn()
+                labels += map(self._intake.vocabulary.label, tokens[start : start + _LABELS_A_STEP])
         return json_response(reply)
 
     async def _answer(
         self, request: web.Request, parse: Callable[[Json], bodies.Call], shape: Shape
     ) -> web.StreamResponse:
         watch = Stopwatch(time.monotonic(), request.headers.get("traceparent"))
-        call = await self._read(request, parse)
+        intake, account = self._intake, request[ACCOUNT]
+        call, value_bytes = await self._read(request, parse)
         self._check_model(call.model)
         call_id = f"{shape.id_prefix}-{request[CALL]}"
-        orders = []
-        for number, prompt in enumerate(call.prompts):
-            if number:
-                await asyncio.sleep(0)
-            request_id = f"{call_id}/{number}" if len(call.prompts) > 1 else call_id
-            orders.append(await self._intake.order(request_id, prompt, call.options))
-            orders[-1].prompt_only = call.prompt_only
-        self._intake.check_reply_size(orders, call.echo)
+        orders = await self._orders(request, call, call_id)
+        account.add(-value_bytes)
 
         # A client that disconnects cancels this handler, and so its requests.
-        with ExitStack() as running:
-            generations = [
-                running.enter_context(self._intake.start(order, call.placement, watch))
-                for order in orders
-            ]
+        requests = RequestGroup(intake.relay, account, watch, None)
+        with GenerationGroup(requests, intake.vocabulary) as generations:
+            for number in range(len(orders)):
+                if number:
+                    await intake.pacer.turn()
+                generations.start(number, orders.popleft(), call.placement)
             head = {"id": call_id, "model": self._model_name}
-            if call.stream is None:
-                return await WholeAnswer(self._intake, call, shape, head, generations).send()
-            return await StreamedAnswer(self._intake, call, shape, head, generations).send(request)
+            answer = WholeAnswer if call.stream is None else StreamedAnswer
+            return await answer(request, intake, call, shape, head, generations).send()
 
-    async def _read(self, request: web.Request, parse: Callable[[dict[str, Any]], T]) -> T:
+    async def _orders(self, request: web.Request, call: bodies.Call, call_id: str) -> deque[Order]:
+        """Check every prompt before any starts. `call` keeps only the texts that it will echo."""
+        intake, count = self._intake, len(call.prompts)
+        intake.check_prompt_count(count)
+        orders: deque[Order] = deque()
+        for number, prompt in enumerate(call.prompts):
+            request_id = f"{call_id}/{number}" if count > 1 else call_id
+            orders.append(await intake.order(request_id, prompt, call.options, request[ACCOUNT]))
+            orders[-1].prompt_only = call.prompt_only
+            if not (call.echo and isinstance(prompt, str)):
+                call.prompts[number] = []
+        intake.check_reply_size(orders, call.echo)
+        if call.placement.reservation is None:
+            intake.relay.core.check_room(count)
+        return orders
+
+    async def _read(
+        self, request: web.Request, parse: Callable[[dict[str, Any]], T]
+    ) -> tuple[T, int]:
+        """The parsed body, and the bytes that the account was charged for its separate values."""
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-        body = bytearray()
-        with ExitStack() as held:
-            try:
-                async for chunk in request.content.iter_chunked(_CHUNK_BYTES):
-                    self._intake.check_room()
-                    held.enter_context(self._intake.holding(len(chunk) + _CHUNK_OVERHEAD))
-                    body += chunk
-                    if len(body) > MAX_BODY_BYTES:
-                        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, len(body))
-            except web.RequestPayloadError as error:
-                raise InvalidRequestError("the body does not match its encoding headers") from error
-            cost = len(body) // _BYTES_A_COST
-            return await self._intake.compute(cost, lambda: parse(bodies.decode(bytes(body))))
+        account, body, values = request[ACCOUNT], bytearray(), 0
+        await self._intake.admit(account)
+        try:
+            async for chunk in request.content.iter_chunked(_CHUNK_BYTES):
+                account.admit(_COPIES_OF_BODY * len(chunk))
+                body += chunk
+                values += chunk.count(b",")
+                if len(body) > MAX_BODY_BYTES:
+                    raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, len(body))
+                await self._intake.pacer.turn()
+        except web.RequestPayloadError as error:
+            raise InvalidRequestError("the body does not match its encoding headers") from error
+        account.admit(_VALUE_BYTES * values)
+        cost = len(body) // _BYTES_A_COST
+        parsed = await self._intake.compute(cost, lambda: parse(bodies.decode(bytes(body))))
+        return parsed, _VALUE_BYTES * values
 
     def _check_model(self, name: str | None) -> None:
         if name and name != self._model_name:

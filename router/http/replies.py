@@ -1,208 +1,258 @@
 """One call's generations as an OpenAI reply: a JSON body, or server-sent events."""
 
 import time
-from functools import partial
+from dataclasses import dataclass, field
+from itertools import islice
 
 import msgspec
 from aiohttp import web
 
 from relay_protocol.errors import KvRelayError
-from router.generation import Generation, by_choice, together
+from router.choice_buffer import by_choice
+from router.generation import Generation, GenerationGroup
 from router.http.bodies import Call
-from router.http.errors import error_body, status_of
-from router.http.shapes import ChatShape, Json, Shape, echoed
+from router.http.body_writer import WRITE_BYTES, BodyWriter
+from router.http.choices import ChoiceJson, echoed
+from router.http.context import ACCOUNT
+from router.http.errors import count_refusal, error_body, status_of
+from router.http.fragments import Fragments, array_of, encode, size_of
+from router.http.shapes import ChatShape, Json, Shape
 from router.intake import Intake
+from router.pacing import tokens_per_step
 from router.pieces import Piece
 
 _encode = msgspec.json.Encoder().encode
-_WORTH_COUNTING = 2**14  # bytes: less fits the socket's own buffer
 _MARK = "\0text\0"  # stands for a token's text in an event that is rendered ahead
 
 
-def _event(value: object) -> bytes:
-    return b"data: %b\n\n" % _encode(value)
+@dataclass(slots=True)
+class _Prompt:
+    """What a reply keeps for one prompt, from its first piece to its last."""
+
+    first_index: int  # Prompt number `p`'s choice `c` has the index `p * n + c`.
+    echo: ChoiceJson | None = None
+    echo_length: int = 0
+    choices: dict[int, ChoiceJson] = field(default_factory=dict)  # in a whole reply
+    frames: dict[int, tuple[bytes, bytes]] = field(default_factory=dict)  # in a stream
 
 
 class Answer:
-    """Prompt number `p`'s choice `c` has the index `p * n + c`."""
-
     def __init__(
-        self, intake: Intake, call: Call, shape: Shape, head: Json, generations: list[Generation]
+        self,
+        request: web.Request,
+        intake: Intake,
+        call: Call,
+        shape: Shape,
+        head: Json,
+        generations: GenerationGroup,
     ) -> None:
+        self._request = request
+        self._account = request[ACCOUNT]
         self._intake = intake
+        self._pacer = intake.relay.reply_pacer
         self._call = call
         self._shape = shape
         self._head = head | {"created": int(time.time())}
         self._id: str = head["id"]
         self._headers = {"X-Request-Id": self._id}
         self._generations = generations
-        self._sampling = generations[0].order.request.sampling
+        self._with_logprobs = call.options.get("logprobs") is not None
+        self._with_reasoning = False
+        self._prompts: dict[Generation, _Prompt] = {}
 
-    def _choice(self, number: int, pieces: list[Piece], echo: list[Piece]) -> Json:
-        """All of a choice but its text, which each form of reply wraps in its own way."""
-        index = number * self._sampling.n + pieces[0].choice
-        choice = self._shape.choice(index, echo + pieces, self._sampling.logprobs is not None)
-        if self._call.return_token_ids:
-            choice["token_ids"] = [piece.token for piece in pieces if piece.token is not None]
-        return choice
+    async def _begin(self, generation: Generation) -> _Prompt:
+        """The prompt's own logprobs are whole once there is any output."""
+        request = generation.order.request
+        prompt = self._prompts[generation] = _Prompt(generation.number * request.sampling.n)
+        self._with_reasoning |= generation.order.thinking is not None
+        if self._call.echo:
+            given, scores = self._call.prompts[generation.number], generation.flight.prompt_logprobs
+            text = given if isinstance(given, str) else None
+            pieces = echoed(text, request.prompt, scores, self._intake.vocabulary)
+            prompt.echo = self._new_choice()
+            while some := list(islice(pieces, tokens_per_step(request.sampling.logprobs))):
+                prompt.echo.add(some)
+                prompt.echo_length = some[-1].offset + len(some[-1].text)
+                await self._pacer.turn()
+            scores.clear()
+        return prompt
 
-    async def _echo(self, number: int) -> list[Piece]:
-        """The prompt's own pieces. Its logprobs are whole once there is any output."""
-        generation, prompt = self._generations[number], self._call.prompts[number]
-        tokens, logprobs = generation.order.request.prompt, generation.reply.prompt_logprobs
-        text = prompt if isinstance(prompt, str) else None
-        work = partial(echoed, text, tokens, logprobs, self._intake.vocabulary)
-        return await self._intake.render(len(tokens), self._sampling, work)
+    def _end(self, generation: Generation) -> None:
+        if echo := self._prompts.pop(generation).echo:
+            echo.release()
+
+    def _new_choice(self) -> ChoiceJson:
+        return ChoiceJson(self._shape, self._with_logprobs, self._account)
 
     def _usage(self) -> Json:
-        prompt = sum(len(each.order.request.prompt) for each in self._generations)
-        generated = sum(each.generated_tokens for each in self._generations)
-        cached = sum(each.reply.receipt.cached_tokens for each in self._generations)
+        group = self._generations
         usage = {
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "prompt_tokens": group.prompt_tokens,
+            "completion_tokens": group.generated_tokens,
+            "total_tokens": group.prompt_tokens + group.generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": group.cached_tokens},
         }
-        if self._generations[0].order.thinking:
-            reasoning = sum(each.reasoning_tokens for each in self._generations)
-            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        if self._with_reasoning:
+            usage["completion_tokens_details"] = {"reasoning_tokens": group.reasoning_tokens}
         return usage
 
     def _receipt(self) -> object:
-        receipts = [each.reply.receipt for each in self._generations]
+        receipts = [receipt for _, receipt in sorted(self._generations.receipts.items())]
         if len(receipts) == 1:
             return receipts[0]
         return msgspec.structs.asdict(receipts[0]) | {"prompts": receipts}
 
 
-def _follow(echo: list[Piece], pieces: list[Piece]) -> None:
+def _follow_echo(prompt: _Prompt, pieces: list[Piece]) -> None:
     """Count the offsets of `pieces` from the start of the echoed prompt."""
-    length = echo[-1].offset + len(echo[-1].text)
-    for piece in pieces:
-        piece.offset += length
+    for piece in pieces if prompt.echo else ():
+        piece.offset += prompt.echo_length
 
 
 class WholeAnswer(Answer):
-    async def send(self) -> web.Response:
-        choices = await together(map(self._choices, range(len(self._generations))))
+    """Each choice is encoded when it ends, so that little is left to do at the end."""
+
+    async def send(self) -> web.StreamResponse:
+        choices: dict[int, Fragments] = {}
+        async for generation, pieces in self._generations.read():
+            prompt = self._prompts.get(generation) or await self._begin(generation)
+            _follow_echo(prompt, pieces)
+            for number, own in by_choice(pieces).items():
+                if number not in prompt.choices:
+                    prompt.choices[number] = self._new_choice()
+                prompt.choices[number].add(own)
+                if own[-1].finish is not None:
+                    await self._pacer.turn()
+                    choices[prompt.first_index + number] = self._finished(prompt, number)
+            if generation.ended:
+                self._end(generation)
         body = self._head | {
             "object": self._shape.object,
-            "choices": [choice for group in choices for choice in group],
+            "choices": array_of(choices[index] for index in sorted(choices)),
             "usage": self._usage(),
             "kvrelay": self._receipt(),
         }
-        return web.Response(
-            body=_encode(body), content_type="application/json", headers=self._headers
-        )
+        self._account.add(-sum(map(size_of, choices.values())))  # The writer counts them now.
+        return await self._write(encode(body))
 
-    async def _choices(self, number: int) -> list[msgspec.Raw]:
-        pieces = [piece async for ready in self._generations[number] for piece in ready]
-        echo = await self._echo(number) if self._call.echo else []
+    def _finished(self, prompt: _Prompt, number: int) -> Fragments:
+        gathered = prompt.choices.pop(number)
+        choice, pieces = gathered.json(prompt.first_index + number, prompt.echo)
+        if self._call.return_token_ids:
+            choice["token_ids"] = gathered.buffer.token_ids.tolist()
+        fragments = encode(choice | self._shape.whole(pieces))
+        gathered.release()
+        self._account.add(size_of(fragments))
+        return fragments
 
-        def render() -> list[msgspec.Raw]:
-            if echo:
-                _follow(echo, pieces)
-            return [
-                msgspec.Raw(
-                    _encode(self._choice(number, own, echo) | self._shape.whole(echo + own))
-                )
-                for own in by_choice(pieces).values()
-            ]
-
-        size = len(pieces) + self._sampling.n * len(echo)
-        return await self._intake.render(size, self._sampling, render)
+    async def _write(self, body: Fragments) -> web.StreamResponse:
+        size, kind = size_of(body), "application/json"
+        if size <= WRITE_BYTES:  # The headers and the body then leave in one packet.
+            return web.Response(body=b"".join(body), content_type=kind, headers=self._headers)
+        response = web.StreamResponse(headers=self._headers)
+        response.content_type, response.content_length = kind, size
+        writer = BodyWriter(self._request, response, self._account, self._pacer)
+        writer.add(body)
+        await writer.flush(last=True)
+        return response
 
 
 class StreamedAnswer(Answer):
-    """One event a token, and one write for all the events that are ready."""
+    """One event a token, and one write for all the events that are ready.
 
-    async def send(self, request: web.Request) -> web.StreamResponse:
+    An event is built without its end, which is the same for all that are made together.
+    """
+
+    async def send(self) -> web.StreamResponse:
         assert self._call.stream is not None
         self._options = self._call.stream
         self._head["object"] = self._shape.chunk_object
-        if self._options.include_usage:
-            self._head["usage"] = None
-        self._unfinished = len(self._generations) * self._sampling.n
-        self._last: Json = {}  # held until the receipt is final
-
         response = web.StreamResponse(headers=self._headers)
         response.content_type = "text/event-stream"
         response.headers["Cache-Control"] = "no-cache"
         response.headers["X-Accel-Buffering"] = "no"  # or nginx holds the events back
-        await response.prepare(request)
+        self._writer = BodyWriter(self._request, response, self._account, self._pacer)
         try:
-            await together(self._relay(n, response) for n in range(len(self._generations)))
+            async for generation, pieces in self._generations.read(self._writer.flush):
+                await self._relay(generation, pieces)
         except KvRelayError as error:
-            self._intake.relay.observer.refused("http", str(status_of(error)), self._id)
-            events = [error_body(error)]
+            if not (response.prepared or self._writer.pending_bytes):
+                raise
+            status, observer = status_of(error), self._intake.relay.observer
+            count_refusal(observer, self._request, status, str(error), self._id)
+            self._writer.add([_event(error_body(error))])
         else:
-            events = [self._last]
             if self._options.include_usage:
-                events.append(self._head | {"choices": [], "usage": self._usage()})
-            events[-1]["kvrelay"] = self._receipt()
-        ending = b"".join(map(_event, events)) + b"data: [DONE]\n\n"
-        with self._intake.holding(len(ending)):
-            await response.write_eof(ending)
+                last = {"choices": [], "usage": self._usage(), "kvrelay": self._receipt()}
+                self._writer.add([_event(self._head | last)])
+        self._writer.add([b"data: [DONE]\n\n"])
+        await self._writer.flush(last=True)
         return response
 
-    async def _relay(self, number: int, response: web.StreamResponse) -> None:
-        plain = not (
-            self._sampling.logprobs is not None
-            or self._call.return_token_ids
-            or self._options.continuous_usage_stats
-        )
-        frames: dict[int, tuple[bytes, bytes]] = {}  # the bytes before and after a token's text
-        begun: set[int] = set()
-        echo: list[Piece] = []
-        async for pieces in self._generations[number]:
-            if self._call.echo:
-                echo = echo or await self._echo(number)
-                _follow(echo, pieces)
-            events: list[bytes] = []
-            for piece in pieces:
-                only_text = not (piece.finish or piece.reasoning or piece.calls)
-                if only_text and (frame := frames.get(piece.choice)):
-                    events += frame[0], _encode(piece.text), frame[1]
-                    continue
-                first = piece.choice not in begun
-                begun.add(piece.choice)
-                if first and piece.logprobs and isinstance(self._shape, ChatShape):
-                    # OpenAI's client counts logprobs twice if a choice's first chunk has any.
-                    opening = self._chunk(number, Piece(piece.choice, None, ""), True, [])
-                    events.append(_event(opening))
-                    first = False
-                if first and echo:
-                    work = partial(self._chunk, number, piece, first, echo)
-                    chunk = await self._intake.render(len(echo), self._sampling, work)
-                else:
-                    chunk = self._chunk(number, piece, first, [])
-                if piece.finish is not None:
-                    self._unfinished -= 1
-                elif plain and piece.choice not in frames:
-                    frames[piece.choice] = self._frame(number, piece.choice)
-                if self._unfinished:
-                    events.append(_event(chunk))
-                else:
-                    self._last = chunk
-            if events:
-                await self._write(response, b"".join(events))
+    async def _relay(self, generation: Generation, pieces: list[Piece]) -> None:
+        prompt = self._prompts.get(generation) or await self._begin(generation)
+        _follow_echo(prompt, pieces)
+        is_plain = not (self._with_logprobs or self._call.return_token_ids)
+        frames, end = prompt.frames, self._event_end()
+        events: Fragments = []
+        for piece in pieces:
+            frame = frames.get(piece.choice)
+            if frame and is_plain and not (piece.finish or piece.reasoning or piece.calls):
+                events += frame[0], _encode(piece.text), frame[1], end
+            elif frame:
+                events += self._open_event(prompt, piece, first=False), end
+            else:
+                frames[piece.choice] = self._frame(prompt, piece.choice)
+                events += self._first_events(prompt, piece, end)
+                if prompt.echo and piece is not pieces[-1]:
+                    await self._add(events)
+                    await self._pacer.turn()
+                    events = []
+        if generation.ended:
+            self._end(generation)
+        if self._generations.ended and not self._options.include_usage:
+            events[-1] = b',"kvrelay":%b%b' % (_encode(self._receipt()), end)
+        await self._add(events)
 
-    async def _write(self, response: web.StreamResponse, data: bytes) -> None:
-        if len(data) < _WORTH_COUNTING:
-            await response.write(data)
-        else:
-            with self._intake.holding(len(data)):
-                await response.write(data)
+    async def _add(self, events: Fragments) -> None:
+        self._writer.add(events)
+        if self._writer.pending_bytes > WRITE_BYTES // 2:
+            await self._writer.flush()
 
-    def _chunk(self, number: int, piece: Piece, first: bool, echo: list[Piece]) -> Json:
-        choice = self._choice(number, [piece], echo) | self._shape.delta([*echo, piece], first)
-        chunk = self._head | {"choices": [choice]}
+    def _first_events(self, prompt: _Prompt, piece: Piece, end: bytes) -> Fragments:
+        if prompt.echo:
+            gathered = self._new_choice()
+            gathered.add([piece])
+            gathered.release()
+            choice, pieces = gathered.json(prompt.first_index + piece.choice, prompt.echo)
+            *fragments, closing = encode(self._chunk(choice, pieces, piece, first=True))
+            return [b"data: ", *fragments, closing[:-1], end]
+        if piece.logprobs and isinstance(self._shape, ChatShape):
+            # OpenAI's client counts logprobs twice if a choice's first chunk has any.
+            opening = self._open_event(prompt, Piece(piece.choice, None, ""), first=True)
+            return [opening, end, self._open_event(prompt, piece, first=False), end]
+        return [self._open_event(prompt, piece, first=True), end]
+
+    def _open_event(self, prompt: _Prompt, piece: Piece, first: bool) -> bytes:
+        choice = self._shape.choice(prompt.first_index + piece.choice, [piece], self._with_logprobs)
+        return b"data: " + _encode(self._chunk(choice, [piece], piece, first))[:-1]
+
+    def _chunk(self, choice: Json, said: list[Piece], piece: Piece, first: bool) -> Json:
+        if self._call.return_token_ids:
+            choice["token_ids"] = [] if piece.token is None else [piece.token]
+        return self._head | {"choices": [choice | self._shape.delta(said, first)]}
+
+    def _event_end(self) -> bytes:
         if self._options.continuous_usage_stats:
-            chunk["usage"] = self._usage()
-        return chunk
+            return b',"usage":%b}\n\n' % _encode(self._usage())
+        return b',"usage":null}\n\n' if self._options.include_usage else b"}\n\n"
 
-    def _frame(self, number: int, choice: int) -> tuple[bytes, bytes]:
-        event = _event(self._chunk(number, Piece(choice, None, _MARK), False, []))
+    def _frame(self, prompt: _Prompt, choice: int) -> tuple[bytes, bytes]:
+        """The bytes before and after the text, in an event that has nothing else."""
+        event = self._open_event(prompt, Piece(choice, None, _MARK), first=False)
         before, _, after = event.rpartition(_encode(_MARK))
         return before, after
+
+
+def _event(value: object) -> bytes:
+    return b"data: %b\n\n" % _encode(value)

@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from itertools import groupby
 from typing import Any
 
-from relay_protocol.requests import FinishReason, Logprobs
+from relay_protocol.requests import FinishReason
 from router.pieces import Piece
-from router.text.detokenizer import Detokenizer
 from router.tools.reader import CallPart
 from steering.vocabulary import Vocabulary
 
@@ -130,22 +129,3 @@ def _call(parts: list[CallPart]) -> Json:
         return {"index": first.index, "function": {"arguments": arguments}}
     function = {"arguments": arguments, "name": first.name}
     return {"index": first.index, "function": function, "id": first.id, "type": "function"}
-
-
-def echoed(
-    text: str | None, tokens: list[int], logprobs: list[Logprobs], vocabulary: Vocabulary
-) -> list[Piece]:
-    """A prompt as pieces. If it came as `text`, they add up to exactly that."""
-    detokenizer = Detokenizer(vocabulary, starts_text=True, skip_special=False)
-    pieces, offset = [], 0
-    for position, token in enumerate(tokens):
-        spelled = detokenizer.add(token)
-        if text is not None:
-            # The tokenizer may have added a BOS, or a space after it, that the text never had.
-            forms = (spelled, spelled.removeprefix(" "))
-            spelled = next((form for form in forms if text.startswith(form, offset)), "")
-        scored = logprobs[position - 1] if 0 < position <= len(logprobs) else None
-        pieces.append(Piece(0, token, spelled, None, scored, offset))
-        offset += len(spelled)
-    pieces[-1].text += detokenizer.flush() if text is None else text[offset:]
-    return pieces

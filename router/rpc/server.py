@@ -1,6 +1,5 @@
 """The gRPC server: the router's service, health, reflection, and the API key."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -10,16 +9,20 @@ from grpc_reflection.v1alpha import reflection
 
 from relay_protocol.options import MAX_BODY_BYTES
 from relay_protocol.settings import Settings
-from relay_protocol.v1 import router_pb2, router_pb2_grpc
-from router.checks import key_matches
+from relay_protocol.v1 import router_pb2
+from router.checks import WRONG_KEY, key_matches, patience
 from router.intake import Intake
 from router.relay import Relay
-from router.rpc.service import Context, RouterService
+from router.rpc.call import Context, handler
+from router.rpc.service import RouterService
 from router.telemetry.observer import Observer
 
 _ROUTER = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
-_HEALTH_POLL = 0.2  # seconds
+_MAX_HEALTH_WATCHERS = 4096
+# These calls make work for the router, so they are refused when it is overloaded, and are dropped
+# when they take too long. The others must work under any load.
+_PROMPT_METHODS = ("Generate", "GenerateBatch", "PreviewRoute", "ReserveRoute")
 _Health = health_pb2.HealthCheckResponse
 
 
@@ -38,12 +41,30 @@ def build_server(intake: Intake, settings: Settings) -> grpc.aio.Server:
             ("grpc.keepalive_permit_without_calls", 1),
         ],
     )
-    # The stubs' types leave out streams that write to their context, which can be timed out.
-    service: Any = RouterService(intake, settings)
-    router_pb2_grpc.add_RouterServicer_to_server(service, server)
+    server.add_generic_rpc_handlers([_router_handlers(intake, settings)])
     health_pb2_grpc.add_HealthServicer_to_server(_HealthService(intake.relay), server)
     reflection.enable_server_reflection([_ROUTER, _HEALTH, reflection.SERVICE_NAME], server)
     return server
+
+
+def _router_handlers(intake: Intake, settings: Settings) -> grpc.GenericRpcHandler:
+    """The generated handlers would parse every request at once, and serialize each reply whole.
+
+    On the wire, a unary reply is a stream of one message. So `GenerateBatch` writes its reply as
+    a stream does, which lets the server count it until it has been read.
+    """
+    service, handlers = RouterService(intake), {}
+    for method in router_pb2.DESCRIPTOR.services_by_name["Router"].methods:
+        takes_prompts = method.name in _PROMPT_METHODS
+        handlers[method.name] = handler(
+            method,
+            getattr(service, method.name),
+            intake,
+            patience=patience(settings) if takes_prompts else None,
+            is_admitted=takes_prompts or method.server_streaming,
+            writes=method.server_streaming or method.name == "GenerateBatch",
+        )
+    return grpc.method_handlers_generic_handler(_ROUTER, handlers)
 
 
 class _HealthService(health_pb2_grpc.HealthServicer):
@@ -51,6 +72,7 @@ class _HealthService(health_pb2_grpc.HealthServicer):
 
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
+        self._watchers = 0
 
     async def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> _Health:
         health = self._health(request.service)
@@ -62,11 +84,17 @@ class _HealthService(health_pb2_grpc.HealthServicer):
         await context.abort(grpc.StatusCode.UNIMPLEMENTED, "use Check")
 
     async def Watch(self, request: health_pb2.HealthCheckRequest, context: Context) -> None:
-        told = None
-        while True:
-            if (health := self._health(request.service)) != told:
-                await context.write(told := health)
-            await asyncio.sleep(_HEALTH_POLL)
+        if self._watchers >= _MAX_HEALTH_WATCHERS or request.ByteSize() > 1024:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "use Check")
+        told, self._watchers = None, self._watchers + 1
+        try:
+            while True:
+                if (health := self._health(request.service)) == told:
+                    await self._relay.readiness_change()
+                else:
+                    await context.write(told := health)
+        finally:
+            self._watchers -= 1
 
     def _health(self, service: str) -> _Health:
         if service not in ("", _ROUTER):
@@ -88,9 +116,9 @@ class _RequireKey(grpc.aio.ServerInterceptor):
         authorization = str(dict(call.invocation_metadata).get("authorization", ""))
         if call.method.startswith(f"/{_HEALTH}/") or key_matches(authorization, self._api_key):
             return await continuation(call)
-        self._observer.refused("grpc", "UNAUTHENTICATED", None)
+        self._observer.refused("grpc", call.method, "UNAUTHENTICATED", WRONG_KEY, None)
         return grpc.stream_stream_rpc_method_handler(_deny)
 
 
 async def _deny(requests: object, context: Any) -> None:
-    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the API key is missing or wrong")
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)

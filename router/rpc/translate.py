@@ -1,4 +1,4 @@
-"""What the gRPC door reads from requests, and writes into replies."""
+"""What the gRPC door reads from requests, and the KV events that it sends."""
 
 from typing import Any
 
@@ -8,11 +8,8 @@ from relay_protocol import wire
 from relay_protocol.errors import InvalidRequestError
 from relay_protocol.messages import Cleared, KvBatch
 from relay_protocol.options import Chat, Options, Prompt
-from relay_protocol.requests import Logprobs
 from relay_protocol.v1 import router_pb2 as pb
 from router.checks import check_message_count, check_template_size, checked_options
-from router.generation import Generation, by_choice
-from router.pieces import Piece
 
 _MOST_REPEATED = 1024  # no option takes more
 
@@ -49,29 +46,6 @@ def options(message: pb.Options, **defaults: Any) -> Options:
     return checked_options(given)
 
 
-def output(generation: Generation, pieces: list[Piece], *, first: bool, last: bool) -> pb.Output:
-    message = pb.Output(request_id=generation.order.request.id)
-    for index, own in by_choice(pieces).items():
-        finish = own[-1].finish
-        message.choices.add(
-            index=index,
-            text="".join([piece.text for piece in own]),
-            reasoning="".join([piece.reasoning for piece in own]),
-            token_ids=[piece.token for piece in own if piece.token is not None],
-            logprobs=[_logprobs(piece.logprobs) for piece in own if piece.logprobs is not None],
-            finish_reason=None if finish is None else wire.FINISH_REASONS[finish],
-        )
-    if first:
-        message.prompt_logprobs.extend(map(_logprobs, generation.reply.prompt_logprobs))
-    if last:
-        message.usage.prompt_tokens = len(generation.order.request.prompt)
-        message.usage.generated_tokens = generation.generated_tokens
-        message.usage.reasoning_tokens = generation.reasoning_tokens
-        message.usage.elapsed_seconds = generation.elapsed
-        message.receipt.CopyFrom(wire.to_message(generation.reply.receipt, pb.Receipt))
-    return message
-
-
 def kv_batch(batch: KvBatch) -> pb.KvBatch:
     events = [
         pb.KvEvent(
@@ -83,8 +57,3 @@ def kv_batch(batch: KvBatch) -> pb.KvBatch:
     return pb.KvBatch(
         worker=batch.worker, incarnation=batch.incarnation, sequence=batch.sequence, events=events
     )
-
-
-def _logprobs(logprobs: Logprobs) -> pb.Logprobs:
-    top = [pb.TokenLogprob(token_id=token, logprob=logprob) for token, logprob in logprobs.top]
-    return pb.Logprobs(logprob=logprobs.logprob, top=top)

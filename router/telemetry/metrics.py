@@ -58,6 +58,7 @@ class Metrics:
         self.cache_hit_tokens = counter("cache_hit_tokens", "Prompt tokens computed nowhere")
         self.generated_tokens = counter("generated_tokens", "Output tokens")
         self.first_token = seconds("time_to_first_token", "From arrival to the first token", "path")
+        self.queue = seconds("queue", "From routing until a worker began to compute the prompt")
         self.token_gap = seconds("token_gap", "Between one request's deliveries of tokens")
         self.handoff = seconds("handoff", "From a remote prompt's first token to its promotion")
         self.duration = seconds("request_duration", "From arrival to the end")

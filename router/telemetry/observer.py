@@ -1,6 +1,7 @@
 """Follows each request from its routing to its end, and tells everyone who is listening."""
 
 import logging
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _RECENT = 200
+# A string as `repr` writes it. A long one is cut, and so may have no closing quote.
+_QUOTED = re.compile(r"""(?<!\w)(['"`])(\\.|[^\\])*?(\1(?!\w)|\\?\Z)""", re.DOTALL)
 
 
 class Observer:
@@ -51,14 +54,15 @@ class Observer:
         if flight.ended:
             self._ended(flight, watch, now)
 
-    def refused(self, door: str, status: str, request_id: str | None) -> None:
-        """The error's own words may quote the request, so only its caller gets them."""
+    def refused(
+        self, door: str, path: str, status: str, message: str, request_id: str | None
+    ) -> None:
+        """`message` is what the caller was told. Only its own caller sees what that quotes."""
         self.metrics.refusals.labels(door, status).inc()
         self.totals["refused"] += 1
-        self.refusals.append(
-            Refusal(request=request_id, door=door, path="", status=status, cause="", at=time.time())
-        )
-        log.info("refused", extra=fields(request=request_id, door=door, status=status))
+        details = {"door": door, "path": path[:200], "status": status, "cause": _cause(message)}
+        self.refusals.append(Refusal(request=request_id, at=time.time(), **details))
+        log.info("refused", extra=fields(request=request_id, **details))
 
     def close(self) -> None:
         if self._tracer is not None:
@@ -66,21 +70,31 @@ class Observer:
 
     def _began(self, flight: Flight, seconds: float) -> None:
         self.metrics.first_token.labels(flight.receipt.path).observe(seconds)
+        self._count_wait(flight)
         self.totals[flight.receipt.path] += 1
         self.metrics.prompt_tokens.inc(flight.prompt.length)
         self.metrics.cache_hit_tokens.inc(flight.receipt.cached_tokens)
+
+    def _count_wait(self, flight: Flight) -> None:
+        if flight.receipt.queue_ms is not None:
+            self.metrics.queue.observe(flight.receipt.queue_ms / 1000)
 
     def _ended(self, flight: Flight, watch: Stopwatch, now: float) -> None:
         record = _record(flight, watch, now)
         self.metrics.requests.labels(flight.receipt.path, record.finish_reason.value).inc()
         self.metrics.duration.observe(now - watch.arrived)
+        if not flight.generated:
+            self._count_wait(flight)
         for attempt in flight.attempts:
             if attempt.prefilled is not None and attempt.promoted is not None:
                 self.metrics.handoff.observe(attempt.promoted - attempt.prefilled)
         self.recent.append(record)
         self.totals["requests"] += 1
-        cause = {} if flight.error is None else {"cause": str(flight.error)}
-        log.info("finished", extra=fields(**structs.asdict(record), **cause))
+        details = structs.asdict(record) | {"queue_ms": flight.receipt.queue_ms}
+        del details["ended_at"]  # The line has its own time.
+        if flight.error is not None:
+            details["cause"] = str(flight.error)
+        log.info("finished", extra=fields(**details))
         if self._tracer is not None:
             self._tracer.export(flight, watch, record, now)
 
@@ -98,6 +112,11 @@ def _record(flight: Flight, watch: Stopwatch, now: float) -> Record:
         ended_at=time.time(),
         receipt=flight.receipt,
     )
+
+
+def _cause(message: str) -> str:
+    """An error's opening words. What follows a colon or stands in quotes may be the request's."""
+    return _QUOTED.sub("...", message[:1000]).partition(": ")[0][:200]
 
 
 def _ms(seconds: float) -> float:

@@ -314,7 +314,7 @@ def test_a_paused_request_holds_nothing_and_goes_on_with_the_same_tokens(seed, m
     view = cluster.router.view()
     assert (flight.generated, view.in_flight) == (paused_at, 1)
     assert not any(worker.blocks.in_use for worker in view.workers)
-    cluster.router.unpause(flight)
+    cluster.router.unpause(flight, cluster.now)
     cluster.settle()
     assert is_right(flight) and cluster.router.view().clean
     expected = (0, "remote") if meanwhile == "nothing" else (1, "local")
@@ -326,8 +326,7 @@ def test_a_receipt_parts_the_wait_from_the_compute(disagg):
     cluster = VirtualCluster(disagg=disagg)
     served, timed_out = cluster.submit(request("a")), cluster.submit(request("b"))
     cluster.elapse(22)
-    cluster.router.tick(cluster.now)
-    cluster.router.cut_short(timed_out, FinishReason.TIMEOUT)
+    cluster.router.cut_short(timed_out, FinishReason.TIMEOUT, now=cluster.now)
     cluster.settle()
     assert 22_000 <= served.receipt.queue_ms < served.receipt.ttft_ms
     assert timed_out.receipt.queue_ms == pytest.approx(22_000)

@@ -3,9 +3,11 @@
 import asyncio
 import http.client
 import json
+from array import array
 from contextlib import closing, contextmanager
 from functools import cache
 
+import msgspec
 import openai
 import tokenizers
 
@@ -66,7 +68,8 @@ class ScriptedWorker:
         self._relay.join(hello, self._obey)
 
     def _obey(self, commands):
-        for command in commands:
+        sent = msgspec.msgpack.encode(commands, enc_hook=array.tolist)
+        for command in msgspec.msgpack.decode(sent, type=list[m.Command]):
             if isinstance(command, m.Serve):
                 self.requests.append(command.request)
                 self.running[command.job] = set(range(command.request.sampling.n))

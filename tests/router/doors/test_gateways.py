@@ -10,12 +10,10 @@ import pytest
 
 from kvrelay import Chat, Client, InvalidRequestError, SettingsError
 from kvrelay.config import make_settings
-from router import intake
 from router.text.tokenizer import Tokenizer
 from tests.router.doors.scripted import CONTEXT, serving
 from tests.support.models import MODEL
 from tests.support.threaded import ThreadedCluster
-from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -101,17 +99,46 @@ def test_huge_prompts_do_not_hold_up_a_long_one(doors, monkeypatch):
         go_on.set()
 
 
-def test_half_sent_bodies_take_bounded_memory(doors, monkeypatch):
-    monkeypatch.setattr(intake, "_MOST_HELD", 10_000)
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("/v1/completions", {"prompt": [1] * CONTEXT}, "the prompt is too long"),
+        ("/v1/completions", {"prompt": "a", "model": "sesame"}, "the model ... is not served here"),
+        ("/v1/completions", {"prompt": "a", "model": "sesame' " * 99}, "the model ..."),
+        ("/v1/completions", {"prompt": "a", "regex": "(sesame"}, "regex"),
+        ("/v1/chat/completions", {"messages": [{"role": "sesame", "content": ""}]}, "role"),
+        ("/v2/nothing", {}, "Not Found"),
+    ],
+)
+def test_a_refusal_is_logged_with_its_path_and_cause_and_none_of_the_callers_text(
+    doors, caplog, path, body, cause
+):
+    caplog.set_level(logging.INFO, "router")
+    doors.fetch(path, body)
+    [line] = [record.fields for record in caplog.records if record.msg == "refused"]
+    assert line["path"] == path and cause in line["cause"] and "sesame" not in line["cause"]
 
-    def status():
-        return doors.fetch("/v1/completions", {"prompt": "a", "max_tokens": 1})[0]
 
-    with socket.create_connection(("127.0.0.1", doors.ports.http)) as connection:
-        head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99999\r\n\r\n"
-        connection.sendall(head + b" " * 12_000)
-        wait_for(lambda: status() == 429)
-    wait_for(lambda: status() == 200)
+def test_a_grpc_refusal_is_logged_with_its_method(doors, caplog):
+    caplog.set_level(logging.INFO, "router")
+    with pytest.raises(InvalidRequestError):
+        doors.client.generate("")
+    [line] = [record.fields for record in caplog.records if record.msg == "refused"]
+    assert (line["path"], line["cause"]) == ("/kvrelay.v1.Router/Generate", "the prompt is empty")
+
+
+def test_the_wait_before_compute_is_in_the_receipt_the_log_and_the_metrics(caplog):
+    caplog.set_level(logging.INFO, "router")
+    with ThreadedCluster(prefill=0, max_batch_size=1) as cluster, cluster.client() as client:
+        outputs = client.generate_batch([[5] * 9, [6] * 9], max_tokens=20, ignore_eos=True)
+        registry = cluster.router.relay.observer.metrics.registry
+    first, second = (output.receipt for output in outputs)
+    assert first.queue_ms < first.ttft_ms and first.queue_ms < second.queue_ms < second.ttft_ms
+    logged = [record.fields["queue_ms"] for record in caplog.records if record.msg == "finished"]
+    assert logged == [first.queue_ms, second.queue_ms]
+    assert registry.get_sample_value("kvrelay_queue_seconds_sum") == pytest.approx(
+        sum(logged) / 1000
+    )
 
 
 def test_a_reservation_is_for_its_own_prompt_and_workers(doors):

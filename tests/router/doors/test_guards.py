@@ -1,4 +1,3 @@
-import gc
 import http.client
 import socket
 import ssl
@@ -13,21 +12,22 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from relay_protocol.client import Client
-from relay_protocol.errors import KvRelayError, OverloadedError, SettingsError, UnavailableError
+from relay_protocol.errors import (
+    InvalidRequestError,
+    KvRelayError,
+    OverloadedError,
+    SettingsError,
+    UnavailableError,
+)
 from relay_protocol.options import MAX_BODY_BYTES
 from relay_protocol.v1 import router_pb2 as pb
 from relay_protocol.v1.router_pb2_grpc import RouterStub
-from router import checks
-from router.generation import Generation
 from router.text.tokenizer import Tokenizer
 from tests.router.doors.scripted import serving
 from tests.support.models import model_path
-from tests.support.waiting import wait_for
 
 TEXT = "/v1/completions"
 SHORT = {"prompt": "a", "max_tokens": 1}
-# Far more than the buffers of a socket hold.
-FLOOD = {"n": 16, "logprobs": 20, "max_tokens": 2000}
 
 
 def test_the_doors_do_not_load_torch():
@@ -168,32 +168,30 @@ def test_a_long_prompt_is_tokenized_while_others_are_served(doors, monkeypatch):
         assert long.result()[1]["usage"]["prompt_tokens"] == 1000
 
 
-def test_a_reader_that_stops_stalls_nobody_and_misses_nothing(doors):
-    with doors.open(TEXT, {"prompt": "a", "stream": True} | FLOOD) as stalled:
-        doors.wait_until_idle()
-        assert doors.fetch(TEXT, SHORT)[0] == 200
-        [generation] = generations()
-        assert generation.generated_tokens < 16 * 2000  # the rest wait as tokens, not as JSON
-        assert stalled.read().count(b"data: ") == 16 * 2000 + 1
+def test_a_call_that_can_never_fit_is_invalid():
+    with serving(max_requests=3) as doors:
+        assert doors.fetch(TEXT, SHORT | {"prompt": ["a"] * 3})[0] == 200
+        status, reply = doors.fetch(TEXT, SHORT | {"prompt": ["a"] * 4})
+        assert status == 400 and "--max-requests allows 3" in reply["error"]["message"]
+        with pytest.raises(InvalidRequestError, match="--max-requests allows 3"):
+            doors.client.generate_batch(["a"] * 4)
 
 
-def test_readers_that_never_come_back_are_dropped(monkeypatch):
-    monkeypatch.setattr(checks, "_GRACE", 0.0)
-    with serving(request_timeout=1.5) as doors:
-        small_window = [("grpc.http2.bdp_probe", 0)]
-        with (
-            grpc.insecure_channel(doors.address, small_window) as channel,
-            doors.open(TEXT, {"prompt": "a", "stream": True} | FLOOD),
-        ):
-            request = pb.GenerateRequest(prompt=pb.Prompt(text="a"), options=pb.Options(**FLOOD))
-            call = RouterStub(channel).Generate(request)
-            wait_for(lambda: len(doors.worker.requests) == 2)
-            doors.wait_until_idle()
-            wait_for(lambda: not generations())
-            with pytest.raises(grpc.RpcError):
-                list(call)
+def test_a_call_that_times_out_with_no_token_is_unavailable():
+    with serving(request_timeout=0.3) as doors:
+        doors.worker.stall_after = 0
+        bodies = [{"prompt": "a"}, {"prompt": ["a", "b"], "echo": True}]
+        for body in bodies + [each | {"stream": True} for each in bodies]:
+            with doors.open(TEXT, body) as response:
+                assert (response.status, response.headers["Retry-After"]) == (503, "1")
+                assert b"--request-timeout" in response.read()
+        with pytest.raises(UnavailableError, match="no token"):
+            doors.client.generate("a", timeout=60)
+        with pytest.raises(UnavailableError, match="no token"):
+            doors.client.generate_batch(["a", "b"])
+        assert doors.client.generate("a", timeout=0.05).finish_reason == "timeout"
+        assert {each.finish_reason for each in doors.server.relay.observer.recent} == {"timeout"}
 
-
-def generations():
-    gc.collect()
-    return [thing for thing in gc.get_objects() if type(thing) is Generation]
+        doors.worker.stall_after = 1
+        status, reply = doors.fetch(TEXT, {"prompt": "a"})
+        assert (status, reply["choices"][0]["cut_short"]) == (200, "timeout")

@@ -7,7 +7,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from relay_protocol.errors import InvalidRequestError, SettingsError
 from relay_protocol.options import Chat
-from router.http.shapes import echoed
+from router.http.choices import echoed
 from router.text.detokenizer import Detokenizer
 from router.text.stops import StopStrings
 from router.text.tokenizer import Tokenizer
@@ -95,7 +95,7 @@ def test_sentencepiece_drops_only_the_space_that_starts_a_text(llama):
 
 
 def test_an_echo_adds_up_to_the_text_without_the_added_bos(llama):
-    pieces = echoed("hi hi", llama.encode("hi hi", 100, None), [], llama.vocabulary)
+    pieces = list(echoed("hi hi", llama.encode("hi hi", 100, None), [], llama.vocabulary))
     assert [(piece.text, piece.offset) for piece in pieces] == [("", 0), ("hi", 0), (" hi", 2)]
 
 

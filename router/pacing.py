@@ -1,0 +1,70 @@
+"""Time slices on the event loop, so that no call's work holds up the streams of others."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+SLICE_SECONDS = 0.001
+# A token takes several turns of the loop to get from a worker's socket to a caller's. After a
+# full slice the loop gets that many, or else the token would wait for a slice at each of them.
+_TURNS_OF_REST = 4
+
+
+class Pacer:
+    """Gives one kind of work a slice of each turn of the loop, however many tasks do that work.
+
+    A task awaits `turn` before each short step. Tasks that find the slice used up wait in line.
+    """
+
+    def __init__(self) -> None:
+        self._slice_ends: float | None = None  # None until some task works in this turn
+        self._needs_rest = False
+        self._line = asyncio.Lock()
+        self._waiting = 0
+        self._last_wait = 0.0
+
+    @property
+    def delay(self) -> float:
+        """The seconds that the latest task waited in line, or 0 if the line is empty."""
+        return self._last_wait if self._waiting else 0.0
+
+    async def turn(self) -> None:
+        if self._has_time():
+            return
+        joined, self._needs_rest = time.monotonic(), True
+        self._waiting += 1
+        try:
+            async with self._line:
+                for _ in range(_TURNS_OF_REST if self._needs_rest else 0):
+                    await asyncio.sleep(0)
+                self._needs_rest = False
+                self._last_wait = time.monotonic() - joined
+        finally:
+            self._waiting -= 1
+        self._has_time()  # The step that follows counts against this turn's slice.
+
+    def take(self, queue: deque[T]) -> Iterator[T]:
+        """Pop the first item, and then more for as long as the slice lasts."""
+        while queue:
+            yield queue.popleft()
+            if not self._has_time():
+                return
+
+    def _has_time(self) -> bool:
+        now = time.monotonic()
+        if self._slice_ends is None:
+            self._slice_ends = now + SLICE_SECONDS
+            asyncio.get_running_loop().call_soon(self._end_slice)
+        return now < self._slice_ends
+
+    def _end_slice(self) -> None:
+        self._slice_ends = None
+
+
+def tokens_per_step(alternatives: int | None) -> int:
+    """How many tokens can be written out in about a slice, each with so many top logprobs."""
+    return 256 if alternatives is None else 256 // (2 + alternatives)
