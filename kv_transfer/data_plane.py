@@ -164,7 +164,8 @@ class DataPlane:
 
     def _finish(self, write: Write, now: float) -> None:
         began, self._timed_from = self._timed_from, now
-        self._tell(Wrote(len(write.sources), now - began))
+        peer = self._sender.peers.get(write.agent)
+        self._tell(Wrote(len(write.sources), now - began, peer.incarnation if peer else None))
         self._sender.finished(write)
 
     def _fail(self, write: Write, error: WriteError) -> None:

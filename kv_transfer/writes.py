@@ -90,6 +90,7 @@ class Wrote(Struct, frozen=True):
 
     blocks: int
     seconds: float
+    receiver: str | None  # its incarnation, unless the router has lost it meanwhile
 
 
 SenderOrder = Hello | Retired | PeerLost | Disconnected | Send | Staged | Stop

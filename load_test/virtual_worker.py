@@ -16,6 +16,7 @@ from prefill_worker.planner import PrefillPlanner
 from relay_protocol.messages import Command, Endpoint, Hello, KvFormat, Report
 from relay_protocol.settings import Settings, StepLimits
 from relay_protocol.views import Profile, Role
+from worker_runtime.calibration import calibrate
 from worker_runtime.core import Roles, WorkerCore
 from worker_runtime.state import WorkerState
 
@@ -55,7 +56,9 @@ class VirtualWorker:
         seed: int,
     ) -> None:
         self.profile = profile
-        self._core = WorkerCore(WorkerState(hello, settings, hello.limits), ROLES)
+        state = WorkerState(hello, settings, hello.limits)
+        calibrate(state, lambda step: profile.step.predict(step.work))
+        self._core = WorkerCore(state, ROLES)
         self._sender = Sender(hello)
         self._clock = clock
         self._peers = peers
@@ -109,7 +112,7 @@ class VirtualWorker:
 
     def _land(self, write: Write) -> None:
         self._peers[write.agent].tell(write.notice)
-        self.tell(Wrote(len(write.sources), self._seconds(write)))
+        self.tell(Wrote(len(write.sources), self._seconds(write), write.agent))
         self._sender.finished(write)
         self._pass_news()
 

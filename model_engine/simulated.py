@@ -13,7 +13,7 @@ from model_engine.step import Step, StepResult
 from relay_protocol.messages import KvFormat
 from relay_protocol.requests import Logprobs
 from relay_protocol.settings import Settings, StepLimits
-from relay_protocol.step_time import TYPICAL_ON_GPU, Work
+from relay_protocol.step_time import TYPICAL_ON_GPU
 
 _POOL_TOKENS = 2**20
 
@@ -58,7 +58,8 @@ class SimulatedEngine:
             if row.scored:
                 scored = row.tokens[row.start + 1 : min(row.stop + 1, row.prompt_length)]
                 result.scores[index] = [_certain(t, sampling.prompt_logprobs) for t in scored]
-        self._free_at = max(self._free_at, time.monotonic()) + self._seconds(step)
+        seconds = self._time_scale * TYPICAL_ON_GPU.predict(step.work)
+        self._free_at = max(self._free_at, time.monotonic()) + seconds
         return _Sleep(self._free_at, result)
 
     def _allowed(self, mask: bytes | None) -> range | npt.NDArray[np.intp]:
@@ -67,13 +68,6 @@ class SimulatedEngine:
         bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
         allowed = np.flatnonzero(bits[: self._vocab_size])
         return allowed if len(allowed) else self._words  # a dead end, which its guide will report
-
-    def _seconds(self, step: Step) -> float:
-        decodes = step.rows[step.num_extends :]
-        work = Work(len(decodes), sum(row.start for row in decodes))
-        for row in step.rows[: step.num_extends]:
-            work = work.with_chunk(row.start, row.stop - row.start)
-        return self._time_scale * TYPICAL_ON_GPU.predict(work)
 
 
 def _certain(token: int, alternatives: int | None) -> Logprobs:

@@ -8,6 +8,7 @@ from relay_protocol.guidance import Steer
 from relay_protocol.messages import KvFormat
 from relay_protocol.requests import Logprobs, Sampling
 from relay_protocol.settings import StepLimits
+from relay_protocol.step_time import Work
 
 if TYPE_CHECKING:
     import torch
@@ -41,6 +42,14 @@ class Step(Struct):
     num_extends: int
     copies: list[tuple[int, int]] = []  # (source, destination) blocks, copied before any row runs
     shallow: bool = False  # run only the `shallow_layers`: a draft, whose KV is to be overwritten
+
+    @property
+    def work(self) -> Work:
+        decodes = self.rows[self.num_extends :]
+        work = Work(len(decodes), sum(row.start for row in decodes))
+        for row in self.rows[: self.num_extends]:
+            work = work.with_chunk(row.start, row.stop - row.start)
+        return work
 
 
 class StepResult(Struct):

@@ -13,7 +13,7 @@ METHOD = "Attach"
 SECRET_KEY = "kvrelay-secret"
 BEAT_SECONDS = 0.25
 
-# A peer is authenticated before any of its messages is read, and a snapshot of a large cache
+# A peer is authenticated before any of its messages is read, and a batch of long prompts
 # is over gRPC's default of 4 MiB. No proxy may sit on a link, whatever the environment says.
 OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0))
 

@@ -145,12 +145,19 @@ class Probed(Message, frozen=True):
     transport: str
 
 
+class LinkSpeed(Message, frozen=True):
+    """How fast this worker's recent writes to another have been."""
+
+    receiver: str
+    bytes_per_second: float
+
+
 class Leaving(Message, frozen=True):
     """The worker was told to end, and asks to be drained."""
 
 
 JobEvent = Manifest | Prefilled | Promoted | Scored | Failed
-PeerEvent = Hello | Retired | Quarantined | Stopped | Probed
+PeerEvent = Hello | Retired | Quarantined | Stopped | Probed | LinkSpeed
 Event = JobEvent | PeerEvent
 
 

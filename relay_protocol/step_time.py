@@ -7,7 +7,9 @@ from msgspec import Struct, structs
 
 SLOWDOWN = 5  # a prompt's first-token target, unless one is set, over its time on an idle worker
 RESUME_SECONDS = 0.5  # of recompute that a step may hold for streams which a fault has interrupted
+HOPEFUL_LINK = 4e10  # bytes a second before any is measured: a lower guess might never be tested
 
+_GUESS_SECONDS = 2e-4  # of writes at that speed, which is the weight of the guess
 _MEMORY = 0.99  # the weight that an observation keeps at each later one of its kind
 _LONG_MEMORY = 0.999
 _PRIOR_WEIGHT = 0.002  # in observations
@@ -67,27 +69,36 @@ class Timing(Struct, frozen=True):
     """What a worker has measured of itself."""
 
     step: StepTime
-    link_bytes_per_second: float  # of its KV writes
+    link_bytes_per_second: float  # of its KV writes, to all receivers together
     usual_step: StepTime | None = None  # over a longer time: a load's quiet end says little of it
 
 
 class LinkFit:
-    """Bytes over seconds of recent writes, so that large ones count for the most."""
+    """Bytes over seconds of recent writes, so that large ones count for the most.
+
+    It starts from a hopeful guess, whose weight halves at each write. So a first write that was
+    small or held up does not condemn a link, and after a few the guess counts for nothing.
+    """
 
     def __init__(self) -> None:
-        self._bytes, self._seconds = 4e7, 1e-3  # hopeful, or a link might never be tried
+        self._bytes = self._seconds = 0.0
+        self._guess_seconds = _GUESS_SECONDS
 
     @property
     def bytes_per_second(self) -> float:
-        return self._bytes / self._seconds
+        guess = self._guess_seconds
+        return (self._bytes + guess * HOPEFUL_LINK) / (self._seconds + guess)
 
     def observe(self, size: int, seconds: float) -> bool:
         """True if the speed has changed by much."""
+        if seconds <= 0:
+            return False
         before = self.bytes_per_second
         # A small write is slow on any link, so only a fast one proves the past to be out of date.
         memory = 0.5 if size > _SURPRISE**2 * before * seconds else _MEMORY
         self._bytes = memory * self._bytes + size
         self._seconds = memory * self._seconds + seconds
+        self._guess_seconds /= 2
         return not 1 / _NEWS < self.bytes_per_second / before < _NEWS
 
 
@@ -106,6 +117,7 @@ class StepTimeFit:
         self._long_moments = np.zeros((2, 6, 6))
         self._unfitted: tuple[list[tuple[float, ...]], ...] = ([], [])
         self._until_refit = 1
+        self.is_measured = False
 
     def observe(self, work: Work, seconds: float) -> bool:
         """True if `model` has changed."""
@@ -119,10 +131,15 @@ class StepTimeFit:
             self._moments[kind] /= 2
         elif self._until_refit > 0:
             return False
+        self.refit()
+        return True
+
+    def refit(self) -> None:
+        """Fit every step observed so far, of which there must be one."""
         self._take_in()
         self.model, self.usual = self._solve(self._moments), self._solve(self._long_moments)
         self._until_refit = int(min(self._moments[:, 5, 5].sum(), _REFIT_STEPS))
-        return True
+        self.is_measured = True
 
     def _take_in(self) -> None:
         for kind, unfitted in enumerate(self._unfitted):

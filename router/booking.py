@@ -1,14 +1,20 @@
 """A request's claim on a worker, from the moment it is routed."""
 
 from router.fleet import Fleet, Prompt
-from router.member import Member
+from router.member import Member, Urgency
 
 
 class Booking:
     """Both ways of ending it may be repeated, in any order."""
 
     def __init__(
-        self, fleet: Fleet, member: Member, prompt: Prompt, tokens: int = 0, seconds: float = 0.0
+        self,
+        fleet: Fleet,
+        member: Member,
+        prompt: Prompt,
+        urgency: Urgency,
+        tokens: int = 0,
+        seconds: float = 0.0,
     ) -> None:
         """The worker will compute `tokens` of the prompt, which is predicted to take `seconds`."""
         self.member = member
@@ -17,18 +23,18 @@ class Booking:
         self._tokens = tokens
         self.awaits_prompt = self._held = True
         member.requests += 1
-        member.streams += prompt.choices
+        member.count_streams(prompt.priority, prompt.choices)
         member.context += prompt.choices * prompt.length
         member.booked_tokens += tokens
         if tokens:
-            member.backlog.add(self, seconds, fleet.now)
+            member.backlog.add(self, seconds, fleet.now, urgency)
             fleet.count_prompt(member, prompt.length - tokens, prompt.length)
         else:
             member.arriving += 1
         member.private_blocks += prompt.blocks - len(prompt.hashes)
         fleet.active.add(member.number, prompt.hashes)
         # The prefix counts as cached until the worker can say so, so that a burst lands together.
-        fleet.cached.add(member.number, prompt.hashes)
+        fleet.routed.add(member.number, prompt.hashes)
 
     def prompt_done(self) -> None:
         if self.awaits_prompt:
@@ -38,14 +44,14 @@ class Booking:
                 self.member.backlog.remove(self, self._fleet.now)
             else:
                 self.member.arriving -= 1
-            self._fleet.cached.remove(self.member.number, self._prompt.hashes)
+            self._fleet.routed.remove(self.member.number, self._prompt.hashes)
 
     def release(self) -> None:
         self.prompt_done()
         if self._held:
             self._held = False
             self.member.requests -= 1
-            self.member.streams -= self._prompt.choices
+            self.member.count_streams(self._prompt.priority, -self._prompt.choices)
             self.member.context -= self._prompt.choices * self._prompt.length
             self.member.private_blocks -= self._prompt.blocks - len(self._prompt.hashes)
             self._fleet.active.remove(self.member.number, self._prompt.hashes)

@@ -60,7 +60,7 @@ class DemandMeter:
         hello, streams = member.hello, member.streams - member.arriving
         if hello.role != "decode" or streams <= 0:
             return 0.0
-        step = (member.timing or self._fleet.timing).step
+        step = self._fleet.measured_step(member)
         context = member.context / member.streams + self._fleet.output_tokens / 2
         per_stream = max(step.per_row + step.per_context * context, 1e-9)
         room = hello.blocks * hello.format.block_size / context

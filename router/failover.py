@@ -124,7 +124,8 @@ class Failover:
             # Prefill workers take only prompts, and get one more try.
             local = flight.generated > 0 or len(flight.attempts) > 1
             barred = frozenset(self._fleet.live["decode"]).difference(decodes)
-            setback, prefills = setback._replace(barred=barred, local=local), []
+            setback = setback._replace(barred=barred, local=local, generated=flight.generated)
+            prefills = []
         names = {member.hello.worker for member in (*prefills, *decodes)}
         wanted = flight.pins.prefill_worker, flight.pins.decode_worker
         pins = Placement(*(pin if pin in names else None for pin in wanted))

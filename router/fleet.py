@@ -19,13 +19,12 @@ from relay_protocol.messages import (
     Tier,
 )
 from relay_protocol.requests import Request
-from relay_protocol.step_time import TYPICAL_ON_CPU, TYPICAL_ON_GPU, LinkFit, Timing
+from relay_protocol.step_time import TYPICAL_ON_CPU, StepTime
 from relay_protocol.views import Link, Load, Role, WorkerView
 from router.breakers import Breakers, Part
-from router.index import PrefixIndex
+from router.index import PrefixIndex, PromptTree
 from router.member import Member
-
-_PATIENCE = 8  # turns that a worker may miss before what it measured is doubted
+from router.speeds import Speeds
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +34,7 @@ class Prompt:
     hashes: list[int]  # of its whole blocks
     choices: int
     scored: bool  # its logprobs are wanted, so all of it must be computed
+    priority: int
 
 
 class Fleet:
@@ -47,19 +47,18 @@ class Fleet:
         self.by_incarnation: dict[str, Member] = {}  # those with a link
         self.live: dict[Role, list[Member]] = {"prefill": [], "decode": []}  # and not draining
         self.masks: dict[Role, int] = {"prefill": 0, "decode": 0}  # the same, a bit for each
-        self.cached = PrefixIndex()  # what workers report, and what was just routed to them
+        self.cached = PrefixIndex()  # what workers report
         self.swapped = PrefixIndex()  # which continue prefixes, so only `holders` applies
-        self.active = PrefixIndex()  # what booked requests hold
+        self.routed = PromptTree()  # prompts that workers have yet to finish, or to receive
+        self.active = PromptTree()  # what booked requests hold
         self.breakers = Breakers()
         self.max_context = 0
         self.block_size = 0
         self.format: KvFormat | None = None  # for good, so that no reply is half another model's
         self.now = 0.0  # of the latest event
-        # The latest that any worker has measured. It stands in for those that have not yet run.
-        self.timing = Timing(TYPICAL_ON_GPU, LinkFit().bytes_per_second)
+        self.speeds = Speeds(self.by_incarnation.values())
         self.output_tokens = 256.0  # a running mean over the choices that have ended
         self.prompts, self.prompt_seconds = 0, 0.0  # routed so far, and their arithmetic
-        self._bookings = 0
         self._capacity = 0  # blocks in all pools
         self._written = 0.0  # blocks routed to any pool that lacked them, in units of `_capacity`
 
@@ -71,11 +70,12 @@ class Fleet:
         if self.format and (mismatch := hello.format.mismatch(self.format)):
             raise SettingsError(f"it does not match {self.members[0].hello.worker}: {mismatch}")
         if self.format is None and hello.device == "cpu":
-            self.timing = structs.replace(self.timing, step=TYPICAL_ON_CPU)
+            self.speeds.typical_step = TYPICAL_ON_CPU
         self.forget(hello.worker)
         member = Member(
             hello, self._spare_numbers.pop() if self._spare_numbers else len(self.members)
         )
+        member.last_booking = self.speeds.bookings
         if before:
             member.restarts = before.restarts + (before.hello.incarnation != hello.incarnation)
         self.members[member.number : member.number + 1] = [member]
@@ -105,6 +105,7 @@ class Fleet:
         member.state, member.lost_at = "lost", self.now
         del self.by_incarnation[member.hello.incarnation]
         self.breakers.forget(member)
+        self.speeds.forget(member)
         self._capacity -= member.hello.blocks
         self._clear(member)
         return KvBatch(
@@ -137,9 +138,8 @@ class Fleet:
         hashes = chain_hashes(
             tokens, size, root_hash(self.format.model_revision, request.cache_salt)
         )
-        return Prompt(
-            len(tokens), blocks_for(len(tokens), size), hashes, request.sampling.n, scored
-        )
+        blocks = blocks_for(len(tokens), size)
+        return Prompt(len(tokens), blocks, hashes, request.sampling.n, scored, request.priority)
 
     def booked_blocks(self, member: Member) -> int:
         return self.active.size(member.number) + member.private_blocks
@@ -148,21 +148,19 @@ class Fleet:
         """How fast a worker's cache turns over: 0 for an unused one, and 1 for its fair share."""
         return member.churn * math.exp(member.churn_at - self._written)
 
-    def timing_of(self, member: Member) -> Timing:
-        """A worker that has long been passed over gets another chance: it may have recovered."""
-        passed_over = self._bookings - member.last_booking > _PATIENCE * len(self.by_incarnation)
-        return self.timing if member.timing is None or passed_over else member.timing
+    def measured_step(self, member: Member) -> StepTime:
+        return member.timing.step if member.timing else self.speeds.typical_step
 
     def count_booking(self, member: Member, blocks: int) -> None:
         """`blocks` of the prompt are new to it."""
-        member.last_booking = self._bookings = self._bookings + 1
+        member.last_booking = self.speeds.bookings = self.speeds.bookings + 1
         self._written += blocks / self._capacity
         member.churn = self.churn(member) + blocks / member.hello.blocks
         member.churn_at = self._written
 
     def count_prompt(self, member: Member, start: int, stop: int) -> None:
         self.prompts += 1
-        self.prompt_seconds += (member.timing or self.timing).step.arithmetic(start, stop)
+        self.prompt_seconds += self.measured_step(member).arithmetic(start, stop)
 
     def count_output(self, tokens: float) -> None:
         self.output_tokens += (tokens - self.output_tokens) / 64
@@ -171,7 +169,8 @@ class Fleet:
         """Take in a report. False if KV events were missed, and a snapshot is needed."""
         member.take_load(report.load, self.now)
         if report.timing is not None:
-            member.timing = self.timing = report.timing
+            member.timing = report.timing
+            self.speeds.note_timing()
         gap = report.kv_sequence != member.kv_sequence
         member.kv_sequence = report.kv_sequence + len(report.kv_events)
         if report.kv_events and isinstance(report.kv_events[0], Cleared):

@@ -1,12 +1,23 @@
 """One worker as the router knows it."""
 
-from collections import deque
+from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
+from typing import NamedTuple
 
 from relay_protocol.messages import Hello, Tier
 from relay_protocol.step_time import Timing
 from relay_protocol.views import Load, Profile, State
+
+
+class Urgency(NamedTuple):
+    """The order in which a worker takes prompts: lowest first."""
+
+    priority: int = 0
+    is_prompt: bool = True  # False for a stream that a fault has interrupted
+
+
+_USUAL = Urgency()
 
 
 class Backlog:
@@ -15,28 +26,41 @@ class Backlog:
     So a wrong prediction is forgotten when its prompt ends, and errors never add up.
     """
 
-    __slots__ = ("_owed", "_since", "_total")
+    __slots__ = ("_by_urgency", "_owed", "_since", "_total")
 
     def __init__(self) -> None:
-        self._owed: dict[object, float] = {}  # oldest first
+        self._owed: OrderedDict[object, tuple[float, Urgency]] = OrderedDict()  # oldest first
+        self._by_urgency: dict[Urgency, tuple[int, float]] = {}  # prompts, and their seconds
         self._total = 0.0
         self._since = 0.0  # when work on what is owed began
 
-    def add(self, key: object, seconds: float, now: float) -> None:
+    def add(self, key: object, seconds: float, now: float, urgency: Urgency = _USUAL) -> None:
         if not self._owed:
             self._total, self._since = 0.0, now
-        self._owed[key] = seconds
-        self._total += seconds
+        self._owed[key] = seconds, urgency
+        self._count(urgency, 1, seconds)
 
     def remove(self, key: object, now: float) -> None:
         overtook = key is not next(iter(self._owed))
-        seconds = self._owed.pop(key)
-        self._total -= seconds
+        seconds, urgency = self._owed.pop(key)
+        self._count(urgency, -1, -seconds)
         self._since = min(now, self._since + seconds) if overtook else now
 
     def left(self, now: float) -> float:
         """Once overdue it grows again, back to the whole: a late worker is not an idle one."""
         return min(abs(self._total - (now - self._since)), self._total) if self._owed else 0.0
+
+    def ahead_of(self, urgency: Urgency, now: float) -> float:
+        """What is left of it that a new prompt would not overtake."""
+        ahead = [seconds for each, (_, seconds) in self._by_urgency.items() if each <= urgency]
+        left = self.left(now)
+        return left if len(ahead) == len(self._by_urgency) else min(left, sum(ahead))
+
+    def _count(self, urgency: Urgency, prompts: int, seconds: float) -> None:
+        self._total += seconds
+        count, owed = self._by_urgency.pop(urgency, (0, 0.0))
+        if count + prompts:
+            self._by_urgency[urgency] = count + prompts, owed + seconds
 
 
 @dataclass(slots=True, eq=False)
@@ -60,6 +84,7 @@ class Member:
     # What is booked on it.
     requests: int = 0
     streams: int = 0  # their choices
+    streams_at: Counter[int] = field(default_factory=Counter)  # the same, by priority
     context: int = 0  # the prompt tokens that those attend to
     arriving: int = 0  # prompts that it waits for others to compute
     booked_tokens: int = 0  # those that it has yet to compute
@@ -68,6 +93,15 @@ class Member:
     churn: float = 0.0  # see `Fleet.churn`
     churn_at: float = 0.0
     last_booking: int = 0  # its number among the fleet's
+
+    def count_streams(self, priority: int, change: int) -> None:
+        self.streams += change
+        self.streams_at[priority] += change
+        if not self.streams_at[priority]:
+            del self.streams_at[priority]
+
+    def streams_as_urgent_as(self, priority: int) -> int:
+        return sum([count for each, count in self.streams_at.items() if each <= priority])
 
     def take_load(self, load: Load, now: float) -> None:
         if not (self.load and self.load.decoding):

@@ -56,6 +56,8 @@ class Peers:
                 self._tell_senders(member, member.hello)
             case m.Probed(peer, transport) if peer in attached:
                 self._probed(member, attached[peer], transport)
+            case m.LinkSpeed(peer, bytes_per_second) if peer in attached:
+                self._fleet.speeds.note_link(member, attached[peer], bytes_per_second)
             case m.Retired():
                 self._tell_senders(member, event)
             case m.Stopped() if event.receiver in attached:

@@ -4,15 +4,14 @@ A cost is in seconds of this request's wait for its first token. A delay to anyt
 a running stream, counts as the same share of this request's target as it is of that one's own.
 """
 
-from bisect import bisect_left
 from typing import NamedTuple
 
 from relay_protocol.settings import Settings
-from relay_protocol.step_time import SLOWDOWN, Timing
+from relay_protocol.step_time import RESUME_SECONDS, SLOWDOWN
 from relay_protocol.views import Blocks
 from router.fleet import Fleet, Prompt
 from router.index import Overlaps
-from router.member import Member
+from router.member import Member, Urgency
 
 _LATE = 4.0  # what a second past a target costs, beyond itself
 _CAPACITY = 1.0  # what a second of computing costs the requests that come later
@@ -34,20 +33,25 @@ class Quote(NamedTuple):
 
 
 class Prices:
-    def __init__(self, settings: Settings, fleet: Fleet, prompt: Prompt) -> None:
+    def __init__(self, settings: Settings, fleet: Fleet, prompt: Prompt, generated: int) -> None:
+        """`generated` is how many tokens the request had delivered before a fault moved it."""
+        self.urgency = Urgency(prompt.priority, is_prompt=not generated)
+        self._generated = generated
         self.resting = fleet.breakers.resting(fleet.now)
         self._fleet = fleet
-        self._timing = fleet.timing_of
+        self._speeds, self._step = fleet.speeds, fleet.speeds.step
         self._prompt = prompt
         self._gap = settings.itl_target / 1000
-        self._typical = fleet.timing.step
-        self.cached = fleet.cached.overlaps(prompt.hashes)
+        self._typical = fleet.speeds.typical_step
+        self._reported = fleet.cached.overlaps(prompt.hashes)
+        self.cached = self._reported.union(fleet.routed.overlaps(prompt.hashes))
         self.active: Overlaps = fleet.active.overlaps(prompt.hashes)
         self._hosts: dict[Member, Quote] = {}
         self._source: tuple[Member, int] | None = None
+        chunk = fleet.live["decode"][0].hello.limits.max_prefill_tokens
+        self._alone = self._typical.prefill(0, prompt.length, chunk)  # cold, on an idle worker
         if settings.ttft_target is None:
-            chunk = fleet.live["decode"][0].hello.limits.max_prefill_tokens
-            self._target = SLOWDOWN * self._typical.prefill(0, prompt.length, chunk)
+            self._target = SLOWDOWN * self._alone
         else:
             self._target = settings.ttft_target / 1000
 
@@ -81,30 +85,42 @@ class Prices:
 
     def receive(self, decode: Member) -> Quote:
         """Decode's part in a remote plan, once its local plan has been priced."""
-        host, lacking = self._hosts[decode], self._prompt.blocks - self.cached.of(decode.number)
-        writes = self._write_time(self._fleet.timing, decode, lacking)
-        cost = host.cost + self._eviction(decode, lacking) + _LINK * writes
+        host = self._hosts[decode]
+        cost = host.cost + self._eviction(decode, self._lacking(decode))
         return Quote(decode, cost, host.first_token)
 
+    def best_link(self, prefills: list[Member], decode: Member) -> float:
+        """What writing the prompt to `decode` would cost, from the sender that is quickest."""
+        fastest = max(prefills, key=lambda prefill: self._speeds.link(prefill, decode))
+        writes = self._write_time(fastest, decode, self._lacking(decode))
+        return _LINK * writes + self._exposure(writes - self._alone)
+
     def remote(self, prefill: Member, receive: Quote) -> Quote:
-        decode, timing = receive.member, self._timing(prefill)
+        decode, lacking = receive.member, self._lacking(receive.member)
         plan = self._compute(prefill, receive, self._reaction(decode))
-        lacking = self._prompt.blocks - self.cached.of(decode.number)
         chunk = prefill.hello.limits.max_prefill_tokens // self._fleet.block_size + 1
-        last_write = self._write_time(timing, decode, min(lacking, chunk))
-        unhidden = max(last_write, self._write_time(timing, decode, lacking) - plan.seconds)
-        return plan._replace(cost=plan.cost + unhidden + _LATE * max(0.0, unhidden - self._gap))
+        writes = self._write_time(prefill, decode, lacking)
+        last_write = self._write_time(prefill, decode, min(lacking, chunk))
+        unhidden = max(last_write, writes - plan.seconds)
+        return plan._replace(cost=plan.cost + _LINK * writes + self._exposure(unhidden))
+
+    def _exposure(self, seconds: float) -> float:
+        """The cost of writes that go on for this long after the first token."""
+        return max(0.0, seconds) + _LATE * max(0.0, seconds - self._gap)
 
     def _host(self, decode: Member) -> Quote:
         """Decoding there: its own token gaps, what it adds to others', and any wait for room."""
-        step, output = self._timing(decode).step, self._fleet.output_tokens
-        context, choices = self._prompt.length + output / 2, self._prompt.choices
-        added = choices * (step.per_row + step.per_context * context)
+        step, output, prompt = self._step(decode), self._fleet.output_tokens, self._prompt
+        added = prompt.choices * (step.per_row + step.per_context * (prompt.length + output / 2))
         gap = self._decode_step(decode) + added
         gaps = gap + decode.streams * added + _LATE * max(0.0, gap - self._gap)
+        # It would preempt the less urgent streams, which are taken to hold their share of blocks.
+        staying, blocks = decode.streams_as_urgent_as(prompt.priority), self.active_blocks(decode)
+        if staying < decode.streams:
+            blocks = prompt.blocks + (blocks - prompt.blocks) * staying // decode.streams
         fullness = max(
-            self.active_blocks(decode) / decode.hello.blocks,
-            (decode.streams + choices) / decode.hello.limits.max_batch_size,
+            blocks / decode.hello.blocks,
+            (staying + prompt.choices) / decode.hello.limits.max_batch_size,
         )
         wait = max(0.0, fullness - 1) * output * gap
         return Quote(decode, self._target * gaps / self._gap, wait)
@@ -130,7 +146,7 @@ class Prices:
         if (source, member) in self.resting:
             return quote
         fetching = manifest + 2 * self._reaction(member) + self._reaction(source)
-        fetching += self._write_time(self._timing(source), member, blocks - cached)
+        fetching += self._write_time(source, member, blocks - cached)
         fetched = self._quote(member, host, fetching, blocks, source)
         return fetched if fetched.cost < quote.cost else quote
 
@@ -138,33 +154,42 @@ class Prices:
         self, member: Member, host: Quote, ready: float, reused: int, source: Member | None
     ) -> Quote:
         """`ready` is how long until the prompt could begin, were the member free."""
-        prompt, fleet, step = self._prompt, self._fleet, self._timing(member).step
+        prompt, fleet, step = self._prompt, self._fleet, self._step(member)
         start = min(reused * fleet.block_size, prompt.length - 1)
-        streams = self._streams(member)
-        if streams:  # each step keeps to their gap, and has this share left for a slice
-            decoding = self._decode_step(member)
-            share = max(_LEAST_SHARE, 1 - decoding / self._gap)
-            work = step.arithmetic(start, prompt.length)
-            seconds = max(work / share, work + decoding)
+        stop, streams = prompt.length + self._generated, self._streams(member)
+        if streams:
+            decoding, work = self._decode_step(member), step.arithmetic(start, stop)
+            seconds = max(work / self._share(member, decoding), work + decoding)
         else:
-            work = seconds = step.prefill(
-                start, prompt.length, member.hello.limits.max_prefill_tokens
-            )
+            work = seconds = step.prefill(start, stop, member.hello.limits.max_prefill_tokens)
         ready += host.first_token + (0.0 if member.booked_tokens else self._reaction(member))
-        wait = max(ready, member.backlog.left(fleet.now)) + seconds
+        wait = max(ready, self._queue(member)) + seconds
         cost = (
             host.cost
             + wait
             + _LATE * max(0.0, wait - self._target)
             + self._target * streams * work / (self._gap * fleet.output_tokens)
             + _CAPACITY * self._typical.arithmetic(start, prompt.length)
-            + self._eviction(member, prompt.blocks - self.cached.of(member.number))
+            + self._eviction(member, self._lacking(member))
         )
         return Quote(member, cost, wait, seconds, reused, source)
 
+    def _share(self, decode: Member, decoding: float) -> float:
+        """The share of its steps that a decode worker with running streams gives this prompt."""
+        if not decode.streams_as_urgent_as(self._prompt.priority):
+            return 1.0
+        gap = max(self._gap, decoding + RESUME_SECONDS) if self._generated else self._gap
+        return max(_LEAST_SHARE, 1 - decoding / gap)
+
+    def _queue(self, member: Member) -> float:
+        """Until it gets to this prompt: after those ahead, and at least the step that it is in."""
+        if not member.booked_tokens:
+            return 0.0
+        return max(member.backlog.ahead_of(self.urgency, self._fleet.now), self._reaction(member))
+
     def _stored(self, member: Member) -> int:
         """The leading blocks that it has reported, leaving out those only routed to it."""
-        return bisect_left(self._prompt.hashes, True, key=lambda block: block not in member.stored)
+        return self._reported.of(member.number)
 
     def _eviction(self, member: Member, blocks: int) -> float:
         """Recomputing what these blocks push out, which is fresher in a cache that churns."""
@@ -177,11 +202,11 @@ class Prices:
         if not member.booked_tokens:
             return self._decode_step(member) / 2 if streams else 0.0
         chunk = member.hello.limits.max_prefill_tokens
-        longest = self._gap if streams else self._timing(member).step.prefill(0, chunk, chunk)
+        longest = self._gap if streams else self._step(member).prefill(0, chunk, chunk)
         return min(member.backlog.left(self._fleet.now), longest / 2)
 
     def _decode_step(self, member: Member) -> float:
-        step, streams = self._timing(member).step, self._streams(member)
+        step, streams = self._step(member), self._streams(member)
         context = member.context + streams * self._fleet.output_tokens / 2
         return step.base + step.per_row * streams + step.per_context * context
 
@@ -189,6 +214,8 @@ class Prices:
     def _streams(member: Member) -> int:
         return member.streams if member.hello.role == "decode" else 0
 
-    @staticmethod
-    def _write_time(sender: Timing, receiver: Member, blocks: int) -> float:
-        return blocks * receiver.hello.format.block_bytes / sender.link_bytes_per_second
+    def _lacking(self, member: Member) -> int:
+        return self._prompt.blocks - self.cached.of(member.number)
+
+    def _write_time(self, sender: Member, receiver: Member, blocks: int) -> float:
+        return blocks * receiver.hello.format.block_bytes / self._speeds.link(sender, receiver)

@@ -15,7 +15,7 @@ from router import disagg, explanations
 from router.booking import Booking
 from router.breakers import Part
 from router.fleet import Fleet, Prompt
-from router.member import Member
+from router.member import Member, Urgency
 from router.pricing import Prices, Quote
 
 # In a large role only a shortlist is priced, so that a decision's time does not grow with it.
@@ -33,6 +33,7 @@ class Setback(NamedTuple):
     failed: Member  # passed over, if there is a choice
     barred: frozenset[Member] = frozenset()
     local: bool = False
+    generated: int = 0  # tokens that it had delivered, which its next worker hurries to recompute
 
 
 class Pick(NamedTuple):
@@ -48,6 +49,7 @@ class Preview:
     plan: Quote  # by the worker that would compute the prompt
     decode: Member
     lacking: dict[Member, int]  # blocks that each of its workers would gain
+    urgency: Urgency
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,7 @@ class Routing:
         self._turns: dict[Role, int] = {"prefill": 0, "decode": 0}  # admissions so far
 
     def preview(self, prompt: Prompt, pins: Placement, setback: Setback | None = None) -> Preview:
-        prices = Prices(self.settings, self._fleet, prompt)
+        prices = Prices(self.settings, self._fleet, prompt, setback.generated if setback else 0)
         decodes = self._eligible("decode", pins.decode_worker, prices, setback)
         prefills = self._eligible("prefill", pins.prefill_worker, prices, setback)
         if self.settings.routing == "auto":
@@ -80,7 +82,7 @@ class Routing:
         local = self._pick(decodes, prompt, prices, prices.local)
         plan, decoder, remote = local.quote, local.quote.member, None
         if prefills:
-            host = self._host(decodes, local, prices)
+            host = self._host(decodes, prefills, local, prices)
             if prices.resting and pins.prefill_worker is None:
                 prefills = [m for m in prefills if (m, host.member) not in prices.resting]
         if prefills:
@@ -108,7 +110,7 @@ class Routing:
             explanation=f"{path}: {why}",
         )
         lacking = {m: prompt.blocks - prices.cached.of(m.number) for m in (plan.member, decoder)}
-        return Preview(prompt, route, plan, decoder, lacking)
+        return Preview(prompt, route, plan, decoder, lacking, prices.urgency)
 
     def admit(self, preview: Preview) -> Admitted:
         fleet, prompt, plan = self._fleet, preview.prompt, preview.plan
@@ -116,10 +118,11 @@ class Routing:
             self._turns[member.hello.role] += 1
             fleet.count_booking(member, blocks)
         tokens = max(1, prompt.length - plan.reused * fleet.block_size)
-        computing = Booking(fleet, plan.member, prompt, tokens, plan.seconds)
+        computing = Booking(fleet, plan.member, prompt, preview.urgency, tokens, plan.seconds)
         if plan.member is preview.decode:
             return Admitted(preview.route, plan, computing, None)
-        return Admitted(preview.route, plan, Booking(fleet, preview.decode, prompt), computing)
+        receiving = Booking(fleet, preview.decode, prompt, preview.urgency)
+        return Admitted(preview.route, plan, receiving, computing)
 
     def _decide(
         self, prompt: Prompt, placement: Placement, local: Pick, remote: Pick | None
@@ -206,12 +209,15 @@ class Routing:
             index = self._cheapest([candidate.cost for candidate in candidates], role)
         return Pick(quotes[index] or ask(members[index]), candidates[index], candidates)
 
-    def _host(self, decodes: list[Member], local: Pick, prices: Prices) -> Quote:
+    def _host(
+        self, decodes: list[Member], prefills: list[Member], local: Pick, prices: Prices
+    ) -> Quote:
         """Where a remote prompt would decode. Only under `auto` can it differ from `local`."""
         if self.settings.routing != "auto":
             return prices.receive(local.quote.member)
         quotes = list(map(prices.receive, decodes))
-        return quotes[self._cheapest([_ms(quote.cost) for quote in quotes], "decode")]
+        costs = [_ms(quote.cost + prices.best_link(prefills, quote.member)) for quote in quotes]
+        return quotes[self._cheapest(costs, "decode")]
 
     def _cheapest(self, costs: list[float], role: Role) -> int:
         """Ties fall at random, keyed by the turn, so that a preview leaves no trace and holds."""

@@ -1,5 +1,6 @@
 """A worker with no threads, sockets or tensors: events and the time go in, actions come out."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +18,7 @@ from relay_protocol.messages import (
     Failed,
     Fetch,
     Hello,
+    LinkSpeed,
     PeerLost,
     Prefill,
     Probed,
@@ -35,6 +37,7 @@ from relay_protocol.views import Blocks, Load
 from worker_runtime.inbound import Inbound
 from worker_runtime.lobby import Lobby
 from worker_runtime.mover import PrefixMover
+from worker_runtime.packing import paged
 from worker_runtime.plan import Plan
 from worker_runtime.state import WorkerState
 
@@ -77,8 +80,9 @@ class WorkerCore:
         self._mover = PrefixMover(state)
         self._inbound = Inbound(state)
         self._lobby = Lobby(state)
-        self._link = LinkFit()
-        self._refitted = False
+        self._link = LinkFit()  # to all receivers together
+        self._links: defaultdict[str, LinkFit] = defaultdict(LinkFit)  # by receiver
+        self._refitted = state.step_time.is_measured
         self._steps = 0
         self._sent_bytes = 0
         self._send_seconds = 0.0
@@ -96,7 +100,10 @@ class WorkerCore:
 
     def obey(self, command: Command, now: float) -> None:
         match command:
-            case Hello() | Retired() | PeerLost():
+            case Hello() | Retired():
+                self.state.plane_orders.append(command)
+            case PeerLost(incarnation):
+                self._links.pop(incarnation, None)
                 self.state.plane_orders.append(command)
             case Disconnected():
                 self._start_afresh()
@@ -136,11 +143,8 @@ class WorkerCore:
                 self._inbound.hear(news)
             case Released(job) if self._mover.is_sharing(job):
                 self._mover.release(job)
-            case Wrote(blocks, seconds):
-                size = blocks * self.state.hello.format.block_bytes
-                self._refitted |= self._link.observe(size, seconds) and self._steps > 0
-                self._sent_bytes += size
-                self._send_seconds += seconds
+            case Wrote():
+                self._time_write(news)
             case _:
                 self.role.handle(news, now)
 
@@ -184,7 +188,7 @@ class WorkerCore:
         state, load, kv_events = self.state, self._load(), self.state.pool.take_events()
         if not (state.events or state.tokens or kv_events or load != self._reported_load):
             return None
-        fit = state.step_time
+        fit, kv_events = state.step_time, paged(kv_events)
         report = Report(
             state.hello.incarnation,
             load,
@@ -208,7 +212,17 @@ class WorkerCore:
         self.state.plane_orders.append(Disconnected())
         self.state.events.append(self.state.hello)
         self.state.pool.snapshot()
-        self._refitted = self._steps > 0
+        self._refitted = self.state.step_time.is_measured
+
+    def _time_write(self, write: Wrote) -> None:
+        state, size = self.state, write.blocks * self.state.hello.format.block_bytes
+        self._refitted |= self._link.observe(size, write.seconds) and state.step_time.is_measured
+        self._sent_bytes += size
+        self._send_seconds += write.seconds
+        if write.receiver is not None:
+            link = self._links[write.receiver]
+            link.observe(size, write.seconds)
+            state.events.append(LinkSpeed(write.receiver, link.bytes_per_second))
 
     def _drop(self, job: int) -> None:
         self._lobby.drop(job)

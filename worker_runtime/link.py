@@ -13,6 +13,7 @@ from kv_transfer.data_plane import IDLE_POLL_S, DataPlane
 from relay_protocol import link
 from relay_protocol.errors import SettingsError
 from relay_protocol.messages import Become, Command, Disconnected, Exit, Leaving, Report
+from worker_runtime.packing import packed
 from worker_runtime.step_loop import StepLoop
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ class RouterLink:
         return None
 
     def _messages(self, outbox: Outbox) -> Iterator[bytes]:
-        """Reports that gather while one message is being written all leave in the next."""
+        """Reports that gather while one message is being written leave together, up to a size."""
         yield msgspec.msgpack.encode(self._state.hello)
         while not self._is_hung():
             try:
@@ -93,7 +94,7 @@ class RouterLink:
                 news = []
             if None in news:
                 return
-            yield msgspec.msgpack.encode(news)
+            yield from packed(filter(None, news))
         log.error("a step or a write has taken over --step-timeout: giving up all requests")
 
     def _is_hung(self) -> bool:

@@ -19,6 +19,7 @@ from relay_protocol.shard import Shard
 from relay_protocol.views import Machine, Role
 from steering.lexicon import Lexicon
 from worker_runtime.aids import Aids, Guides
+from worker_runtime.calibration import calibrate, time_step
 from worker_runtime.core import Roles, WorkerCore
 from worker_runtime.drafts.models import DraftModel, SelfDrafter
 from worker_runtime.drafts.proposer import Proposer
@@ -80,7 +81,9 @@ class Worker:
             drafters["draft"] = DraftModel(draft_engine)
         self._compilers = futures.ThreadPoolExecutor(2, "grammars")
         aids = Aids(lexicon, self._later, drafters, _open_swap(engine, settings, followers))
-        core = WorkerCore(WorkerState(self.hello, settings, engine.limits, aids), roles)
+        state = WorkerState(self.hello, settings, engine.limits, aids)
+        calibrate(state, partial(time_step, whole))
+        core = WorkerCore(state, roles)
         overlap = engine.pool.is_cuda if settings.overlap is None else settings.overlap
         self.loop = StepLoop(core, whole, overlap)
         self.plane = DataPlane(agents, self.hello, self.loop.tell, settings.verify_transfers)

@@ -38,7 +38,9 @@ def run(args: argparse.Namespace) -> None:
     with connect.client(args) as client:
         if args.save_profile:
             workers = client.cluster().workers
-            save_profiles(args.save_profile, {w.id: w.profile for w in workers if w.profile})
+            # Until it has served, a worker has timed only a few trial steps.
+            served = {w.id: w.profile for w in workers if w.profile and w.steps}
+            save_profiles(args.save_profile, served)
         views = itertools.islice(_each_second(client), None if args.watch else 1)
         if args.json:
             for view in views:

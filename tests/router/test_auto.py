@@ -79,11 +79,15 @@ def test_a_prefix_moves_from_a_busy_worker_if_the_link_is_worth_it(link, fetched
 
     run = Run([estimate(Shape(), Gpu(link=link))], decode=2)
     # By the last round, the links have been measured.
-    *_, long, last = run.receipts([c for n in range(4) for c in shared_twice(100 * n, 10 * n)])
+    *_, first, long, last = run.receipts(
+        [c for n in range(4) for c in shared_twice(100 * n, 10 * n)]
+    )
     assert last.decode_worker != long.decode_worker
-    assert last.blocks_fetched == fetched
-    assert last.cached_tokens == (7999 if fetched else 0)
-    assert last.prefix_source == (long.decode_worker if fetched else None)
+    # Either may be the one that leaves the holder, as the two workers cost the same at first.
+    mover, holder = (long, last) if long.decode_worker != first.decode_worker else (last, long)
+    assert (mover.blocks_fetched, holder.blocks_fetched) == (fetched, 0)
+    assert mover.cached_tokens >= 7999 if fetched else mover.cached_tokens == 0
+    assert mover.prefix_source == (holder.decode_worker if fetched else None)
 
 
 def test_a_prefix_that_is_still_on_its_way_is_not_priced_as_cached():

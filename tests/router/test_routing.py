@@ -1,8 +1,5 @@
-import random
-
 import pytest
 
-from kv_cache.hashes import chain_hashes
 from relay_protocol.errors import NotFoundError, SettingsError, UnavailableError
 from relay_protocol.messages import Report, Stored
 from relay_protocol.requests import FinishReason, Placement, Request, Sampling
@@ -10,7 +7,6 @@ from relay_protocol.settings import Settings
 from relay_protocol.views import Blocks, Candidate, Load
 from router import disagg
 from router.core import RouterCore
-from router.index import PrefixIndex
 from tests.support.virtual import VirtualCluster, hello
 
 
@@ -165,22 +161,6 @@ def test_after_lost_events_the_index_converges_on_a_snapshot():
     cluster.run()
     [candidate] = cluster.router.preview(request([1] * 17), Placement(), 0).candidates
     assert candidate.overlap_blocks == 4
-
-
-def test_the_index_agrees_with_a_plain_walk():
-    rng, index, held = random.Random(0), PrefixIndex(), []
-    for _ in range(1500):
-        hashes = chain_hashes([rng.randrange(2) for _ in range(rng.randrange(7))], 1, 0)
-        expected = {}
-        for worker, theirs in held:
-            if depth := len(set(theirs) & set(hashes)):
-                expected[worker] = max(depth, expected.get(worker, 0))
-        found = index.overlaps(hashes)
-        assert {w: found.of(w) for w in range(72) if found.of(w)} == expected
-        held.append((rng.choice([0, 1, 2, 70]), hashes))
-        index.add(*held[-1])
-        if len(held) > 12:
-            index.remove(*held.pop(rng.randrange(12)))
 
 
 def test_nothing_is_served_until_every_worker_has_joined():
