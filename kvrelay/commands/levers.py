@@ -1,12 +1,15 @@
 """Show the settings that can change while a cluster serves, or change them."""
 
 import argparse
+from typing import Any
 
 import msgspec
 
 from kvrelay import config
 from kvrelay.commands import connect
+from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Levers
+from router.levers import bad_value_message
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     given = config.given_flags(args).items()
-    changes = {k: config.convert(k, value) for k, value in given if k in Levers.__struct_fields__}
+    changes = {k: _convert(k, value) for k, value in given if k in Levers.__struct_fields__}
     with connect.client(args) as client:
         levers = client.levers(**changes)
     if args.json:
@@ -25,3 +28,10 @@ def run(args: argparse.Namespace) -> None:
         return
     for key, value in msgspec.structs.asdict(levers).items():
         print(f"{key.replace('_', '-')}: {str(value).lower()}")
+
+
+def _convert(name: str, value: object) -> Any:
+    try:
+        return config.convert(name, value)
+    except SettingsError:
+        raise SettingsError(bad_value_message(name, value)) from None
