@@ -1,31 +1,27 @@
-"""The routes that show the cluster: health, state, levers, metrics and the dashboard."""
+"""The routes for operators: health, the cluster's state, levers, metrics and the dashboard."""
 
-import time
-from collections import Counter
-from importlib import resources
+import asyncio
+from dataclasses import dataclass
 
 from aiohttp import web
+from prometheus_client import Metric
 from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
 
 from relay_protocol.errors import InvalidRequestError, UnavailableError
 from router.http import bodies
-from router.http.errors import json_response
+from router.http.dashboard_routes import PAGE_PATHS, dashboard_routes
+from router.http.errors import json_response, refusal
 from router.levers import pull_levers
 from router.relay import Relay
 
-_PAGE_FILES = {
-    "/dashboard": ("index.html", "text/html"),
-    "/dashboard/style.css": ("style.css", "text/css"),
-    "/dashboard/main.js": ("main.js", "text/javascript"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "Cache-Control": "no-cache",
-}
-NEED_NO_KEY = {"/", "/health", *_PAGE_FILES}  # the page holds no data, and asks for the key
+MAX_LEVERS_BYTES = 4096
+NEED_NO_KEY = {"/", "/health", *PAGE_PATHS}  # the page holds no data, and asks for the key
 
 
 def inspection_routes(relay: Relay) -> list[web.RouteDef]:
+    scraping = asyncio.Lock()  # so that a burst of scrapes holds one snapshot and one thread
+
     async def home(request: web.Request) -> web.Response:
         return web.Response(status=302, headers={"Location": "dashboard"})
 
@@ -39,23 +35,20 @@ def inspection_routes(relay: Relay) -> list[web.RouteDef]:
         return json_response(relay.cluster())
 
     async def levers(request: web.Request) -> web.Response:
-        # Another site's page cannot send this type without asking first, and is never let to.
+        # Another site's page cannot send this content type without a CORS preflight.
         if request.content_type != "application/json":
             raise InvalidRequestError("send the levers as application/json")
-        return json_response(pull_levers(relay, bodies.decode(await request.read())))
+        body = await _read_at_most(request, MAX_LEVERS_BYTES)
+        if body is None:
+            return refusal(413, f"the levers' body is larger than {MAX_LEVERS_BYTES} bytes")
+        return json_response(pull_levers(relay, bodies.decode(body)))
 
     async def metrics(request: web.Request) -> web.Response:
         encode, kind = choose_encoder(request.headers.get("Accept", ""))
-        body = encode(relay.observer.metrics.registry)
+        async with scraping:
+            snapshot = await _Snapshot.take(relay.observer.metrics.registry)
+            body = await asyncio.to_thread(encode, snapshot)
         return web.Response(body=body, headers={"Content-Type": kind})
-
-    async def page(request: web.Request) -> web.Response:
-        name, kind = _PAGE_FILES[request.path]
-        text = (resources.files("router.http") / "dashboard" / name).read_text("utf-8")
-        return web.Response(text=text, content_type=kind, headers=_PAGE_HEADERS)
-
-    async def state(request: web.Request) -> web.Response:
-        return json_response(_dashboard_state(relay))
 
     return [
         web.get("/", home),
@@ -63,20 +56,34 @@ def inspection_routes(relay: Relay) -> list[web.RouteDef]:
         web.get("/cluster", cluster),
         web.post("/levers", levers),
         web.get("/metrics", metrics),
-        web.get("/dashboard/state", state),
-        *(web.get(path, page) for path in _PAGE_FILES),
+        *dashboard_routes(relay),
     ]
 
 
-def _dashboard_state(relay: Relay) -> dict[str, object]:
-    recent = list(reversed(relay.observer.recent))
-    receipts = (each.receipt for group in (recent, relay.core.flights.values()) for each in group)
-    flows = Counter((receipt.prefill_worker, receipt.decode_worker) for receipt in receipts)
-    return {
-        "time": time.monotonic(),
-        "simulated": relay.core.settings.engine == "simulated",
-        "cluster": relay.cluster(),
-        "totals": dict(relay.observer.totals),
-        "flows": [(*workers, count) for workers, count in flows.items()],
-        "recent": recent,
-    }
+async def _read_at_most(request: web.Request, limit: int) -> bytes | None:
+    """Return the body, or None as soon as it is known to be longer than `limit`."""
+    if (request.content_length or 0) > limit:
+        return None
+    try:
+        return await request.clone(client_max_size=limit).read()
+    except web.HTTPRequestEntityTooLarge:
+        return None
+
+
+@dataclass(frozen=True)
+class _Snapshot(Collector):
+    """Collected metrics, which another thread can encode while the router moves on."""
+
+    families: list[Metric]
+
+    @classmethod
+    async def take(cls, registry: Collector) -> "_Snapshot":
+        """Collectors read the router's state, so they run on its loop, one family at a time."""
+        families = []
+        for family in registry.collect():
+            families.append(family)
+            await asyncio.sleep(0)
+        return cls(families)
+
+    def collect(self) -> list[Metric]:
+        return self.families

@@ -1,0 +1,59 @@
+// The table of workers, with those that have not joined yet.
+
+import { $, render } from "./dom.js";
+import { UNKNOWN, counted, number, percent, sum } from "./format.js";
+import { drawTable, grouped, numeric } from "./table.js";
+
+const BY_NAME = new Intl.Collator("en", { numeric: true });
+
+// A worker with no process has reported nothing, which is not the same as reporting zero.
+const reported = (read) => (worker) => (["lost", "starting"].includes(worker.state) ? undefined : read(worker));
+const load = (title, read, options) => ({ ...numeric(title, reported(read)), ...options });
+
+const COLUMNS = [
+  { title: "worker", kind: "name", value: (w) => w.id },
+  { title: "state", value: (w) => w.state, tone: (w) => w.state },
+  { ...numeric("restarts", (w) => w.restarts), tone: () => "warning" },
+  { title: "device", value: (w) => w.device ?? UNKNOWN },
+  load("tokens/s", (w) => w.tokens_per_second),
+  { title: "drafts right", kind: "number", value: (w) => percent(w.accepted, w.drafted) },
+  ...grouped(
+    "sequences",
+    load("waiting", (w) => w.waiting),
+    load("prefilling", (w) => w.prefilling),
+    load("decoding", (w) => w.decoding),
+    load("swapped", (w) => w.swapped),
+    load("preempted", (w) => w.preemptions),
+  ),
+  ...grouped(
+    "KV blocks",
+    load("free", ({ blocks }) => blocks.total - blocks.in_use - blocks.quarantined, { label: "free blocks" }),
+    load("cached", (w) => w.blocks.cached),
+    load("quarantined", (w) => w.blocks.quarantined, { tone: () => "bad" }),
+    load("host", (w) => w.blocks.host, { label: "on host" }),
+    load("disk", (w) => w.blocks.disk, { label: "on disk" }),
+  ),
+  ...grouped(
+    "transfers",
+    load("active", (w) => w.transfers, { label: "transfers" }),
+    load("MB sent", (w) => w.sent_bytes / 1e6),
+  ),
+];
+
+// Returns every worker that has joined or is wanted, prefill first. A lost worker whose replacement
+// is starting appears once, as lost, with the replacement's `failure` if there is one.
+export function allWorkers({ workers, starting }) {
+  const byId = new Map(starting.map((worker) => [worker.id, { ...worker, state: "starting" }]));
+  for (const worker of workers) byId.set(worker.id, { ...byId.get(worker.id), ...worker });
+  const rank = (worker) => Number(worker.role === "decode");
+  return [...byId.values()].sort((a, b) => rank(a) - rank(b) || BY_NAME.compare(a.id, b.id));
+}
+
+export function drawWorkers(workers) {
+  const inState = (state) => workers.filter((worker) => worker.state === state).length;
+  const summary = [...new Set(workers.map((worker) => worker.state))].sort().map((state) => `${number(inState(state))} ${state}`);
+  const restarts = sum(workers.map((worker) => worker.restarts ?? 0));
+  if (restarts) summary.push(counted(restarts, "restart"));
+  render($("workers-summary"), summary.join(", "));
+  drawTable($("workers"), COLUMNS, workers, (worker) => worker.id);
+}
