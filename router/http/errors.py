@@ -66,5 +66,9 @@ def refusal(status: int, message: str) -> web.Response:
 def count_refusal(
     observer: Observer, request: web.Request, status: int, message: str, call: str
 ) -> None:
-    if request.path != "/health":  # Probes ask all the time while a cluster starts.
+    # Probes ask all the time while a cluster starts. The dashboard asks if it needs a key.
+    keyless_dashboard = (
+        request.path == "/dashboard/state" and "Authorization" not in request.headers
+    )
+    if request.path != "/health" and not keyless_dashboard:
         observer.refused("http", request.path, str(status), message, call)
