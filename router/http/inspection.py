@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from relay_protocol.errors import InvalidRequestError, UnavailableError
 from router.http import bodies
 from router.http.dashboard_routes import PAGE_PATHS, dashboard_routes
-from router.http.errors import json_response, refusal
+from router.http.errors import json_response
 from router.levers import pull_levers
 from router.relay import Relay
 
@@ -38,9 +38,10 @@ def inspection_routes(relay: Relay) -> list[web.RouteDef]:
         # Another site's page cannot send this content type without a CORS preflight.
         if request.content_type != "application/json":
             raise InvalidRequestError("send the levers as application/json")
-        body = await _read_at_most(request, MAX_LEVERS_BYTES)
-        if body is None:
-            return refusal(413, f"the levers' body is larger than {MAX_LEVERS_BYTES} bytes")
+        try:
+            body = await request.clone(client_max_size=MAX_LEVERS_BYTES).read()
+        except web.HTTPRequestEntityTooLarge:
+            raise _TooLarge(reason=f"The body is larger than {MAX_LEVERS_BYTES} bytes") from None
         return json_response(pull_levers(relay, bodies.decode(body)))
 
     async def metrics(request: web.Request) -> web.Response:
@@ -60,14 +61,10 @@ def inspection_routes(relay: Relay) -> list[web.RouteDef]:
     ]
 
 
-async def _read_at_most(request: web.Request, limit: int) -> bytes | None:
-    """Return the body, or None as soon as it is known to be longer than `limit`."""
-    if (request.content_length or 0) > limit:
-        return None
-    try:
-        return await request.clone(client_max_size=limit).read()
-    except web.HTTPRequestEntityTooLarge:
-        return None
+class _TooLarge(web.HTTPClientError):
+    """A 413 that names this route's limit, where aiohttp's own is reported with the API's."""
+
+    status_code = 413
 
 
 @dataclass(frozen=True)

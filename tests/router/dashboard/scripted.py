@@ -5,7 +5,7 @@ import http.client
 import json
 import secrets
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 from relay_protocol import messages as m
 from relay_protocol.client import Client
@@ -136,11 +136,16 @@ class ScriptedCluster:
             pins = {"prefill_worker": prefill, "decode_worker": decode}
             self.client.generate([TOKEN] * 40, **{"max_tokens": 5} | pins | options)
 
-    def fetch(self, path, body=None):
-        """Return the status and the body. A dict is sent as JSON, and an iterator in chunks."""
+    @contextmanager
+    def send(self, path, body=None):
+        """A dict is sent as JSON, and an iterator in chunks."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         with closing(http.client.HTTPConnection("127.0.0.1", self.ports.http)) as connection:
             method = "GET" if body is None else "POST"
             connection.request(method, path, data, {"Content-Type": "application/json"})
+            yield connection
+
+    def fetch(self, path, body=None):
+        with self.send(path, body) as connection:
             response = connection.getresponse()
             return response.status, response.read()

@@ -259,6 +259,8 @@ def test_refusals_show(page, open_cluster):
     expect(page.locator("#refusals-summary")).to_have_text("no call has been refused")
     assert cluster.fetch("/v1/completions", {"prompt": "a", "temperature": -1})[0] == 400
     expect(column(page, "refusals", "status")).to_have_text(["400"])
+    expect(column(page, "refusals", "call")).to_have_text(["/v1/completions http"])
+    expect(column(page, "refusals", "cause")).to_contain_text(["temperature"])
     expect(page.locator("#notices")).not_to_contain_text("refused")
 
     running = cluster.client.stream([TOKEN], max_tokens=ENDLESS)
@@ -268,7 +270,10 @@ def test_refusals_show(page, open_cluster):
     expect(page.locator("#notices")).to_contain_text("Calls are being refused")
     expect_status(page, "degraded")
     expect(column(page, "refusals", "status")).to_have_text(["RESOURCE_EXHAUSTED", "400"])
-    expect(figure(page, "Refused in all")).to_have_text("2")
+    expect(column(page, "refusals", "cause").first).to_contain_text("the queue is full")
+    assert cluster.fetch(f"/{MARKUP}")[0] == 404
+    expect(column(page, "refusals", "call").first).to_have_text(f"/{MARKUP} http")
+    expect(figure(page, "Refused in all")).to_have_text("3")
     running.close()
 
 
@@ -301,7 +306,8 @@ def test_an_idle_cluster_has_no_rate_and_its_medians_show_their_age(
     expect(figure(page, "Requests/s")).to_have_text("0")
     cluster.generate(5)
     expect(page.locator("#latency-basis")).to_contain_text("last 5 requests")
-    expect(figure(page, "Median first token")).to_have_text(re.compile(r"[\d.]+ m?s"))
+    for name in ("Median queue", "Median first token"):
+        expect(figure(page, name)).to_have_text(re.compile(r"[\d.]+ m?s"))
     expect(page.locator(".old")).to_have_count(0)
 
     later = SimpleNamespace(
@@ -406,6 +412,7 @@ def test_it_opens_with_a_trailing_slash_and_a_pasted_key(page, open_cluster):
     expect(page.locator("#workers")).to_contain_text("decode-0")
     page.reload()
     expect(page.locator("#workers")).to_contain_text("decode-0")
+    expect(figure(page, "Refused in all")).to_have_text("1")  # the guess, and not the first visit
     assert page.locator("header").bounding_box()["height"] < page.viewport_size["height"] / 12
 
     page.get_by_label("Watchdog").check()

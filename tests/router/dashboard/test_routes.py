@@ -3,26 +3,25 @@
 import json
 import sys
 import threading
+from contextlib import contextmanager
+from itertools import islice
 
 import pytest
 
 from kvrelay.cli import main
 from relay_protocol.errors import InvalidRequestError
-from relay_protocol.requests import Placement, Request, Sampling
 from router.http import inspection
-from router.telemetry.records import Stopwatch
 from tests.router.dashboard.scripted import ENDLESS, TOKEN
 
 
-def start_requests(cluster, numbers):
-    def submit():
-        for number in numbers:
-            request = Request(
-                id=f"r{number}", prompt=[TOKEN], sampling=Sampling(max_tokens=ENDLESS)
-            )
-            cluster.relay.submit(request, Placement(), Stopwatch(0.0), None)
-
-    cluster.on_loop(submit)
+@contextmanager
+def running(cluster, count):
+    """Keep `count` more requests in flight, each with its one token already delivered."""
+    body = {"prompt": [[TOKEN]] * count, "max_tokens": ENDLESS, "stream": True}
+    with cluster.send("/v1/completions", body) as connection, connection.getresponse() as response:
+        events = (line for line in response if line.startswith(b"data: "))
+        assert len(list(islice(events, count))) == count
+        yield
 
 
 def lines_run_on_the_loop(cluster, path):
@@ -49,11 +48,11 @@ def test_looking_at_the_cluster_costs_the_same_however_many_requests_run(start_c
         # The least of three leaves out the router's own timers, which may fire during a call.
         return [min(lines_run_on_the_loop(cluster, path) for _ in range(3)) for path in paths]
 
-    start_requests(cluster, range(250))
-    few = costs()
-    start_requests(cluster, range(250, 2250))
-    many = costs()
-    assert cluster.client.cluster().in_flight == 2250
+    with running(cluster, 250):
+        few = costs()
+        with running(cluster, 1000):
+            many = costs()
+            assert cluster.client.cluster().in_flight == 1250
     assert min(few) > 1000
     assert many == pytest.approx(few, abs=500)
 
@@ -79,6 +78,7 @@ def test_the_levers_body_is_small(start_cluster):
     for body in (largest + b" ", iter([largest, b" "])):
         status, answer = cluster.fetch("/levers", body)
         assert status == 413 and b"larger than 4096 bytes" in answer
+    assert [refusal.status for refusal in cluster.relay.observer.refusals] == ["413", "413"]
     assert cluster.client.levers().itl_target == 100
     assert cluster.fetch("/levers", largest)[0] == 200
     assert cluster.client.levers().itl_target == 5
