@@ -1,4 +1,4 @@
-"""One router under many streams at once, and its memory over many requests. Simulated workers.
+"""One router under many streams, many requests, and the largest calls. Workers are simulated.
 
 python -m benchmarks.router_limits
 """
@@ -14,6 +14,7 @@ import uvloop
 
 import kvrelay
 from benchmarks.figures import print_header, print_row
+from benchmarks.stalls import measure_stalls
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {"engine": "simulated", "decode": 2, "max_batch_size": 1024, "kv_blocks": 8192}
@@ -82,6 +83,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=2000)
     parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--seconds", type=float, default=30, help="most for each largest call")
+    parser.add_argument("--calls", metavar="TEXT", help="make only the largest calls named so")
     args = parser.parse_args()
 
     async def run(cluster: kvrelay.Cluster, slow: bool) -> None:
@@ -93,9 +96,11 @@ def main() -> None:
             else:
                 await follow_memory(session, client, args.requests)
 
-    for time_scale in (8, 0):  # slow enough for the first stream to outlast the last one's start
+    # The first is slow enough for the first stream to outlast the last one's start.
+    for time_scale in (8, 0) if args.calls is None else ():
         with kvrelay.Cluster(MODEL, simulated_time_scale=time_scale, **SETTINGS) as cluster:
             uvloop.run(run(cluster, slow=time_scale > 0))
+    measure_stalls(MODEL, args.seconds, args.calls or "")
 
 
 if __name__ == "__main__":

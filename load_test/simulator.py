@@ -162,6 +162,7 @@ class Simulation:
                     flight.receipt.cached_tokens,
                     flight.receipt.path,
                 )
+                outcome.queued = (flight.receipt.queue_ms or 0.0) / 1000
                 if not self.targets.met_by(outcome):
                     self._missed.add(id(outcome))
                 if call.reply is not None:

@@ -71,4 +71,6 @@ class SimulatedEngine:
 
 
 def _certain(token: int, alternatives: int | None) -> Logprobs:
-    return Logprobs(0.0, [(token, 0.0)] if alternatives else [])
+    """It has as many alternatives as were asked for, so that replies have their real size."""
+    others = [(other, -20 - other / 7) for other in range(alternatives or 0) if other != token]
+    return Logprobs(0.0, [(token, 0.0), *others][: alternatives or 0])
