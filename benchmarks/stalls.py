@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import io
+import itertools
 import json
 import os
 import shutil
@@ -12,43 +14,50 @@ from pathlib import Path
 import aiohttp
 import grpc
 import uvloop
-from huggingface_hub import snapshot_download
 
 import kvrelay
 from benchmarks.bystander import Bystander, Stall
 from benchmarks.figures import print_header, print_row
 from benchmarks.largest_calls import CALLS, CONTEXT, Call
+from model_engine.checkpoint import locate
 from router import memory
 
 _SETTINGS = {"engine": "simulated", "decode": 2, "simulated_time_scale": 0.25}
-_SLOW_READ_SECONDS = 2.0  # between reads of 64 KiB, or of one message
+_SLOW_READS, _SLOW_READ_SECONDS = 3, 2.0  # each of 64 KiB, or of one message
 _EARLY_CANCEL_SECONDS = 1.0
 
 
 async def _reply(cluster: kvrelay.Cluster, call: Call, slowly: bool) -> AsyncGenerator[bytes, None]:
-    """The reply as it arrives, unparsed. Anything but success is an error."""
+    """Nothing when the reply begins, and then its bytes. Anything but success is an error."""
     if call.path.startswith("/kvrelay.v1."):
         options = [("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", not slowly)]
         async with grpc.aio.insecure_channel(cluster.grpc_address, options) as channel:
             messages = channel.unary_stream(call.path)(call.body)
-            await asyncio.sleep(5 * _SLOW_READ_SECONDS * slowly)
+            await messages.initial_metadata()
+            yield b""
             async for message in messages:
                 yield message
         return
     async with (
         aiohttp.ClientSession(cluster.http_url) as session,
-        session.post(call.path, data=aiohttp.BytesPayload(call.body)) as response,
+        session.post(call.path, data=io.BytesIO(call.body)) as response,
     ):
         if response.status != 200:
             raise RuntimeError(f"{call.path} was refused: {await response.text()}")
+        yield b""
         async for chunk in response.content.iter_chunked(2**16):
             yield chunk
 
 
 async def _read(cluster: kvrelay.Cluster, call: Call, slowly: bool) -> None:
+    """A slow reader hangs up after a few reads."""
+    reads = itertools.count(1)
     async with contextlib.aclosing(_reply(cluster, call, slowly)) as reply:
         async for _ in reply:
-            await asyncio.sleep(_SLOW_READ_SECONDS * slowly)
+            if slowly:
+                await asyncio.sleep(_SLOW_READ_SECONDS)
+                if next(reads) == _SLOW_READS:
+                    break
 
 
 async def _play(
@@ -98,7 +107,7 @@ async def _measure(cluster: kvrelay.Cluster, seconds: float, only: str) -> None:
 def measure_stalls(model: str, seconds: float, only: str) -> None:
     """Simulated workers need no weights, so the model is given the context of a large one."""
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(snapshot_download(model, allow_patterns=["*.json"]))
+        source = locate(model, weights=False)
         for file in source.glob("*.json"):
             shutil.copyfile(file, Path(folder, file.name))
         config = json.loads((source / "config.json").read_text())
