@@ -1,8 +1,8 @@
 """Block hashes. Each is chained to its parent's, so one hash names a whole prefix."""
 
-import struct
 from collections.abc import Sequence
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 
@@ -13,7 +13,7 @@ def root_hash(model_revision: str, cache_salt: str) -> int:
 
 def chain_hashes(tokens: Sequence[int], block_size: int, parent: int) -> list[int]:
     """Hash each whole block of `tokens`, as little-endian u32s."""
-    data = struct.pack(f"<{len(tokens)}I", *tokens)
+    data = np.asarray(tokens, "<u4").tobytes()
     stride = 4 * block_size
     return [
         parent := xxh3_64_intdigest(data[end - stride : end], parent)

@@ -14,7 +14,7 @@ def request(number, length, priority, max_tokens=2, n=1, **sampling):
 
 
 def check_all_end_well(cluster, flights):
-    cluster.settle()
+    cluster.settle(rounds=2)
     for flight in flights:
         assert flight.error is None
         check_output(flight, whole=True)
@@ -34,25 +34,35 @@ def test_one_urgent_request_overtakes_256_running_choices():
     check_all_end_well(cluster, [*bulk, urgent])
 
 
-@pytest.mark.parametrize("scarce", [{"max_batch_size": 3}, {"kv_blocks": 100}], ids=str)
+@pytest.mark.parametrize("scarce", [{"max_batch_size": 3}, {"kv_blocks": 54}], ids=str)
 @pytest.mark.parametrize("disagg", ["never", "always"])
 @pytest.mark.parametrize("scheduler", ["slai", "fifo"])
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("stage", ["prompts", "streams"])
 def test_an_urgent_request_ends_first(scarce, disagg, scheduler, overlap, stage):
-    settings = {"kv_blocks": 400, "max_prefill_tokens": 4} | scarce
+    settings = {"kv_blocks": 400, "max_prefill_tokens": 2} | scarce
     cluster = VirtualCluster(disagg=disagg, scheduler=scheduler, overlap=overlap, **settings)
     cluster.step_rate = 0.2
-    bulk = [cluster.submit(request(number, 120, 100, max_tokens=90)) for number in (1, 2, 3)]
+    bulk = [cluster.submit(request(number, 64, 100, max_tokens=50)) for number in (1, 2, 3)]
     if stage == "prompts":
         cluster.run(until=lambda: any(len(w.steps) > 3 for w in cluster.workers.values()))
     else:
         cluster.run(until=lambda: bulk[0].generated > 3)
-    urgent = cluster.submit(request(4, 44, -100, n=2))
+    urgent = cluster.submit(request(4, 24, -100, n=2))
     cluster.run(until=lambda: urgent.ended)
     assert not any(flight.ended for flight in bulk)
     assert stage == "streams" or not any(flight.generated for flight in bulk)
     check_all_end_well(cluster, [*bulk, urgent])
+
+
+def test_an_urgent_request_that_waited_in_the_router_ends_first():
+    cluster = VirtualCluster(prefill=0, max_batch_size=1)
+    dead = cluster.kill("decode-0")
+    flights = [cluster.submit(request(number, 5, -number, max_tokens=30)) for number in (1, 2, 3)]
+    cluster.replace(dead)
+    cluster.run(until=lambda: any(flight.ended for flight in flights))
+    assert [flight.ended for flight in flights] == [False, False, True]
+    check_all_end_well(cluster, flights)
 
 
 def test_a_preempted_remote_prompt_is_routed_again_and_its_receipt_says_why():

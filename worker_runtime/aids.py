@@ -1,7 +1,6 @@
 """What a shell lends a worker's core, for work that takes a thread, a tokenizer or a device."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from kv_cache.swap import Swap
@@ -10,13 +9,11 @@ from steering.lexicon import Lexicon
 from worker_runtime.drafts.proposer import Proposer
 
 Guides = dict[int, Guide]  # by choice
-Later = Callable[[Callable[[], Guides]], Future[Guides]]
+Later = Callable[[Callable[[], None]], None]
 
 
-def at_once(work: Callable[[], Guides]) -> Future[Guides]:
-    future = Future[Guides]()
-    future.set_result(work())
-    return future
+def at_once(work: Callable[[], None]) -> None:
+    work()
 
 
 class Aids(NamedTuple):

@@ -1,27 +1,36 @@
 """Where a guided job waits while its grammar compiles, so that no step waits for that."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from queue import PriorityQueue
 
 from relay_protocol.messages import Command, Prefill, Receive, Serve
 from steering.guide import Guide
 from steering.lexicon import Lexicon
-from worker_runtime.aids import Guides, at_once
+from worker_runtime.aids import Guides
 from worker_runtime.state import WorkerState
+
+_Task = tuple[int, int, Future[Guides], Callable[[], Guides]]  # by priority, and then by job
 
 
 class Lobby:
     def __init__(self, state: WorkerState) -> None:
         self._state = state
         self.jobs: dict[int, tuple[Future[Guides], list[Command]]] = {}
+        self._tasks = PriorityQueue[_Task]()
 
     def enter(self, order: Serve | Receive | Prefill) -> None:
         aids, guidance = self._state.aids, order.request.guidance
         assert aids.lexicon is not None and guidance is not None
-        is_slow = guidance.grammar or (isinstance(order, Serve) and order.resume)
-        run = aids.later if is_slow else at_once
         job = order.manifest.job if isinstance(order, Prefill) else order.job
-        self.jobs[job] = run(partial(_guides, order, aids.lexicon)), [order]
+        guides, work = Future[Guides](), partial(_guides, order, aids.lexicon)
+        self.jobs[job] = guides, [order]
+        if guidance.grammar or (isinstance(order, Serve) and order.resume):
+            self._tasks.put((order.request.priority, job, guides, work))
+            aids.later(self._compile_most_urgent)
+        else:
+            guides.set_result(work())
 
     def defer(self, job: int, command: Command) -> None:
         self.jobs[job][1].append(command)
@@ -38,6 +47,15 @@ class Lobby:
             self._state.guides[job] = guides.result()
             released += commands
         return released
+
+    def _compile_most_urgent(self) -> None:
+        """This runs on another thread, once for each task."""
+        *_, guides, work = self._tasks.get_nowait()
+        if guides.set_running_or_notify_cancel():
+            try:
+                guides.set_result(work())
+            except Exception as error:
+                guides.set_exception(error)
 
 
 def _guides(order: Serve | Receive | Prefill, lexicon: Lexicon) -> Guides:

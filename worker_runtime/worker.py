@@ -18,7 +18,7 @@ from relay_protocol.settings import Settings
 from relay_protocol.shard import Shard
 from relay_protocol.views import Machine, Role
 from steering.lexicon import Lexicon
-from worker_runtime.aids import Aids, Guides
+from worker_runtime.aids import Aids
 from worker_runtime.calibration import calibrate, time_step
 from worker_runtime.core import Roles, WorkerCore
 from worker_runtime.drafts.models import DraftModel, SelfDrafter
@@ -111,10 +111,8 @@ class Worker:
         for part in (*first, *parts):
             part.result()
 
-    def _later(self, work: Callable[[], Guides]) -> futures.Future[Guides]:
-        future = self._compilers.submit(work)
-        future.add_done_callback(lambda _: self.loop.tell([]))
-        return future
+    def _later(self, work: Callable[[], None]) -> None:
+        self._compilers.submit(work).add_done_callback(lambda _: self.loop.tell([]))
 
     def _step(self) -> None:
         self.plane.agent.bind_thread()

@@ -2,7 +2,8 @@
 
 import pytest
 
-from relay_protocol.messages import Failed, Receive
+from relay_protocol.guidance import Guidance
+from relay_protocol.messages import Failed, Receive, Serve
 from relay_protocol.requests import Request, Sampling
 from tests.support.stepped import Bench
 
@@ -94,6 +95,20 @@ def test_less_urgent_streams_give_up_a_steps_tokens(policy):
     bench = running([(job, 1, 1) for job in range(1, 6)], max_batch_tokens=8, scheduler=policy)
     bench.serve(9, 8)
     assert bench.step() == ([(9, 8)], 0)
+
+
+def test_an_urgent_grammar_compiles_before_those_that_are_waiting():
+    bench, guidance, order = Bench(), Guidance(r"start: /\x05+/"), []
+    for job, priority in enumerate([2, 1, 2, 0], 1):
+        request = Request("", [job], Sampling(max_tokens=1), priority=priority, guidance=guidance)
+        bench.core.obey(Serve(job, request), 0)
+    while bench.worker.compiling:
+        bench.worker.compile()
+        if step := bench.core.plan(0):
+            order += step.rows[0].tokens
+            bench.device.launch(step)
+            bench.read()
+    assert order == [4, 2, 1, 3]
 
 
 @each_policy

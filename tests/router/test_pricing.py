@@ -12,6 +12,7 @@ from relay_protocol.step_time import HOPEFUL_LINK, TYPICAL_ON_CPU, StepTime, Tim
 from relay_protocol.views import Blocks, Load
 from router.core import RouterCore
 from router.disagg import Reason
+from router.member import Urgency
 from router.routing import Setback
 from tests.support.virtual import VirtualCluster, hello
 
@@ -106,6 +107,16 @@ def test_an_urgent_request_goes_to_the_worker_where_it_can_preempt():
     usual, urgent = (router.ask(3 + n, 40, priority).receipt for n, priority in enumerate([100, 0]))
     assert (usual.decode_worker, urgent.decode_worker) == ("decode-1", "decode-0")
     assert urgent.predicted_ttft_ms < usual.predicted_ttft_ms / 5
+
+
+def test_a_moved_stream_reaches_routing_as_interrupted():
+    cluster = VirtualCluster(prefill=0, decode=2)
+    flight = cluster.submit(Request("", [1] * 9, Sampling(max_tokens=99)), decode_worker="decode-0")
+    cluster.run(until=lambda: flight.generated > 3)
+    cluster.kill("decode-0")
+    cluster.flush()
+    backlog = cluster.router.fleet.by_name["decode-1"].backlog
+    assert list(backlog._by_urgency) == [Urgency(0, is_prompt=False)]
 
 
 def test_an_interrupted_stream_is_priced_ahead_of_prompts_and_fetches_its_prefix():

@@ -2,7 +2,6 @@
 
 import random
 from collections import Counter, deque
-from concurrent.futures import Future
 
 from msgspec import structs
 
@@ -46,7 +45,7 @@ class VirtualWorker:
         sizes = {"host": settings.swap_host_mib, "disk": settings.swap_disk_mib}  # as blocks
         swap = Swap(sizes, self.device.carry) if any(sizes.values()) else None
         self.compiling = deque()
-        aids = Aids(LEXICON, self._later, {"draft": Oracle()}, swap)
+        aids = Aids(LEXICON, self.compiling.append, {"draft": Oracle()}, swap)
         self.core = WorkerCore(WorkerState(self.hello, settings, limits, aids), ROLES)
         self.agent = ToyAgent(self.hello.incarnation, self.device.memory, fabric or Fabric(None, 0))
         self.commands, self.orders, self.news = deque(), deque(), deque()
@@ -58,14 +57,8 @@ class VirtualWorker:
         self.fails = lambda step: False
         self.steps = []
 
-    def _later(self, work):
-        self.compiling.append((future := Future(), work))
-        return future
-
     def compile(self):
-        future, work = self.compiling.popleft()
-        if not future.cancelled():
-            future.set_result(work())
+        self.compiling.popleft()()
         self.awake = True
 
     def tick(self, now):
