@@ -102,12 +102,14 @@ def check_chat(chat: Chat) -> None:
     check_nesting(chat.template_kwargs)
 
 
-def check_nesting(value: object) -> None:
-    level = [value]
+def check_nesting(value: object) -> int:
+    """Returns how many values there are in all."""
+    level, count = [value], 0
     for _ in range(MAX_NESTING + 1):
+        count += len(level)
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
-            return
+            return count
         level = [x for item in containers for x in (item.values() if type(item) is dict else item)]
     raise too_deep()
 

@@ -5,7 +5,7 @@ from msgspec import Struct
 from relay_protocol.guidance import CallTags, Thinking
 from relay_protocol.requests import FinishReason, Logprobs, Request, Token
 from router.text.detokenizer import Detokenizer
-from router.text.stops import StopStrings, hidden_stops
+from router.text.stops import StopStrings, tag_stops
 from router.tools.reader import CallPart, CallReader
 from steering.spans import ThinkingSpan
 from steering.vocabulary import Vocabulary
@@ -47,11 +47,8 @@ class ChoiceReader:
         self._detokenizer = Detokenizer(
             vocabulary, starts_text=order.starts_text, skip_special=order.skip_special
         )
-        self._stops = StopStrings(order.stop) if order.stop else None
-        self._hidden = None
-        if order.stop and order.skip_special:
-            self._hidden = hidden_stops(tuple(order.stop), vocabulary)
-            self._stops = StopStrings(self._hidden.stops)
+        self._tag_stops = tag_stops(tuple(order.stop), vocabulary)
+        self._stops = StopStrings(self._tag_stops.stops) if order.stop else None
         self._min_tokens = order.request.sampling.min_tokens
         self._thinking = ThinkingSpan(order.thinking) if order.thinking else None
         self._calls = CallReader(*order.calls, order.exact) if order.calls else None
@@ -67,15 +64,16 @@ class ChoiceReader:
         """If the piece ends the choice and the token did not, it met a stop string."""
         self.tokens += 1
         piece = Piece(self._index, token.id, "", token.finish, token.logprobs, self._length)
-        if self._hidden and token.id in self._hidden.whole and self.tokens > self._min_tokens:
+        is_stop = token.id in self._tag_stops.whole and self.tokens > self._min_tokens
+        if is_stop and token.finish in (None, FinishReason.MAX_TOKENS):
             piece.finish = FinishReason.STOP
         is_thought = self._thinking and self._think(self._thinking, token.id, piece)
         if not is_thought and piece.finish not in _UNSPOKEN:
             piece.text = self._spell(token.id)
             self._length += len(piece.text)
-        if self._hidden and not (is_thought or piece.text):
-            return self._sift(piece, self._hidden.marks.get(token.id, ""))
-        return self._sift(piece)
+        if is_thought or piece.text:
+            return self._sift(piece)
+        return self._sift(piece, self._tag_stops.marks.get(token.id, ""))
 
     def cut_short(self, reason: FinishReason) -> Piece:
         return self._sift(Piece(self._index, None, "", reason))
@@ -122,6 +120,5 @@ class ChoiceReader:
                 piece.finish, self.ended = FinishReason.STOP, True
             elif last:
                 piece.text += self._stops.held
-        if self._hidden:
-            piece.text = self._hidden.without_marks(piece.text)
+            piece.text = self._tag_stops.without_marks(piece.text)
         return piece

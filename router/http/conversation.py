@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from relay_protocol.errors import InvalidRequestError
 from relay_protocol.options import MAX_MESSAGES, Chat
-from router.checks import check_template_size, checked
+from router.checks import check_nesting, check_template_size, checked
 from router.http.decoding import decode_value
 from router.http.fields import known, only, take, unsupported
 from router.tools.formats import Tool, ToolChat
@@ -16,6 +16,8 @@ from router.tools.formats import Tool, ToolChat
 _MAX_TOOLS = 128
 _MAX_TOOL_BYTES = 2**18  # of all their definitions
 _MAX_CALL_BYTES = 2**20  # of all the calls in a history
+# More stay as JSON text, because a template writes them out in one call that holds the GIL.
+_MOST_ARGUMENT_VALUES = 2**15
 _NO_PARAMETERS: dict[str, Any] = {"properties": {}}
 # A message's other fields are bookkeeping. These carry content, or ask to continue the message.
 _REFUSED_IN_MESSAGE = ("audio", "images", "function_call", "prefix", "partial")
@@ -195,5 +197,7 @@ def _call(fields: dict[str, Any], name: str) -> dict[str, Any]:
         # A model may have written bad JSON, and must be able to see that it did.
         with contextlib.suppress(msgspec.DecodeError, InvalidRequestError):
             arguments = decode_value(arguments.encode() or b"{}")
+    if check_nesting(arguments) > _MOST_ARGUMENT_VALUES:
+        arguments = msgspec.json.encode(arguments).decode()
     function = {"name": call.name, "arguments": arguments}
     return {"id": outer.id, "type": "function", "function": function}

@@ -4,6 +4,7 @@ A JSON decoder holds the GIL until it returns, so decoding megabytes in one call
 event loop even from another thread. NumPy finds where a body can be cut, with the GIL released.
 """
 
+from functools import reduce
 from typing import Any
 
 import msgspec
@@ -54,7 +55,7 @@ class _LargeDocument:
         outside = ~np.logical_xor.accumulate(quotes)
 
         def marks(characters: bytes) -> Any:
-            return np.logical_or.reduce([codes == each for each in characters]) & outside
+            return reduce(np.logical_or, [codes == each for each in characters]) & outside
 
         opens = marks(b"[{")
         containers = int(np.count_nonzero(opens))

@@ -1,6 +1,6 @@
 """Stop strings, found in text that comes in pieces."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 from steering.vocabulary import Vocabulary
@@ -46,41 +46,42 @@ class StopStrings:
         return len(text)
 
 
-class HiddenStops:
-    """Stop strings that name special tokens, for a reply whose text leaves those tokens out.
+class TagStops:
+    """How stop strings apply to tags: tokens such as `<|im_start|>`, which the text leaves out.
 
-    Each such token is given a mark: a lone surrogate, which no text contains. `stops` has every
-    stop string both as it was given and with marks in place of the tokens that it names.
+    A special token that is only part of a stop string is given a mark: a lone surrogate, which
+    no text contains. `stops` has each stop string both as it was given and with its marks.
     """
 
-    def __init__(self, stops: Sequence[str], special: Mapping[str, int]) -> None:
-        self.marks: dict[int, str] = {}
+    def __init__(self, stops: Sequence[str], vocabulary: Vocabulary) -> None:
         self.stops = list(stops)
         self.whole: set[int] = set()  # tokens that complete a stop string by themselves
+        self.marks: dict[int, str] = {}
+        characters = set("".join(stops))
+        special = {
+            tag: token
+            for tag, token in vocabulary.added.items()
+            if tag[:1] in characters and token in vocabulary.special
+        }
         for stop in stops:
-            marked = stop
-            for text, token in special.items():
-                # "<|im_start" and "<|" name tokens too, but a lone "<" is ordinary text.
-                if len(stop) > 1 and text.startswith(stop):
-                    self.whole.add(token)
-                elif text in marked:
-                    mark = self.marks.setdefault(token, chr(_FIRST_MARK + len(self.marks)))
-                    marked = marked.replace(text, mark)
-            if marked != stop:
+            if stop[0] in "<[" and stop in vocabulary.added:
+                self.whole.add(vocabulary.added[stop])
+            elif (marked := self._marked(stop, special)) != stop:
                 self.stops.append(marked)
         self._erasures = dict.fromkeys(map(ord, self.marks.values()))
 
     def without_marks(self, text: str) -> str:
         return text.translate(self._erasures) if self._erasures else text
 
+    def _marked(self, stop: str, special: dict[str, int]) -> str:
+        for tag, token in special.items():
+            # "<|im_start" and "<|" name tokens too, but a lone "<" is ordinary text.
+            if len(stop) > 1 and tag.startswith(stop):
+                self.whole.add(token)
+            elif tag in stop:
+                mark = self.marks.setdefault(token, chr(_FIRST_MARK + len(self.marks)))
+                stop = stop.replace(tag, mark)
+        return stop
 
-@lru_cache(256)
-def hidden_stops(stops: tuple[str, ...], vocabulary: Vocabulary) -> HiddenStops:
-    """Cached, because every choice of a call has the same stop strings."""
-    initials = set("".join(stops))
-    special = {
-        text: token
-        for text, token in vocabulary.added.items()
-        if text[:1] in initials and token in vocabulary.special
-    }
-    return HiddenStops(stops, special)
+
+tag_stops = lru_cache(256)(TagStops)  # every choice of a call has the same stop strings

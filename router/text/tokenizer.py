@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from tokenizers import Encoding
 from transformers import PreTrainedTokenizerFast
 
 from relay_protocol.errors import SettingsError
@@ -38,28 +39,32 @@ class Tokenizer:
         self.tool_format = self._template.tool_format
 
     def encode(self, prompt: str | Chat, most: int, add_special: bool | None) -> list[int] | None:
-        """The prompt's tokens, or None if its beginning alone has more than `most`.
+        """The prompt's tokens, or None if it has more than `most`.
 
-        So time and memory follow `most`, however long the text is.
+        Time and memory follow `most`, however long the text is.
         """
         if add_special is None:
             add_special = isinstance(prompt, str)  # a chat template writes its own BOS
         text = prompt if isinstance(prompt, str) else self.render(prompt)
-        cut = 4 * (most + _CUT_SLACK)
+        cut = (4 if text.isascii() else 1) * (most + _CUT_SLACK)  # a character may be four tokens
         while cut < len(text):
             if len(self._encode(text[:cut], add_special)) > most + _CUT_SLACK:
                 return None
             cut *= 2
-        return self._encode(text, add_special)
+        encoded = self._encode(text, add_special)
+        if len(encoded) > most:
+            return None
+        return encoded if isinstance(encoded, list) else encoded.ids
 
     def render(self, chat: Chat) -> str:
         return self._template.render(chat)
 
-    def _encode(self, text: str, add_special: bool) -> list[int]:
+    def _encode(self, text: str, add_special: bool) -> list[int] | Encoding:
+        """An Encoding gives its length at once. Listing its ids holds the GIL."""
         by_word = len(text) <= _MOST_BY_WORD and not (add_special and self._adds_tokens)
         if by_word and self._words is not None:
             return self._words.encode(text)
         # Unlike `encode`, this releases the GIL and computes no offsets.
+        encoding: Encoding
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special)
-        tokens: list[int] = encoding.ids
-        return tokens
+        return encoding

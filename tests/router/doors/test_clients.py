@@ -3,6 +3,7 @@
 import pytest
 
 from tests.router.doors.scripted import CONTEXT, EOS, encode, tokenizer
+from tests.support.guided import takes
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = {"role": "user", "content": "Hello"}
@@ -164,3 +165,21 @@ def test_a_call_that_is_cut_short_is_not_reported_as_whole(doors, said, is_whole
         [choice] = reply["choices"]
         ending = choice["finish_reason"], choice.get("cut_short")
         assert ending == (("tool_calls", None) if is_whole else ("stop", "tool_call"))
+
+
+def test_a_schema_gives_one_grammar_on_both_doors(doors):
+    tags = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    schema = {"propertyNames": {"type": "string"}, "additionalProperties": tags}
+    *_, guidance = sent(doors, {"prompt": "a", "max_tokens": 1, "json_schema": schema}, TEXT)
+    doors.client.generate("a", max_tokens=1, json_schema=schema)
+    assert doors.worker.requests[-1].guidance == guidance
+    assert takes(guidance.grammar, '{"a": ["x", "y"]}')
+    assert not takes(guidance.grammar, '{"a": ["x", "x"]}')
+
+
+def test_a_look_ahead_is_refused_only_in_a_strict_tool(doors):
+    parameters = {"properties": {"a": {"type": "string", "pattern": "^a(?!b)"}}}
+    for strict, expected in (False, 200), (True, 400):
+        odd = {"function": {"name": "odd", "parameters": parameters, "strict": strict}}
+        body = PLAIN | {"tools": [TOOL, odd], "tool_choice": "required"}
+        assert doors.fetch(CHAT, body)[0] == expected

@@ -54,6 +54,8 @@ def last_prompt(doors):
         ("<think>hm", {}, "hm", "", 3),
         ("Type <think> here", {}, "", "Type <think> here", 0),
         ("<think>no, stop</think>Go, stop", {"stop": ","}, "no, stop", "Go", 5),
+        ("<think>hm</think>Yes", {"stop": "</think>"}, "hm", "", 3),
+        ("<think>hm<|im_start|>user", {"stop": "<|im_start|>"}, "hm", "", 3),
     ],
 )
 def test_thinking_comes_apart(thinking_doors, reply, extra, reasoning, content, tokens):
@@ -123,6 +125,12 @@ def test_a_stop_string_spares_a_call_and_a_broken_call_can_be_sent_back(thinking
     assert (
         chat(thinking_doors, "Sorry", messages=[*HELLO, whole.choices[0].message])[0][1] == "Sorry"
     )
+
+
+def test_a_stop_string_that_is_the_closing_tag_ends_the_reply_after_one_call(thinking_doors):
+    reply = f"<tool_call>\n{CALL}\n</tool_call>" * 2
+    said, _ = chat(thinking_doors, reply, tools=[TOOL], stop="</tool_call>")
+    assert said == ("", "", [("add", '{"a": 1}')], "tool_calls")
 
 
 def test_a_form_leaves_no_room_for_thinking_that_stays_in_the_text(thinking_doors):

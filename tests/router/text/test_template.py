@@ -206,3 +206,10 @@ def test_chats_of_one_shape_are_rehearsed_once(tmp_path, monkeypatch):
     for text in "abc":
         tokenizer.render(conversation({"messages": [USER | {"content": text}]}))
     assert len(renders) == 4
+
+
+def test_arguments_of_very_many_values_reach_the_template_as_text():
+    calling = CALLING | {"tool_calls": [call({"a": [1] * 40_000}), call({"a": "1," * 40_000})]}
+    [message] = conversation({"messages": [calling]}).messages
+    many, few = (each["function"]["arguments"] for each in message["tool_calls"])
+    assert json.loads(many) == {"a": [1] * 40_000} and few == {"a": "1," * 40_000}

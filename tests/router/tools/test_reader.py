@@ -1,9 +1,11 @@
+import json
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from router.tools.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, format_of
-from router.tools.reader import CallReader
+from router.tools.reader import _HEAD, CallReader
 
 ARGUMENTS = r'{"city": "}{\"\\ </tool_call>", "at": {"days": [1]}}'
 CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
@@ -97,6 +99,16 @@ def test_the_longest_name_may_stand_alone():
     reader = CallReader(MISTRAL_ARGS.tags, {name := "n" * 128})
     text, [part] = reader.feed(f"[TOOL_CALLS]{name}[CALL_ID]a1b2c3d4e[ARGS]{{}}", last=True)
     assert (text, part.name, part.arguments) == ("", name, "{}")
+
+
+def test_a_long_object_is_not_read_again_at_each_brace(monkeypatch):
+    scanned = []
+    spy = SimpleNamespace(fullmatch=lambda text: scanned.append(len(text)) or _HEAD.fullmatch(text))
+    monkeypatch.setattr("router.tools.reader._HEAD", spy)
+    arguments = json.dumps({"rows": [{}] * 5000})
+    reply = tagged(f'{{"arguments": {arguments}, "name": "time"}}')
+    assert read(HERMES, [reply]) == ("", [("time", arguments)])
+    assert 0 < sum(scanned) < 2 * len(reply)
 
 
 def test_the_format_follows_the_template():
