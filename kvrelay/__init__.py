@@ -1,5 +1,6 @@
 """Serve language models on Ray, with prefill and decode disaggregated."""
 
+from kvrelay import import_path  # noqa: F401 (it acts before anything else is imported)
 from kvrelay.cluster import Cluster
 from relay_protocol.client import AsyncClient, Client
 from relay_protocol.errors import (

@@ -12,8 +12,9 @@ from msgspec import Struct, structs
 
 from kvrelay.machine import join_network
 from kvrelay.pids import Pid
+from kvrelay.preflight import ModelFiles
 from kvrelay.processes import own_address, own_node
-from model_engine.checkpoint import locate
+from model_engine.checkpoint import loads_weights, locate
 from model_engine.config import ModelConfig
 from model_engine.step import Engine, Seat
 from relay_protocol import logs
@@ -39,8 +40,7 @@ class Source(NamedTuple):
     revision: str | None = None
 
     def find(self, settings: Settings) -> Path:
-        weights = settings.engine == "torch" and settings.load_format == "safetensors"
-        return locate(self.model, weights, self.revision).resolve()
+        return locate(self.model, loads_weights(settings), self.revision).resolve()
 
 
 class Post(Struct, frozen=True):
@@ -72,15 +72,16 @@ class RouterActor(Actor):
     def link_address(self) -> LinkAddress:
         return self.server.link_address()
 
-    def open(self, model: Path) -> "Ports":
-        ports = self.server.open(model)
+    def open(self, files: ModelFiles) -> "Ports":
+        self.server.relay.core.shaper.preflight = files.check_unchanged
+        ports = self.server.open(files.model)
         gc.freeze()  # or each full collection would walk every imported module between tokens
         return ports
 
     def cluster(self) -> ClusterView:
         return self.server.cluster()
 
-    def pulse(self, orders: Orders) -> Pulse:
+    def pulse(self, orders: Orders) -> Pulse | None:
         return self.server.pulse(orders)
 
     def close(self) -> None:

@@ -13,9 +13,13 @@ from relay_protocol.errors import SettingsError, UnavailableError
 
 
 class Started(msgspec.Struct, frozen=True):
+    """What a cluster's own process tells the one that started it."""
+
     http_url: str = ""
     grpc_address: str = ""
-    error: str | None = None
+    max_context: int = 0
+    warning: str | None = None
+    error: str | None = None  # why it did not start, or has ended
 
 
 class Cluster:
@@ -23,6 +27,9 @@ class Cluster:
 
     The cluster runs in a child process, so it leaves alone any Ray that this program uses, and
     ends with this program however that ends. Unless ports are given, it takes free ones.
+
+    If the cluster fails as a whole, as when Ray is killed, `UnavailableError` says why: from the
+    next use of this object, or else on exit.
     """
 
     def __init__(self, model: str | Path, **settings: object) -> None:
@@ -54,8 +61,9 @@ class Cluster:
             raise SettingsError("this cluster is already running")
         # -P keeps the caller's own folder, which may well have a `router.py`, off the path.
         command = [sys.executable, "-P", "-m", "kvrelay.cluster_child"]
+        # In its own session, it gets no signal that is meant for this program, which may handle it.
         child = self._child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
         assert child.stdin is not None and child.stdout is not None
         try:
@@ -70,17 +78,29 @@ class Cluster:
             if self._started.error is not None:
                 raise SettingsError(self._started.error)
         except BaseException:
-            self.__exit__()
+            self._stop()
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, raised: type[BaseException] | None = None, *_: object) -> None:
+        if (failure := self._stop()) and raised is None:
+            raise UnavailableError(failure)
+
+    def _stop(self) -> str | None:
+        """End the child process. If it had already failed, return why."""
         child, self._child = self._child, None
-        if child is not None:
-            child.terminate()
-            child.communicate()
+        if child is None:
+            return None
+        code = child.poll()
+        child.terminate()
+        for line in child.communicate()[0].splitlines():
+            if cause := msgspec.json.decode(line, type=Started).error:
+                return f"the cluster has ended: {cause}"
+        return f"the cluster has ended, with code {code}" if code else None
 
     def _running(self) -> Started:
+        if self._child is not None and self._child.poll():
+            raise UnavailableError(self._stop() or "")
         if self._child is None:
             raise UnavailableError("this cluster is not running: use it in a `with` block")
         return self._started

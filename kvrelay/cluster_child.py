@@ -1,6 +1,7 @@
 """The process behind a `Cluster`: settings in on stdin, addresses out, and an end at EOF."""
 
 import contextlib
+import logging
 import os
 import signal
 import sys
@@ -9,11 +10,13 @@ import threading
 import msgspec
 
 from kvrelay.cluster import Started
-from kvrelay.deployment import deploy
+from kvrelay.deployment import deploy, log_end
 from kvrelay.signals import ignore_ending, interrupt_once
 from relay_protocol import logs
 from relay_protocol.errors import KvRelayError
 from relay_protocol.settings import Settings
+
+log = logging.getLogger("kvrelay.cluster_child")
 
 
 def _end_with_parent() -> None:
@@ -28,14 +31,26 @@ def main() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     parent = os.dup(1)
     os.dup2(2, 1)  # all else that is printed goes to stderr
+
+    def tell(news: Started) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(parent, msgspec.json.encode(news) + b"\n")
+
+    def report_loss(cause: str) -> None:
+        log_end(cause)
+        tell(Started(error=cause))
+
     try:
-        with deploy(settings) as deployment:
-            started = Started(deployment.http_url, deployment.grpc_address)
-            os.write(parent, msgspec.json.encode(started) + b"\n")
+        with deploy(settings, on_loss=report_loss) as deployment:
+            started = deployment.started()
+            log.info("ready", extra=logs.fields(max_context=started.max_context))
+            if started.warning:
+                log.warning(started.warning)
+            tell(started)
             deployment.wait()
             ignore_ending()
     except KvRelayError as error:
-        os.write(parent, msgspec.json.encode(Started(error=str(error))) + b"\n")
+        tell(Started(error=str(error)))
 
 
 if __name__ == "__main__":

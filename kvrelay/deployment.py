@@ -13,18 +13,22 @@ import ray
 from msgspec import structs
 from ray.exceptions import RayError
 
+from kv_cache.hashes import blocks_for
 from kvrelay.actors import Source
+from kvrelay.cluster import Started
 from kvrelay.config import join_host
 from kvrelay.keepers import ROUND_SECONDS, RouterKeeper, WorkerKeeper
 from kvrelay.link_checks import require_no_tcp
+from kvrelay.preflight import ModelFiles, check_settings
 from kvrelay.private_ray import private_ray
 from kvrelay.processes import get
 from kvrelay.ray_client import joined_ray
+from kvrelay.ray_watch import OnLoss
 from kvrelay.seats import claim_of, room_for, seat_for
-from kvrelay.signals import Terminated, ignore_ending, interrupt_once
+from kvrelay.signals import ignore_ending, interrupt_once
 from kvrelay.staff import Staff
-from model_engine.config import ModelConfig
 from relay_protocol.errors import SettingsError, UnavailableError
+from relay_protocol.logs import fields
 from relay_protocol.settings import Settings
 from relay_protocol.views import ClusterView
 from router.shape import Shape
@@ -34,24 +38,29 @@ log = logging.getLogger(__name__)
 Progress = Callable[[str], None]
 _CLOSE_TIMEOUT_S = 5
 _PLACING_S = 20  # after which a worker that has no process is remarked on
+# A wrapper such as `timeout` or `uv run` passes on a signal that our process group also got.
+_REPEAT_S = 0.2
+
+
+def log_end(cause: str) -> None:
+    log.error("the cluster has ended", extra=fields(cause=cause))
 
 
 @contextlib.contextmanager
-def deploy(settings: Settings, progress: Progress = log.info) -> Iterator["Deployment"]:
-    """A cluster that is ready to serve. One at a time in a process."""
+def deploy(
+    settings: Settings, progress: Progress = log.info, on_loss: OnLoss = log_end
+) -> Iterator["Deployment"]:
+    """A cluster that is ready to serve. One at a time in a process.
+
+    If Ray dies under it, `on_loss` gets the cause, on another thread, and the process exits with 1.
+    """
     progress(f"Finding {settings.model}")
-    model = Source(settings.model).find(settings)
-    config = ModelConfig.load(model)  # refuse a model before anything is started
-    config.context(settings)
-    for role in ("prefill", "decode"):
-        config.check_ranks(settings.ranks(role), f"--{role}-tp")
-        if settings.engine == "simulated" and settings.ranks(role) > 1:
-            raise SettingsError(f"--engine simulated has no ranks, so --{role}-tp must be 1")
-    draft = _find_draft_model(settings, config) if settings.draft_model else None
+    files = ModelFiles(settings, Source(settings.model).find(settings), _find_draft(settings))
+    check_settings(settings, files.config)  # refuse a model before anything is started
     private = settings.address == "local"
     progress("Starting Ray" if private else "Joining Ray")
-    with private_ray() if private else joined_ray(settings.address):
-        deployment = Deployment(settings, model, draft)
+    with private_ray(on_loss) if private else joined_ray(settings.address, on_loss):
+        deployment = Deployment(settings, files)
         try:
             deployment.wait_until_ready(progress)
             yield deployment
@@ -59,17 +68,12 @@ def deploy(settings: Settings, progress: Progress = log.info) -> Iterator["Deplo
             deployment.close()
 
 
-def _find_draft_model(settings: Settings, served: ModelConfig) -> Source:
-    assert settings.draft_model is not None
+def _find_draft(settings: Settings) -> Path | None:
+    if settings.draft_model is None:
+        return None
     if settings.engine == "simulated":
         raise SettingsError("--engine simulated runs no model, so takes no --draft-model")
-    folder = Source(settings.draft_model).find(settings)
-    if (size := ModelConfig.load(folder).vocab_size) != served.vocab_size:
-        raise SettingsError(
-            f"--draft-model has a vocabulary of {size} tokens, and the model {served.vocab_size}:"
-            " they must be the same"
-        )
-    return _source(settings.draft_model, folder, settings)
+    return Source(settings.draft_model).find(settings)
 
 
 def _source(name: str, folder: Path, settings: Settings) -> Source:
@@ -78,15 +82,17 @@ def _source(name: str, folder: Path, settings: Settings) -> Source:
 
 
 class Deployment:
-    def __init__(self, settings: Settings, model: Path, draft: Source | None = None) -> None:
+    def __init__(self, settings: Settings, files: ModelFiles) -> None:
         resources = ray.cluster_resources()
         cores = min(int(resources.get("CPU", 1)), psutil.cpu_count(logical=False) or 1)
         gpus = int(resources.get("GPU", 0))
         seat = seat_for(settings, cores, gpus)
         fewest, most = settings.worker_bounds  # which go by the first shape, whatever follows
         self.settings = structs.replace(settings, min_workers=fewest, max_workers=most)
-        self.router = RouterKeeper(self.settings, model, room_for(settings, seat, cores, gpus))
-        source = _source(settings.model, model, settings)
+        self._wanted_context = files.config.context(settings)
+        self.router = RouterKeeper(self.settings, files, room_for(settings, seat, cores, gpus))
+        source = _source(settings.model, files.model, settings)
+        draft = _source(settings.draft_model or "", files.draft, settings) if files.draft else None
         self._staff = Staff(self.router, source, settings, seat, draft)
         self._staff.hire(Shape(settings.prefill, settings.decode).posts())
         self._closing = threading.Event()
@@ -105,6 +111,12 @@ class Deployment:
     @property
     def grpc_address(self) -> str:
         return join_host(self.settings.host, self.router.ports.grpc)
+
+    def started(self) -> Started:
+        """What a user needs to know once it is ready."""
+        context = self._context
+        warning = _context_warning(self.settings, context, self._wanted_context)
+        return Started(self.http_url, self.grpc_address, context, warning)
 
     def view(self) -> ClusterView:
         view: ClusterView = get(self.router.process.actor.cluster.remote())
@@ -134,6 +146,7 @@ class Deployment:
             if view.ready and all(worker.blocks.total for worker in view.workers):
                 break
             time.sleep(0.1)
+        self._context = view.max_context
         if self.settings.require_rdma:
             require_no_tcp(self.view)
         self._supervising = self._supervisor.submit(self._supervise)
@@ -143,13 +156,17 @@ class Deployment:
         self._supervising.result()
 
     def serve_until_drained(self, progress: Progress) -> None:
-        """In a process that has called `interrupt_once`. SIGTERM begins a drain."""
+        """The first ending signal begins a drain, and a second cuts it short.
+
+        The process must have called `interrupt_once`.
+        """
         try:
             self.wait()
-        except Terminated:
-            interrupt_once()
-            progress("Draining; another signal stops it at once")
+        except KeyboardInterrupt:
             self.router.draining = True
+            time.sleep(_REPEAT_S)  # with signals ignored
+            interrupt_once()  # SIGHUP stays ignored, as a terminal that closes may send several
+            progress("Draining; Ctrl-C or SIGTERM stops it at once")
             self.wait()
         ignore_ending()
 
@@ -176,3 +193,15 @@ def _unplaced(keeper: WorkerKeeper) -> str:
     [(kind, amount)] = claim_of(post.seat, post.settings).items()
     amount *= post.settings.ranks(post.role)
     return f"{post.name} is waiting for Ray to start it, on a machine with {amount:g} {kind} free"
+
+
+def _context_warning(settings: Settings, usable: int, wanted: int) -> str | None:
+    if usable >= wanted:
+        return None
+    whose = "--max-model-len" if settings.max_model_len else "the model's"
+    return (
+        f"the context is cut from {whose} {wanted:,} tokens to {usable:,}, which is all that a"
+        f" worker's KV pool holds. If there is memory for it, --kv-blocks"
+        f" {blocks_for(wanted, settings.block_size)} gives the whole context;"
+        f" --max-model-len {usable} accepts this one"
+    )

@@ -14,6 +14,7 @@ import msgspec
 from kvrelay.cluster import Started
 from kvrelay.pids import Pid
 from kvrelay.record import VERSION, Record, remove_record, save_record, state_folder
+from kvrelay.serve_log import keep_rotating, log_path
 from kvrelay.signals import interrupt_once
 from relay_protocol import logs
 from relay_protocol.errors import KvRelayError, SettingsError, UnavailableError
@@ -22,22 +23,21 @@ from relay_protocol.settings import Settings
 log = logging.getLogger("kvrelay.detach")
 
 
-def log_path() -> Path:
-    return state_folder() / "serve.log"
-
-
 def detach(settings: Settings, progress: Callable[[str], None]) -> Started:
     """Return once it serves. If this is cut short before then, the cluster ends too."""
     try:
         state_folder().mkdir(0o700, parents=True, exist_ok=True)
-        with log_path().open("ab") as errors:
-            # The lock lasts while any process has the log open.
-            fcntl.flock(errors, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with (state_folder() / "serve.lock").open("w") as lock, log_path().open("ab") as errors:
+            # The child inherits both locks. Rotation lets the log's go, but earlier releases
+            # take only that one.
+            for file in lock, errors:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "kvrelay.detach"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
+                pass_fds=[lock.fileno()],
                 start_new_session=True,
             )
     except BlockingIOError:
@@ -65,13 +65,14 @@ def detach(settings: Settings, progress: Callable[[str], None]) -> Started:
 
 
 def main() -> None:
-    from kvrelay.deployment import deploy
+    from kvrelay.deployment import deploy, log_end
 
     interrupt_once()
     settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
     logs.configure(settings, "serve")
     parent = os.dup(1)
     os.dup2(2, 1)
+    keep_rotating()
 
     def tell(news: str | Started) -> None:
         with contextlib.suppress(BrokenPipeError):
@@ -81,15 +82,22 @@ def main() -> None:
         cert = settings.tls_cert and str(Path(settings.tls_cert).resolve())
         save_record(Record(VERSION, Pid.own(), settings.host, port, settings.api_key, cert))
 
+    def report_end(cause: str) -> None:
+        log_end(cause)
+        tell(Started(error=cause))
+        remove_record()
+
     try:
         record(settings.grpc_port)  # so that `down` can end a start that waits for machines
-        with deploy(settings, tell) as deployment:
+        with deploy(settings, tell, report_end) as deployment:
             record(deployment.router.ports.grpc)
-            tell(Started(deployment.http_url, deployment.grpc_address))
+            started = deployment.started()
+            if started.warning:
+                log.warning(started.warning)
+            tell(started)
             deployment.serve_until_drained(log.warning)
     except KvRelayError as error:
-        log.error("the cluster has ended", extra=logs.fields(cause=str(error)))
-        tell(Started(error=str(error)))
+        report_end(str(error))
     finally:
         remove_record()
 

@@ -8,12 +8,12 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
 from kvrelay.actors import Post, RankActor, RouterActor
+from kvrelay.preflight import ModelFiles
 from kvrelay.processes import ActorProcess, Crew, get, is_done, on_node, own_node
 from kvrelay.seats import claim_of
 from relay_protocol.errors import KvRelayError
@@ -29,6 +29,9 @@ _LONGEST_BACKOFF_S = 10.0
 _SETTLED_S = 5.0  # in service, after which an end is no part of a crash loop
 _ROUTER_PATIENCE = 3  # times a worker's: killing the router fails every open request
 _DEAD_REMEMBERED = 256
+# A router that is behind is also slow to let workers rejoin. A round in which its pulse came late
+# counts for only this much against a worker.
+_LATE_ROUND_WEIGHT = 0.125
 
 
 class Keeper(ABC):
@@ -80,7 +83,7 @@ class Keeper(ABC):
 
     def _begin(self) -> None:
         self._restart_at: float | None = None
-        self._good_rounds = self._bad_rounds = 0
+        self._good_rounds, self._bad_rounds = 0, 0.0
         self.placed = self.is_gone = False
         self.process = self._start()
 
@@ -95,19 +98,19 @@ class Keeper(ABC):
         self._restart_at = time.monotonic() + self._backoff
         self._backoff = min(max(2 * self._backoff, ROUND_SECONDS), _LONGEST_BACKOFF_S)
 
-    def _count(self, well: bool) -> float:
+    def _count(self, well: bool, weight: float = 1.0) -> float:
         """For how many seconds it has been unwell."""
         self._good_rounds += well
-        self._bad_rounds = 0 if well else self._bad_rounds + 1
+        self._bad_rounds = 0 if well else self._bad_rounds + weight
         return self._bad_rounds * ROUND_SECONDS
 
 
 class RouterKeeper(Keeper):
-    """Each router listens where the first one did."""
+    """Each router listens where the first one did. One that is busy still answers, with None."""
 
-    def __init__(self, settings: Settings, model: Path, most_ranks: float) -> None:
+    def __init__(self, settings: Settings, files: ModelFiles, most_ranks: float) -> None:
         self._settings = settings
-        self._model = model
+        self._files = files
         self._most_ranks = most_ranks
         self.failures: dict[str, str] = {}
         self.address: Any = None
@@ -129,11 +132,13 @@ class RouterKeeper(Keeper):
         process = Crew(
             [ActorProcess(RouterActor, self._settings, self.address, scheduling_strategy=here)]
         )
-        self._call = process.actor.open.remote(self._model)
+        self._call = process.actor.open.remote(self._files)
         self.pulse: Pulse | None = None  # if one came in the last round
+        self.is_late = False  # that pulse took more than a round
         return process
 
     def _fault(self) -> str | None:
+        self.is_late = self.pulse is None
         self.pulse, answered = None, is_done(self._call)
         if answered:
             answer = get(self._call)
@@ -183,13 +188,15 @@ class WorkerKeeper(Keeper):
         seen, settings = pulse.seen.get(self.incarnation), self.post.settings
         if seen is not None:
             self._joined, self.failure = True, None
-        away = self._count(seen is not None and seen.attached)
+        weight = _LATE_ROUND_WEIGHT if self._router.is_late else 1.0
+        away = self._count(seen is not None and seen.attached, weight)
         if not self._joined:
             return "it did not join" if away > settings.joining_timeout else None
         return "it is frozen or cut off" if away > settings.worker_timeout else None
 
     def _end(self, cause: str) -> None:
-        self.failure = None if self._joined else cause
+        # The log gets a crash's whole traceback, and users its last line.
+        self.failure = None if self._joined else cause.strip().rpartition("\n")[2]
         super()._end(cause)
 
     def _ended(self) -> None:

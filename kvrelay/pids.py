@@ -16,7 +16,11 @@ class Pid(NamedTuple):
 
     @classmethod
     def own(cls) -> "Pid":
-        return cls(os.getpid(), _start_of(_stat(os.getpid())))
+        return cls.of(os.getpid())
+
+    @classmethod
+    def of(cls, number: int) -> "Pid":
+        return cls(number, _start_of(_stat(number)))
 
     def has_ended(self) -> bool:
         """A zombie's other threads may still be running."""

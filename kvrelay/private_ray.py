@@ -4,16 +4,22 @@ import contextlib
 import logging
 import os
 import secrets
-import tempfile
+import subprocess
+import sys
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
-import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._private.node import Node
 
-from kvrelay.ray_client import plain_driver
+from kvrelay import reaper
+from kvrelay.ray_client import exit_without_ray, job_config, plain_driver
+from kvrelay.ray_watch import OnLoss, watching_ray
+from kvrelay.scratch import scratch_folder
 
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray trades 127.0.0.1 for the host's address
@@ -29,14 +35,13 @@ _OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray takes; nothing of o
 
 
 @contextlib.contextmanager
-def private_ray() -> Iterator[None]:
-    me = psutil.Process()
-    others = set(me.children())
+def private_ray(on_loss: OnLoss) -> Iterator[None]:
+    """If one of its daemons dies, `on_loss` is called, and then this process exits with 1."""
     with (
         # A short path, as Ray puts Unix sockets under it.
-        tempfile.TemporaryDirectory(
-            prefix="kvrelay-", dir=os.environ.get("RAY_TMPDIR", "/tmp"), ignore_cleanup_errors=True
-        ) as folder,
+        scratch_folder(Path(os.environ.get("RAY_TMPDIR", "/tmp"))) as folder,
+        contextlib.closing(_Daemons(folder)) as daemons,
+        patch.object(services, "ConsolePopen", daemons.start),
         patch.dict(os.environ, _ENVIRONMENT),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
         # Even with no dashboard and no usage reports, this process would ask the cloud
@@ -45,33 +50,52 @@ def private_ray() -> Iterator[None]:
         patch.object(Node, "start_monitor"),  # the autoscaler
         plain_driver(),
     ):
+
+        def report_and_clean_up(cause: str) -> None:
+            on_loss(cause)
+            daemons.close()
+
         try:
-            try:
-                ray.init(
-                    address="local",
-                    include_dashboard=False,
-                    resources={"TPU": 0},  # looking for TPUs asks a metadata address too
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    logging_level=logging.ERROR,
-                    _temp_dir=folder,
-                )
-            finally:
-                daemons = set(me.children()) - others
-            yield
+            ray.init(
+                address="local",
+                job_config=job_config(),
+                include_dashboard=False,
+                resources={"TPU": 0},  # looking for TPUs asks a metadata address too
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+                _temp_dir=str(folder),
+            )
+            with watching_ray(partial(exit_without_ray, report_and_clean_up)):
+                yield
         finally:
-            _stop(daemons)
+            ray.shutdown()
 
 
-def _stop(daemons: set[psutil.Process]) -> None:
-    """Ray's shutdown returns before its workers have gone, and misses a start cut short."""
-    ours = set(daemons)
-    for daemon in daemons:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            ours.update(daemon.children(recursive=True))
-    try:
-        ray.shutdown()
-    finally:
-        for process in ours:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(list(ours), timeout=2)
+class _Daemons:
+    """Starts each of Ray's daemons in a session of its own, which its children inherit.
+
+    A signal to our process group then reaches only us, and the reaper can find every process of
+    Ray's, orphans included. Ray's own shutdown returns before they have all gone.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-I", "-S", reaper.__file__, folder],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        assert self._reaper.stdin is not None
+        self._sessions = self._reaper.stdin
+
+    def start(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+        daemon = subprocess.Popen(command, **options, start_new_session=True)
+        self._sessions.write(b"%d\n" % daemon.pid)
+        return daemon
+
+    def close(self) -> None:
+        """Return once they have all ended, and their folder is gone."""
+        self._sessions.close()
+        self._reaper.wait()

@@ -54,8 +54,7 @@ class ActorProcess:
         """After `kill`."""
         if self._killing is None:
             return self._pid is None or self._pid.has_ended()
-        nodes = ray.nodes()  # type: ignore[no-untyped-call]
-        if not any(node["Alive"] for node in nodes if node["NodeID"] == self._node):
+        if not is_node_alive(self._node):
             return True
         if not is_done(self._killing):
             return False
@@ -102,6 +101,11 @@ def own_node() -> str:
 
 def own_address() -> str:
     return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+
+
+def is_node_alive(node: str) -> bool:
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return any(each["Alive"] for each in nodes if each["NodeID"] == node)
 
 
 def on_node(node: str) -> NodeAffinitySchedulingStrategy:

@@ -6,16 +6,12 @@ from typing import NoReturn
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class Terminated(KeyboardInterrupt):
-    """By SIGTERM, which asks for a drain first."""
-
-
 def interrupt_once() -> None:
     """Make the first ending signal a KeyboardInterrupt, and let no later one cut clean-up short."""
 
-    def interrupt(number: int, _: object) -> NoReturn:
+    def interrupt(*_: object) -> NoReturn:
         ignore_ending()
-        raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
+        raise KeyboardInterrupt
 
     for number in ENDING:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup

@@ -7,6 +7,7 @@ import msgspec
 import xxhash
 
 from relay_protocol.errors import SettingsError
+from relay_protocol.settings import Settings
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILES = ["model*.safetensors", _INDEX]
@@ -28,6 +29,10 @@ class _Index(msgspec.Struct):
 
 class _Extent(msgspec.Struct):
     data_offsets: tuple[int, int] = (0, 0)  # the header's metadata entry has none
+
+
+def loads_weights(settings: Settings) -> bool:
+    return settings.engine == "torch" and settings.load_format == "safetensors"
 
 
 def locate(model: str, weights: bool = True, commit: str | None = None) -> Path:

@@ -68,7 +68,7 @@ class Fleet:
         if before and before.state != "lost":
             raise SettingsError(f"a worker named {hello.worker} is already serving")
         if self.format and (mismatch := hello.format.mismatch(self.format)):
-            raise SettingsError(f"it does not match {self.members[0].hello.worker}: {mismatch}")
+            raise SettingsError(f"its model or KV format is not the cluster's: {mismatch}")
         if self.format is None and hello.device == "cpu":
             self.speeds.typical_step = TYPICAL_ON_CPU
         self.forget(hello.worker)

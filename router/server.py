@@ -1,21 +1,21 @@
 """The whole router, on an event loop in a thread of its own."""
 
-import asyncio
-import threading
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent import futures
 from pathlib import Path
+from types import FrameType
 from typing import TypeVar
 
-import uvloop
 from msgspec import Struct
 
 from relay_protocol.errors import UnavailableError
-from relay_protocol.link import LinkAddress, Orders, Pulse, Seen
+from relay_protocol.link import BEAT_SECONDS, LinkAddress, Orders, Pulse, Seen
 from relay_protocol.settings import Settings
 from relay_protocol.views import ClusterView
 from router.doors import open_doors
 from router.drain import drain_cluster
 from router.link import LinkServer
+from router.loop_thread import LoopThread
 from router.relay import Relay
 
 T = TypeVar("T")
@@ -35,9 +35,8 @@ class RouterServer:
         """Workers reach it at `host`."""
         self._settings = settings
         self.relay = Relay(settings, restarted=predecessor is not None)
-        self._loop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="router", daemon=True)
-        self._thread.start()
+        self._loop = LoopThread("router")
+        self._pulse: futures.Future[Pulse] | None = None  # one that the loop has yet to answer
         self._closers: list[Callable[[], Awaitable[None]]] = []
         self._address = self.call(self._start_link(host, predecessor))
 
@@ -55,42 +54,52 @@ class RouterServer:
 
         return self.call(view())
 
-    def pulse(self, orders: Orders) -> Pulse:
-        """It runs on the event loop, so no answer comes if that is stuck."""
+    def pulse(self, orders: Orders) -> Pulse | None:
+        """None means that the event loop is working through a backlog: ask again.
 
-        async def take() -> Pulse:
-            core = self.relay.core
-            core.bury(orders.dead)
-            core.shaper.failures, core.most_ranks = orders.failures, orders.most_ranks
-            if orders.drain:
-                drain_cluster(self.relay)
-            self.relay.flush()
-            members = core.fleet.by_name.items()
-            return Pulse(
-                seen={m.hello.incarnation: Seen(name, m.state != "lost") for name, m in members},
-                posts=core.shaper.posts,
-                shape=core.shaper.wanted,
-                levers=core.settings.levers,
-                draining=core.closing,
-                drained=core.closing and not self.relay.unclosed,
-            )
-
-        return self.call(take())
+        No answer comes while the loop is stuck in one callback.
+        """
+        if self._pulse is None:  # or else these orders are dropped; the next ones repeat them
+            self._pulse = self._loop.submit(self._take_pulse(orders))
+        seen: list[FrameType | None] = []
+        while not futures.wait([self._pulse], BEAT_SECONDS).done:
+            seen = [*seen[-1:], self._loop.running_callback()]
+            if seen[0] is not seen[-1]:
+                return None
+        pulse, self._pulse = self._pulse, None
+        return pulse.result()
 
     def close(self) -> None:
         """Tell every open request why it ends, then close the doors and the links."""
         self.call(self._close())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
+        self._loop.stop()
 
     def call(self, work: Coroutine[object, object, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        return self._loop.submit(work).result()
 
     async def _start_link(self, host: str, address: LinkAddress | None) -> LinkAddress:
         links = LinkServer(self.relay, host, address)
         await links.start()
         self._closers.append(links.close)
         return links.address
+
+    async def _take_pulse(self, orders: Orders) -> Pulse:
+        core = self.relay.core
+        core.bury(orders.dead)
+        core.shaper.take_failures(orders.failures)
+        core.most_ranks = orders.most_ranks
+        if orders.drain:
+            drain_cluster(self.relay)
+        self.relay.flush()
+        members = core.fleet.by_name.items()
+        return Pulse(
+            seen={m.hello.incarnation: Seen(name, m.state != "lost") for name, m in members},
+            posts=core.shaper.posts,
+            shape=core.shaper.wanted,
+            levers=core.settings.levers,
+            draining=core.closing,
+            drained=core.closing and not self.relay.unclosed,
+        )
 
     async def _close(self) -> None:
         self.relay.shut_down(UnavailableError("the server is shutting down"))

@@ -5,6 +5,7 @@ is listed here, and ends any other.
 """
 
 import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
 from relay_protocol.messages import Become, Exit
@@ -42,6 +43,9 @@ class Shaper:
         self._changing: dict[str, tuple[str, str]] = {}  # by incarnation: its old post, and its new
         self._grace = settings.drain_timeout
         self.failures: dict[str, str] = {}  # from the supervisor: why posts' workers did not start
+        # Raises if a new worker could not join. It reads the model's files, so only `router.drain`
+        # calls it, off the event loop.
+        self.preflight: Callable[[], None] = lambda: None
 
     @property
     def posts(self) -> dict[str, bool]:
@@ -67,6 +71,12 @@ class Shaper:
         members = map(self._fleet.by_name.get, self._filled)
         return not self.is_emptying and all(m and m.state == "ready" for m in members)
 
+    def needs_new_workers(self, shape: Shape) -> bool:
+        """Whether going to `shape` takes new processes, and not only changes of role."""
+        if self._convertible:
+            return sum(shape) > sum(self.wanted)
+        return shape.prefill > self.wanted.prefill or shape.decode > self.wanted.decode
+
     def want(self, shape: Shape, grace: float) -> None:
         """Workers that must go get `grace` seconds to finish what they have."""
         log.warning("scaling to %d prefill and %d decode workers", *shape)
@@ -78,8 +88,13 @@ class Shaper:
         old, new = self._changing.pop(member.hello.incarnation, ("", ""))
         if member.hello.worker == new:
             self._vacate(old)
+        self.failures.pop(member.hello.worker, None)
         self._filled.setdefault(member.hello.worker)  # if no longer wanted, it is drained
         self.reconcile()
+
+    def take_failures(self, failures: dict[str, str]) -> None:
+        """The supervisor hears of a join late, so it may still list a worker that now serves."""
+        self.failures = {w.id: failures[w.id] for w in self.starting if w.id in failures}
 
     def buried(self, dead: set[str]) -> None:
         self._changing = {who: posts for who, posts in self._changing.items() if who not in dead}

@@ -6,7 +6,8 @@ import time
 
 from kvrelay.commands import connect
 from relay_protocol.client import Client
-from relay_protocol.errors import NotFoundError
+from relay_protocol.errors import NotFoundError, UnavailableError
+from relay_protocol.views import ClusterView
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with connect.client(args) as client:
-        known = [worker.id for worker in client.cluster().workers]
+        known = _names(client.cluster())
         for name in args.workers:
             if name not in known:
                 raise NotFoundError(f"no worker is named {name!r} (there are: {', '.join(known)})")
@@ -45,12 +46,22 @@ def _replace(client: Client, name: str) -> None:
 
 def _when_serving(client: Client, name: str) -> str:
     while True:
-        worker = next((each for each in client.cluster().workers if each.id == name), None)
-        if worker is None:
+        view = client.cluster()
+        if name not in _names(view):
             raise NotFoundError(f"{name} is no longer part of the cluster")
-        if worker.state in ("ready", "resting"):
-            return worker.incarnation
+        for worker in view.workers:
+            if worker.id == name and worker.state in ("ready", "resting"):
+                return worker.incarnation
+        for starting in view.starting:
+            if starting.id == name and starting.failure:
+                raise UnavailableError(
+                    f"{name} did not start, and is being tried again: {starting.failure}"
+                )
         time.sleep(0.25)
+
+
+def _names(view: ClusterView) -> list[str]:
+    return list(dict.fromkeys([w.id for w in view.workers] + [w.id for w in view.starting]))
 
 
 def _say(line: str) -> None:

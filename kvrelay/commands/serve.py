@@ -1,6 +1,7 @@
-"""Serve a model until Ctrl-C, or until it is drained; or leave it serving."""
+"""Serve a model until Ctrl-C or `kvrelay drain`; or leave it serving."""
 
 import argparse
+import contextlib
 import json
 import shlex
 import sys
@@ -8,7 +9,9 @@ import time
 from pathlib import Path
 
 from kvrelay import config
-from kvrelay.detach import detach, log_path
+from kvrelay.cluster import Started
+from kvrelay.detach import detach
+from kvrelay.serve_log import log_path
 from kvrelay.signals import interrupt_once
 from relay_protocol import logs
 from relay_protocol.settings import Settings
@@ -31,23 +34,36 @@ def run(args: argparse.Namespace) -> None:
     logs.configure(settings, "serve")
 
     def progress(step: str) -> None:
-        print(f"[{time.monotonic() - began:5.1f} s] {step}", file=sys.stderr, flush=True)
+        _say(f"[{time.monotonic() - began:5.1f} s] {step}")
+
+    def announce(started: Started) -> None:
+        if started.warning:
+            progress(f"Warning: {started.warning}")
+        progress("Ready")
+        print(_welcome(settings, started), flush=True)
+
+    def report_loss(cause: str) -> None:
+        _say(f"kvrelay: the cluster has ended: {cause}")
 
     if settings.detach:
-        started = detach(settings, progress)
-        progress("Ready")
-        print(_welcome(settings, started.http_url, started.grpc_address))
+        announce(detach(settings, progress))
         return
 
     from kvrelay.deployment import deploy  # only this command needs Ray, which is slow to import
 
-    with deploy(settings, progress) as deployment:
-        progress("Ready")
-        print(_welcome(settings, deployment.http_url, deployment.grpc_address), flush=True)
+    with deploy(settings, progress, report_loss) as deployment:
+        announce(deployment.started())
         deployment.serve_until_drained(progress)
 
 
-def _welcome(settings: Settings, http_url: str, grpc_address: str) -> str:
+def _say(line: str) -> None:
+    """The signal that begins a drain may also have ended the `tee` that reads these lines."""
+    with contextlib.suppress(OSError):
+        print(line, file=sys.stderr, flush=True)
+
+
+def _welcome(settings: Settings, started: Started) -> str:
+    http_url = started.http_url
     body = {
         "model": settings.model_name,
         "messages": [{"role": "user", "content": "Why is the sky blue?"}],
@@ -58,8 +74,9 @@ def _welcome(settings: Settings, http_url: str, grpc_address: str) -> str:
     return f"""
 Serving {settings.model_name}
   OpenAI API  {http_url}/v1
-  gRPC        {grpc_address}
+  gRPC        {started.grpc_address}
   Dashboard   {http_url}/dashboard
+  Context     {started.max_context:,} tokens, prompt and output together
 
 Try it:
   curl {http_url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\

@@ -11,6 +11,7 @@ import sys
 import psutil
 import pytest
 import ray
+from safetensors.torch import load_file, save_file
 
 from kvrelay import InvalidRequestError, SettingsError
 from kvrelay.cli import main
@@ -70,13 +71,18 @@ def test_a_worker_of_two_ranks_fails_over_as_one_when_either_dies_or_freezes(tin
         rig.settle()
 
 
+def status(capsys):
+    assert main(["status"]) == 0
+    return " ".join(capsys.readouterr().out.split())
+
+
 @pytest.mark.slow
 def test_a_detached_cluster_is_found_scaled_and_ended_and_says_why_a_worker_did_not_start(
     tiny_model, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     model = shutil.copytree(tiny_model, tmp_path / "model")
-    flags = "--detach --prefill 0 --engine simulated --http-port 0 --grpc-port 0 --api-key k"
+    flags = "--detach --prefill 0 --device cpu --http-port 0 --grpc-port 0 --api-key k"
     subprocess.run([sys.executable, "-m", "kvrelay", "serve", model, *flags.split()], check=True)
     try:
         record = tmp_path / "kvrelay/cluster.json"
@@ -84,10 +90,25 @@ def test_a_detached_cluster_is_found_scaled_and_ended_and_says_why_a_worker_did_
             0o600,
             1,
         )
-        (model / "config.json").unlink()
-        assert main(["status"]) == 0 and main(["scale", "--decode", "2"]) == 1
-        assert re.search("decode-1 did not start.*no config.json", capsys.readouterr().err)
-        assert main(["scale", "--decode", "1"]) == 0
+        weights = load_file(model / "model.safetensors")
+        save_file({name: tensor + 1 for name, tensor in weights.items()}, model / "new")
+        (model / "model.safetensors").rename(model / "old")
+        (model / "new").rename(model / "model.safetensors")
+        assert main(["drain", "decode-0"]) == main(["scale", "--decode", "2"]) == 1
+        assert capsys.readouterr().err.count(f"the weights in {model} changed") == 2
+
+        assert main(["status", "--json"]) == 0
+        [worker] = json.loads(capsys.readouterr().out)["workers"]
+        assert worker["state"] == "ready"
+        os.kill(worker["pid"], signal.SIGKILL)
+        wait_for(lambda: "decode-0 did not start" in status(capsys), timeout=120)
+        assert "model_revision differs" in status(capsys)
+        assert main(["drain", "decode-0"]) == 1
+        assert re.search("decode-0 did not start.*model_revision differs", capsys.readouterr().err)
+
+        (model / "old").rename(model / "model.safetensors")
+        wait_for(lambda: re.search("decode-0 ready .* 1$", status(capsys)), timeout=120)
+        assert main(["scale", "--decode", "2"]) == 0
     finally:
         assert main(["down"]) == 0
     assert not record.exists() and main(["down"]) == 0

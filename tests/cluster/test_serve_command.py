@@ -1,6 +1,5 @@
 """`kvrelay serve` as a user runs it: what it touches, what it costs, and how it ends."""
 
-import contextlib
 import ipaddress
 import json
 import os
@@ -12,17 +11,18 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 import kvrelay
 from relay_protocol.outputs import joined
+from tests.cluster.served import FREE_PORTS, KVRELAY, Served, serving, survivors
 from tests.support.models import model_path
 from tests.support.waiting import wait_for
 
-KVRELAY = [sys.executable, "-m", "kvrelay"]
-FREE_PORTS = ["--http-port", "0", "--grpc-port", "0"]
+SMALL = ["--engine", "simulated", "--prefill", "0", *FREE_PORTS]
 ADDRESS = re.compile(r'inet_addr\("([^"]+)"\)|inet_pton\(AF_INET6, "([^"]+)"')
 # A network of the test's own, with a default route that leads nowhere. Ray and UCX would take
 # its address if they could, and whatever they sent would go no further.
@@ -33,67 +33,17 @@ ISOLATED = (
 )
 
 
-class Served:
-    def __init__(self, process, log):
-        self.process, self._log = process, log
-
-    @property
-    def printed(self):
-        return self._log.read_text()
-
-    def wait_to_print(self, text):
-        wait_for(lambda: text in self.printed or self.process.poll() is not None, text, 200)
-        assert text in self.printed
-
-    def family(self):
-        me = psutil.Process(self.process.pid)
-        return [me, *me.children(recursive=True)]
-
-    @property
-    def port(self):
-        return re.search(r"gRPC +\S+:(\d+)", self.printed)[1]
-
-    def run(self, *arguments, **options):
-        command = [*KVRELAY, *arguments, "--grpc-port", self.port]
-        return subprocess.run(command, capture_output=True, text=True, check=True, **options)
-
-
-@contextlib.contextmanager
-def serving(folder, *flags, under=(), model=None):
-    """With an empty home, and none of this environment's Ray or UCX settings."""
-    (home := folder / "home").mkdir()
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "UCX_"))}
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(
-            [*under, *KVRELAY, "serve", str(model or model_path()), "--device", "cpu", *flags],
-            env=environment | {"HOME": str(home)},
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    try:
-        yield Served(process, folder / "log")
-    finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGTERM)
-        process.wait(60)
-
-
-def survivors(processes):
-    def alive(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-    return list(filter(alive, processes))
-
-
 def test_from_start_to_ctrl_c(tmp_path):
     (tmp_path / "kvrelay.yaml").write_text(
         "served-model-name: smol\ndecode: 5\ndisagg: isl-bounding\n"
     )
-    flags = "--config", str(tmp_path / "kvrelay.yaml"), "--decode", "1", *FREE_PORTS
+    for module in "router", "steering", "relay_protocol", "torch", "msgspec", "secrets":
+        (tmp_path / f"{module}.py").write_text("raise SystemExit('a file of the user was run')")
+    flags = "--config", "kvrelay.yaml", "--decode", "1", *FREE_PORTS
     with serving(tmp_path, *flags) as served:
         served.wait_to_print("Ctrl-C stops it")
+        assert re.search("Context +8,192 tokens", served.printed)
+        assert "Warning" not in served.printed
         pasted = re.search(r"curl .*\n.*", served.printed)[0]
         reply = json.loads(subprocess.run(pasted, shell=True, capture_output=True).stdout)
         assert reply["choices"][0]["message"]["content"]
@@ -122,11 +72,10 @@ def test_from_start_to_ctrl_c(tmp_path):
     assert list((tmp_path / "home").iterdir()) == []
 
 
-@pytest.mark.parametrize("moment", ["Starting the router", "Ctrl-C stops it"])
 @pytest.mark.slow
-def test_sigterm_leaves_no_process(tmp_path, moment):
+def test_sigterm_during_the_start_leaves_no_process(tmp_path):
     with serving(tmp_path, "--engine", "simulated", *FREE_PORTS) as served:
-        served.wait_to_print(moment)
+        served.wait_to_print("Starting the router")
         family = served.family()
         served.process.terminate()
         assert served.process.wait(60) == 0
@@ -146,8 +95,10 @@ def test_a_drain_finishes_open_requests_refuses_new_ones_and_exits(tmp_path, how
             short, *endless = [client.stream("Hi", max_tokens=n) for n in lengths]
             first = next(short)
             list(map(next, endless))
-            action = served.process.terminate if how == "SIGTERM" else lambda: served.run("drain")
-            draining = threads.submit(action)
+            if how == "SIGTERM":  # to the whole group, as a shell or `timeout` sends it
+                draining = threads.submit(os.killpg, served.process.pid, signal.SIGTERM)
+            else:
+                draining = threads.submit(served.run, "drain")
             wait_for(lambda: not client.cluster().ready)
             with pytest.raises(kvrelay.UnavailableError, match="draining"):
                 client.generate("Hi")
@@ -158,6 +109,77 @@ def test_a_drain_finishes_open_requests_refuses_new_ones_and_exits(tmp_path, how
         draining.result()
         assert served.process.wait(60) == 0
         assert survivors(family) == []
+
+
+@pytest.mark.parametrize("first", [signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)
+@pytest.mark.slow
+def test_any_ending_signal_drains_and_only_a_later_ctrl_c_cuts_that_short(tmp_path, first):
+    with serving(tmp_path, *SMALL, "--drain-timeout", "600") as served:
+        served.wait_to_print("Ctrl-C stops it")
+        family = served.family()
+        with kvrelay.Client(f"127.0.0.1:{served.port}") as client:
+            short, endless = [client.stream("Hi", max_tokens=n) for n in (400, 8000)]
+            began, _ = next(short), next(endless)
+            os.killpg(served.process.pid, first)
+            served.wait_to_print("Draining")
+            os.killpg(served.process.pid, signal.SIGHUP)
+            assert len(joined([began, *short]).token_ids) == 400
+            os.killpg(served.process.pid, signal.SIGINT)
+            with pytest.raises(kvrelay.UnavailableError, match=r"shutting down$"):
+                list(endless)
+        assert served.process.wait(60) == 0
+        assert survivors(family) == []
+
+
+@pytest.mark.parametrize("victim", ["raylet", "gcs_server"])
+@pytest.mark.slow
+def test_when_a_daemon_of_ray_is_killed_serve_says_so_and_leaves_nothing(tmp_path, victim):
+    with serving(tmp_path, *SMALL) as served:
+        served.wait_to_print("Ctrl-C stops it")
+        family, folder = served.family(), served.ray_folder()
+        served.daemon(victim).kill()
+        assert served.process.wait(30) == 1
+        assert survivors(family) == [] and not folder.exists()
+    assert f"kvrelay: the cluster has ended: Ray's {victim} (pid" in served.printed
+
+
+@pytest.mark.slow
+def test_when_serve_is_killed_nothing_is_left(tmp_path):
+    (tmp_path / "router.py").write_text("raise SystemExit('a file of the user was run')")
+    script = [Path(sys.executable).with_name("kvrelay")]
+    with serving(tmp_path, *SMALL, "--kv-blocks", "10", command=script) as served:
+        served.wait_to_print("Ctrl-C stops it")
+        family, folder = served.family(), served.ray_folder()
+        served.process.kill()
+        wait_for(lambda: not survivors(family), lambda: survivors(family), timeout=20)
+        assert not folder.exists()
+    assert re.search("Context +160 tokens", served.printed)
+    assert re.search("Warning: .* 8,192 tokens to 160.*--kv-blocks 512 ", served.printed)
+
+
+@pytest.mark.slow
+def test_a_python_cluster_raises_the_cause_when_ray_is_killed():
+    with kvrelay.Cluster(model_path(), engine="simulated", prefill=0) as cluster:
+        served = Served(cluster._child, None)
+        served.daemon("raylet").kill()
+        served.process.wait(30)
+        with pytest.raises(kvrelay.UnavailableError, match="has ended: Ray's raylet"):
+            cluster.client()
+
+
+@pytest.mark.slow
+def test_down_now_does_not_wait_for_open_requests(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    flags = *SMALL, "--detach", "--drain-timeout", "600", "--simulated-time-scale", "10"
+    with serving(tmp_path, *flags) as served:
+        assert served.process.wait(200) == 0
+    with kvrelay.Client(f"127.0.0.1:{served.port}") as client:
+        try:
+            next(endless := client.stream("Hi", max_tokens=8000))
+        finally:
+            subprocess.run([*KVRELAY, "down", "--now"], check=True, timeout=60)
+        with pytest.raises(kvrelay.UnavailableError, match=r"shutting down$"):
+            list(endless)
 
 
 @pytest.mark.slow

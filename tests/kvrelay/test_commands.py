@@ -2,10 +2,12 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 from kvrelay.cli import main
+from relay_protocol.errors import SettingsError
 from relay_protocol.link import Orders
 from tests.support.threaded import ThreadedCluster
 from tests.support.waiting import wait_for
@@ -56,3 +58,28 @@ def test_status_shows_starting_workers_why_they_failed_and_restarts(cluster, cap
         ("prefill-0", "1"),
         ("decode-0", "0"),
     ]
+
+
+def test_nothing_that_needs_a_new_worker_begins_if_none_could_join(cluster, capsys):
+    shaper = cluster.router.relay.core.shaper
+    shaper.preflight = Mock(side_effect=SettingsError("the weights changed"))
+    assert run(cluster, "drain", "decode-0") == run(cluster, "scale", "--decode", "2") == 1
+    refusals = re.findall(
+        "kvrelay: (.*), as a new worker could not join: the weights changed",
+        capsys.readouterr().err,
+    )
+    assert refusals == ["decode-0 was not drained", "the cluster was not scaled"]
+    assert [worker.state for worker in cluster.view().workers] == ["ready", "ready"]
+    assert run(cluster, "scale", "--prefill", "0", "--decode", "2") == 0  # a change of role
+
+
+def test_drain_says_why_a_replacement_failed_and_then_spares_the_last_decoder(cluster, capsys):
+    with ThreadPoolExecutor(1) as threads:
+        draining = threads.submit(run, cluster, "drain", "prefill-0", "decode-0")
+        wait_for(lambda: starting(cluster) == ["prefill-0"])
+        report_failures(cluster, {"prefill-0": "out of memory"})
+        assert draining.result() == 1
+    assert "prefill-0 did not start, and is being tried again: out of" in capsys.readouterr().err
+    assert run(cluster, "drain", "decode-0") == 1
+    assert "last decode worker, and prefill-0 did not start: out of" in capsys.readouterr().err
+    assert cluster.view().ready

@@ -6,7 +6,8 @@ from unittest.mock import Mock
 import pytest
 
 from kvrelay import keepers, staff
-from relay_protocol.link import Seen
+from relay_protocol.link import Pulse, Seen
+from relay_protocol.settings import Settings
 
 
 class Crashing(keepers.Keeper):
@@ -43,6 +44,53 @@ def test_a_drain_is_not_logged_as_an_error(monkeypatch, caplog, cause, level):
     monkeypatch.setattr(Crashing, "_fault", lambda _: cause)
     Crashing(Mock(now=0.0), []).tend()
     assert [record.levelname for record in caplog.records] == [level]
+
+
+SETTINGS = Settings(model="m", worker_timeout=5)
+SILENT = object()
+
+
+def pulse(**seen):
+    levers = SETTINGS.levers
+    return Pulse(seen=seen, posts={}, shape=(1, 1), levers=levers, draining=False, drained=False)
+
+
+@pytest.fixture
+def router(monkeypatch):
+    """A keeper whose router gives `router.answer` to each call, unless that is `SILENT`."""
+    for name in "Crew", "ActorProcess", "on_node", "own_node", "claim_of":
+        monkeypatch.setattr(keepers, name, Mock())
+    monkeypatch.setattr(keepers, "is_done", lambda _: keeper.answer is not SILENT)
+    monkeypatch.setattr(keepers, "get", lambda _: keeper.answer)
+    keeper = keepers.RouterKeeper(SETTINGS, Mock(), 8)
+    keeper.answer = pulse()
+    keeper.tend()
+    return keeper
+
+
+def seconds_until_killed(keeper, router, answers):
+    for rounds, router.answer in enumerate(itertools.islice(itertools.cycle(answers), 2000)):
+        for each in dict.fromkeys([router, keeper]):
+            each.tend()
+        if not keeper.is_up:
+            return rounds * keepers.ROUND_SECONDS
+    return None
+
+
+@pytest.mark.parametrize(
+    ("answers", "seconds"), [([SILENT], 15), ([SILENT, SILENT, None], None)], ids=["frozen", "busy"]
+)
+def test_a_frozen_router_is_killed_and_a_busy_one_is_not(router, answers, seconds):
+    assert seconds_until_killed(router, router, answers) == seconds
+
+
+@pytest.mark.parametrize(("unanswered", "seconds"), [(0, 5), (1, 80.25)], ids=["idle", "busy"])
+def test_a_worker_gets_longer_to_rejoin_a_busy_router(router, monkeypatch, unanswered, seconds):
+    monkeypatch.setattr(keepers.WorkerKeeper, "has_returned", lambda _: False)
+    keepers.Crew.placed.return_value.members = [Mock()]
+    worker = keepers.WorkerKeeper(Mock(settings=SETTINGS, role="decode"), router)
+    detached = pulse(**{worker.incarnation: Seen("decode-0", attached=False)})
+    assert seconds_until_killed(worker, router, [None] * unanswered + [detached]) == seconds
 
 
 def test_a_worker_that_changes_role_twice_between_pulses_is_kept(monkeypatch):

@@ -103,6 +103,17 @@ def test_a_worker_that_joins_after_its_post_has_gone_is_drained_and_forgotten():
     assert list(cluster.workers) == list(states(cluster)) == ["decode-0"]
 
 
+def test_a_failure_to_start_is_forgotten_once_a_replacement_has_joined():
+    cluster = VirtualCluster()
+    shaper, dead = cluster.router.shaper, cluster.kill("decode-0")
+    shaper.take_failures({"decode-0": "out of memory"})
+    assert [(w.id, w.failure) for w in shaper.starting] == [("decode-0", "out of memory")]
+    cluster.replace(dead)
+    shaper.take_failures({"decode-0": "out of memory"})  # from a supervisor that is behind
+    cluster.kill("decode-0")
+    assert [(w.id, w.failure) for w in shaper.starting] == [("decode-0", None)]
+
+
 def test_a_shape_is_refused_if_its_ranks_would_not_fit():
     cluster = VirtualCluster(decode_tp=4)
     cluster.router.most_ranks = 8

@@ -1,0 +1,62 @@
+"""Checks of a model's files, made before a worker is started from them."""
+
+from pathlib import Path
+
+import xxhash
+
+from model_engine.checkpoint import loads_weights, locate, revision
+from model_engine.config import ModelConfig
+from relay_protocol.errors import SettingsError
+from relay_protocol.settings import Settings
+
+
+class ModelFiles:
+    """The folders that a cluster serves from, and what they held when it started."""
+
+    def __init__(self, settings: Settings, model: Path, draft: Path | None = None) -> None:
+        self.model, self.draft = model, draft
+        self.config = ModelConfig.load(model)
+        self._weights = loads_weights(settings)
+        self._at_start = self._fingerprints()
+        self._check_draft()
+
+    def check_unchanged(self) -> None:
+        """Raise if a worker started now could not serve beside those that are running.
+
+        The draft model's weights may change, because drafts never change an answer.
+        """
+        locate(str(self.model), self._weights)
+        for part, fingerprint in self._fingerprints().items():
+            if fingerprint != self._at_start[part]:
+                raise SettingsError(
+                    f"{part} in {self.model} changed after the cluster started."
+                    " Put the old files back, or restart the cluster to serve the new ones"
+                )
+        self._check_draft()
+
+    def _fingerprints(self) -> dict[str, str | None]:
+        found = {name: _digest(self.model / name) for name in ("config.json", "tokenizer.json")}
+        return found | {"the weights": revision(self.model) if self._weights else None}
+
+    def _check_draft(self) -> None:
+        if self.draft is None:
+            return
+        size = ModelConfig.load(locate(str(self.draft), self._weights)).vocab_size
+        if size != self.config.vocab_size:
+            raise SettingsError(
+                f"--draft-model has a vocabulary of {size} tokens, and the model"
+                f" {self.config.vocab_size}: they must be the same"
+            )
+
+
+def check_settings(settings: Settings, config: ModelConfig) -> None:
+    """Raise if the model cannot be served as the settings ask."""
+    config.context(settings)
+    for role in ("prefill", "decode"):
+        config.check_ranks(settings.ranks(role), f"--{role}-tp")
+        if settings.engine == "simulated" and settings.ranks(role) > 1:
+            raise SettingsError(f"--engine simulated has no ranks, so --{role}-tp must be 1")
+
+
+def _digest(file: Path) -> str | None:
+    return xxhash.xxh3_64_hexdigest(file.read_bytes()) if file.is_file() else None
