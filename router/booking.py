@@ -28,7 +28,6 @@ class Booking:
         member.booked_tokens += tokens
         if tokens:
             member.backlog.add(self, seconds, fleet.now, urgency)
-            fleet.count_prompt(member, prompt.length - tokens, prompt.length)
         else:
             member.arriving += 1
         member.private_blocks += prompt.blocks - len(prompt.hashes)

@@ -50,6 +50,7 @@ class Preview:
     decode: Member
     lacking: dict[Member, int]  # blocks that each of its workers would gain
     urgency: Urgency
+    is_retry: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +111,7 @@ class Routing:
             explanation=f"{path}: {why}",
         )
         lacking = {m: prompt.blocks - prices.cached.of(m.number) for m in (plan.member, decoder)}
-        return Preview(prompt, route, plan, decoder, lacking, prices.urgency)
+        return Preview(prompt, route, plan, decoder, lacking, prices.urgency, bool(setback))
 
     def admit(self, preview: Preview) -> Admitted:
         fleet, prompt, plan = self._fleet, preview.prompt, preview.plan
@@ -118,6 +119,8 @@ class Routing:
             self._turns[member.hello.role] += 1
             fleet.count_booking(member, blocks)
         tokens = max(1, prompt.length - plan.reused * fleet.block_size)
+        if not preview.is_retry:  # or the planner would take its own drains for new traffic
+            fleet.count_prompt(plan.member, prompt.length - tokens, prompt.length)
         computing = Booking(fleet, plan.member, prompt, preview.urgency, tokens, plan.seconds)
         if plan.member is preview.decode:
             return Admitted(preview.route, plan, computing, None)

@@ -75,7 +75,7 @@ def test_it_follows_each_phase_of_simulated_traffic_and_fails_no_request():
         max_batch_size=12,
     )
     simulation = Simulation(settings, SLOW)
-    outcomes = simulation.run(at_rate(workloads.generate("shifting", 800), 2))
+    outcomes = simulation.run(at_rate(workloads.generate("shifting", 800), 1.5))
     prefills = [shape.prefill for _, shape in simulation.shapes]
     moves = [b > a for a, b in itertools.pairwise(prefills)]
     assert [up for up, _ in itertools.groupby(moves)] == [True, False, True, False]

@@ -119,6 +119,16 @@ def test_a_moved_stream_reaches_routing_as_interrupted():
     assert list(backlog._by_urgency) == [Urgency(0, is_prompt=False)]
 
 
+def test_a_prompt_that_is_routed_again_counts_once_as_demand():
+    router = Router(prefill=0, decode=2)
+    flight, fleet = router.ask(1, 400, decode_worker="decode-0"), router.fleet
+    before = fleet.prompts, fleet.prompt_seconds
+    router.lose("decode-0-i", 0)
+    router.take_actions()
+    assert flight.receipt.decode_worker == "decode-1"
+    assert (fleet.prompts, fleet.prompt_seconds) == before > (0, 0)
+
+
 def test_an_interrupted_stream_is_priced_ahead_of_prompts_and_fetches_its_prefix():
     router = Router(decode=2)
     router.ask(1, 9, decode_worker="decode-1")
