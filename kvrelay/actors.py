@@ -75,7 +75,7 @@ class RouterActor(Actor):
     def open(self, files: ModelFiles) -> "Ports":
         self.server.relay.core.shaper.preflight = files.check_unchanged
         ports = self.server.open(files.model)
-        gc.freeze()  # or each full collection would walk every imported module between tokens
+        self.server.tune_process()
         return ports
 
     def cluster(self) -> ClusterView:

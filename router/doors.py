@@ -6,7 +6,6 @@ import logging
 import os
 import socket
 import ssl
-import sys
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -34,9 +33,6 @@ _http_log = logging.getLogger("router.http")
 _http_log.addFilter(_quotes_no_request)
 
 _BACKLOG = 4096
-# After each system call, the loop waits this long to get the GIL back from a thread that is
-# tokenizing. Python's own 5 ms would be paid several times for every token.
-_SWITCH_SECONDS = 0.0002
 _GRACE = 1.0  # seconds that closing gives to replies which are being written
 
 
@@ -58,7 +54,6 @@ async def open_doors(relay: Relay, settings: Settings, model_path: Path | str) -
         # gRPC's own failure to bind does not say why.
         _listen(family, host, settings.grpc_port, "--grpc-port").close()
 
-        sys.setswitchinterval(_SWITCH_SECONDS)
         intake = await asyncio.to_thread(Intake, relay, Path(model_path))
         opened.callback(intake.close)
 

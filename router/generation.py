@@ -57,6 +57,9 @@ class Generation:
         self._unfinished = 0
         return [reader.cut_short(reason) for reader in readers if not reader.ended]
 
+    def free(self) -> None:
+        self._readers.clear()
+
     def _add_reader(self, choice: int) -> ChoiceReader:
         reader = self._readers[choice] = ChoiceReader(choice, self.order, self._vocabulary)
         return reader
@@ -82,6 +85,8 @@ class GenerationGroup:
 
     def __exit__(self, *exception: object) -> None:
         self._requests.close()
+        self._requests.pacer.for_each(self._running.values(), Generation.free)
+        self._running.clear()
 
     @property
     def ended(self) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -28,11 +28,12 @@ from router.tools.formats import ToolChat
 T = TypeVar("T")
 
 # Work is measured in characters to tokenize, of which a core does about 3,000 a millisecond.
-_MOST_ON_LOOP = 8192
+_MOST_ON_LOOP = 4096
 _MOST_IN_QUICK_LANE = 2**17
 _MOST_WAITING = 2**27
 _MOST_COMPILING = 1024
 _MESSAGE_COST = 64
+_TOKENS_A_STEP = 8192
 _MAX_REPORTED = 2**22  # logprobs and echoed tokens in one call
 MAX_DELAY_SECONDS = 5.0  # New calls are refused while those before them wait longer for the loop.
 
@@ -82,7 +83,7 @@ class Intake:
             )
         if not tokens or prompt == "":
             raise InvalidRequestError("the prompt is empty", _param(prompt))
-        check_token_ids(tokens, self.vocabulary.size, _param(prompt))
+        packed = await self._packed(tokens, _param(prompt))
         if isinstance(prompt, Chat):
             starts_text = not prompt.continue_final_message
         else:
@@ -90,7 +91,7 @@ class Intake:
         stop = options.get("stop") or []
         salt, priority = options.get("cache_salt") or "", options.get("priority") or 0
         order = Order(
-            request=Request(request_id, array("I", tokens), sampling, salt, priority),
+            request=Request(request_id, packed, sampling, salt, priority),
             stop=[stop] if isinstance(stop, str) else stop,
             skip_special=options.get("skip_special_tokens") is not False,
             starts_text=starts_text,
@@ -149,6 +150,17 @@ class Intake:
     def close(self) -> None:
         for lane in (*self._lanes, self._compilers):
             lane.shutdown(wait=False, cancel_futures=True)
+
+    async def _packed(self, tokens: list[int], param: str) -> Sequence[int]:
+        """The tokens, checked, in 4 bytes each."""
+        packed = array("I")
+        for start in range(0, len(tokens), _TOKENS_A_STEP):
+            if len(tokens) > _TOKENS_A_STEP:
+                await self.pacer.turn()
+            some = tokens[start : start + _TOKENS_A_STEP]
+            check_token_ids(some, self.vocabulary.size, param)
+            packed.fromlist(some)
+        return packed
 
     async def _add_controls(self, order: Order, prompt: Prompt, options: Options) -> None:
         """What holds the reply to a form or ends it, and what parts its text is read into."""

@@ -17,7 +17,7 @@ OUTPUT_TOKEN_BYTES = 5  # kept until the request ends, so that another worker co
 _REQUEST_BYTES = 2**12
 _WAITING_CHOICE_BYTES, _RUNNING_CHOICE_BYTES = 160, 1024
 _PROMPT_TOKEN_BYTES = 8  # in an array, and in a command that waits for its worker
-_PROMPT_BLOCK_BYTES = 400  # its hash, and that hash's entries in the indexes
+_PROMPT_BLOCK_BYTES = 128  # its hash, and that hash's places in the trees of booked prompts
 
 
 def prompt_bytes(tokens: int, block_size: int) -> int:
@@ -55,6 +55,7 @@ class MemoryBudget:
 
     def __init__(self) -> None:
         self.used = 0
+        self.calls_ended = 0
         self._allowance = 0
         self._pinned = 0
         self._accounts: set[Account] = set()
@@ -88,6 +89,7 @@ class MemoryBudget:
             ) from None
         finally:
             self._close(account)
+            self.calls_ended += 1
 
     def pin(self, size: int) -> Callable[[], None]:
         """Count bytes that dropping a call would not free. The result releases them.

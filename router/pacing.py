@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -26,6 +26,7 @@ class Pacer:
         self._line = asyncio.Lock()
         self._waiting = 0
         self._last_wait = 0.0
+        self._background: set[asyncio.Task[None]] = set()
 
     @property
     def delay(self) -> float:
@@ -53,6 +54,24 @@ class Pacer:
             yield queue.popleft()
             if not self._has_time():
                 return
+
+    def for_each(self, items: Iterable[T], step: Callable[[T], None]) -> None:
+        """Do as many steps now as the slice allows, and the rest in the background."""
+        left = deque(items)
+
+        def do_some() -> None:
+            for item in self.take(left):
+                step(item)
+
+        async def do_the_rest() -> None:
+            while left:
+                await self.turn()
+                do_some()
+
+        do_some()
+        if left:
+            self._background.add(task := asyncio.create_task(do_the_rest()))
+            task.add_done_callback(self._background.remove)
 
     def _has_time(self) -> bool:
         now = time.monotonic()

@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -39,7 +38,6 @@ class Relay:
         self._links: dict[str, Callable[[list[Command]], None]] = {}
         self._reservations: dict[str, tuple[asyncio.TimerHandle, Callable[[], None]]] = {}
         self._watchers: set[KvWatcher] = set()
-        self._endings: set[asyncio.Task[None]] = set()
         self._next_flush: asyncio.TimerHandle | None = None
         self._was_ready, self._readiness_changed = False, asyncio.Event()
 
@@ -153,22 +151,12 @@ class Relay:
         self, flights: Iterable[Flight], reason: FinishReason, error: KvRelayError | None = None
     ) -> None:
         """End as many as one time slice allows, and the rest in the slices that follow."""
-        left = deque(flight for flight in flights if not flight.ended)
 
-        def end_some() -> None:
-            for flight in self.reply_pacer.take(left):
-                self.core.cut_short(flight, reason, error, time.monotonic())
-                self.flush()
+        def end(flight: Flight) -> None:
+            self.core.cut_short(flight, reason, error, time.monotonic())
+            self.flush()
 
-        async def end_the_rest() -> None:
-            while left:
-                await self.reply_pacer.turn()
-                end_some()
-
-        end_some()
-        if left:
-            self._endings.add(task := asyncio.create_task(end_the_rest()))
-            task.add_done_callback(self._endings.remove)
+        self.reply_pacer.for_each([flight for flight in flights if not flight.ended], end)
 
     # For the workers' links.
 

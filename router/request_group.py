@@ -29,6 +29,7 @@ class RequestGroup:
         self, relay: "Relay", account: memory.Account, watch: Stopwatch, timeout: float | None
     ) -> None:
         """`watch` started when the call arrived. `timeout` is the caller's own, if it set one."""
+        self.pacer = relay.reply_pacer
         self._relay = relay
         self._account = account
         self._watch = watch
@@ -68,7 +69,7 @@ class RequestGroup:
             if not (self._news or self._paused):
                 self._has_news.clear()
                 await self._has_news.wait()
-            await self._relay.reply_pacer.turn()
+            await self.pacer.turn()
             if self._news:
                 yield self._read(next(iter(self._news)))
             else:
@@ -84,9 +85,13 @@ class RequestGroup:
         if self._timer:
             self._timer.cancel()
         self._end(FinishReason.CANCELLED)
+        for flights in (self._held, self._news, self._paused):
+            flights.clear()  # Each request is then freed as it is ended, and not all at once.
 
     def notify(self, flight: Flight, new_tokens: int) -> None:
         """The relay calls this when a request has new tokens, or has ended."""
+        if flight not in self._held:  # The call has ended, and the request is about to.
+            return
         self._news[flight] = None
         self._has_news.set()
         if not new_tokens:

@@ -14,6 +14,7 @@ from relay_protocol.settings import Settings
 from relay_protocol.views import ClusterView
 from router.doors import open_doors
 from router.drain import drain_cluster
+from router.interpreter import keep_pauses_short
 from router.link import LinkServer
 from router.loop_thread import LoopThread
 from router.relay import Relay
@@ -37,6 +38,7 @@ class RouterServer:
         self.relay = Relay(settings, restarted=predecessor is not None)
         self._loop = LoopThread("router")
         self._pulse: futures.Future[Pulse] | None = None  # one that the loop has yet to answer
+        self._tuning: futures.Future[None] | None = None
         self._closers: list[Callable[[], Awaitable[None]]] = []
         self._address = self.call(self._start_link(host, predecessor))
 
@@ -47,6 +49,10 @@ class RouterServer:
         doors = self.call(open_doors(self.relay, self._settings, model))
         self._closers.append(doors.close)
         return Ports(doors.http_port, doors.grpc_port)
+
+    def tune_process(self) -> None:
+        """Call this once it is open, if the process runs nothing but the router."""
+        self._tuning = self._loop.submit(keep_pauses_short(self.relay))
 
     def cluster(self) -> ClusterView:
         async def view() -> ClusterView:
@@ -71,6 +77,8 @@ class RouterServer:
 
     def close(self) -> None:
         """Tell every open request why it ends, then close the doors and the links."""
+        if self._tuning:
+            self._tuning.cancel()
         self.call(self._close())
         self._loop.stop()
 

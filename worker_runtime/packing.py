@@ -7,7 +7,7 @@ from msgspec import structs
 
 from relay_protocol.messages import CacheEvent, Cleared, Leaving, Report, Scored
 
-MESSAGE_BYTES = 256 * 1024
+MESSAGE_BYTES = 64 * 1024
 _EVENT_HASHES = 4096  # in one KV event, which cannot be split once it has its number
 
 _encode = msgspec.msgpack.Encoder().encode

@@ -6,14 +6,13 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import DecodeError
 
 from relay_protocol import wire
-from relay_protocol.errors import InvalidRequestError, KvRelayError
+from relay_protocol.errors import KvRelayError
 from router.intake import Intake
 from router.memory import Account
+from router.rpc import translate
 from router.telemetry.observer import Observer
 from router.telemetry.records import Stopwatch
 
@@ -74,7 +73,7 @@ def handler(
     A call that `is_admitted` can be refused when the router is overloaded.
     """
     path = f"/{method.containing_service.full_name}/{method.name}"
-    parse, relay = message_factory.GetMessageClass(method.input_type).FromString, intake.relay
+    request_type, relay = translate.request_type(method), intake.relay
 
     async def serve(data: bytes, context: Context) -> bytes | None:
         try:
@@ -82,11 +81,7 @@ def handler(
                 call = RpcCall(path, context, account, relay.observer)
                 if is_admitted:
                     await intake.admit(account, _COPIES_OF_REQUEST * len(data))
-                try:
-                    request = parse(data)
-                except DecodeError:
-                    raise InvalidRequestError(f"this is no {method.input_type.name}") from None
-                reply = await run(request, call)
+                reply = await run(translate.parse(request_type, data), call)
                 return None if writes else reply.SerializeToString()
         except KvRelayError as error:
             # Details travel in a header, and a client drops a call whose headers pass 8 KiB.

@@ -11,7 +11,7 @@ from relay_protocol import wire
 from relay_protocol.requests import FinishReason, Logprobs
 from relay_protocol.v1 import router_pb2 as pb
 from router.choice_buffer import ChoiceBuffer, by_choice
-from router.generation import Generation
+from router.generation import Generation, GenerationGroup
 from router.memory import Account
 from router.pacing import Pacer, tokens_per_step
 from router.pieces import Piece
@@ -52,7 +52,29 @@ def refused(request_id: str, error: Exception) -> bytes:
     return output.SerializeToString()
 
 
-class WholeOutput:
+async def gather(
+    generations: GenerationGroup, account: Account, pacer: Pacer
+) -> dict[int, Fragments]:
+    """Each prompt's whole output, by its number. The account holds them until this returns."""
+    running: dict[Generation, _WholeOutput] = {}
+    done, held = {}, 0
+    try:
+        async for generation, pieces in generations.read():
+            if generation not in running:
+                running[generation] = _WholeOutput(account)
+            running[generation].add(pieces)
+            if generation.ended:
+                output = await running.pop(generation).finish(generation, pacer)
+                done[generation.number], size = output, sum(map(len, output))
+                held += size
+                account.add(size)
+    finally:
+        pacer.for_each(running.values(), _WholeOutput.free)
+    account.add(-held)
+    return done
+
+
+class _WholeOutput:
     """One prompt's output in a batch. The account is charged for all that is kept."""
 
     def __init__(self, account: Account) -> None:
@@ -86,6 +108,10 @@ class WholeOutput:
                 choices.clear()
         self._account.add(-self._size)
         return [*fragments, bytes(choices)]
+
+    def free(self) -> None:
+        self._buffers.clear()
+        self._logprobs.clear()
 
     def _choice(self, index: int) -> Fragments:
         buffer = self._buffers.pop(index)

@@ -12,7 +12,7 @@ from relay_protocol.requests import Placement
 from relay_protocol.v1 import router_pb2 as pb
 from router.checks import REQUEST_ID
 from router.drain import drain, scale
-from router.generation import Generation, GenerationGroup
+from router.generation import GenerationGroup
 from router.intake import Intake
 from router.levers import pull_levers
 from router.pieces import Order
@@ -42,13 +42,11 @@ class RouterService:
                     is_scored = False
                 await call.write(message)
 
-    async def GenerateBatch(self, request: pb.GenerateBatchRequest, call: RpcCall) -> None:
-        timeout = _seconds(request, "timeout_seconds")
+    async def GenerateBatch(self, request: translate.RawBatch, call: RpcCall) -> None:
+        timeout, placement = _seconds(request, "timeout_seconds"), _placement(request)
         done: dict[int, outputs.Fragments] = {}  # by the number of the prompt
         orders = await self._batch_orders(request, call, done)
-        held = 0
         with self._generations(call, timeout, fail_apart=True) as generations:
-            placement = _placement(request)
             while orders:
                 await self._intake.pacer.turn()
                 number, order = orders.popleft()
@@ -56,20 +54,11 @@ class RouterService:
                     generations.start(number, order, placement)
                 except KvRelayError as error:
                     done[number] = _refused(call, order.request.id, error)
-            running: dict[Generation, outputs.WholeOutput] = {}
-            async for generation, pieces in generations.read():
-                if generation not in running:
-                    running[generation] = outputs.WholeOutput(call.account)
-                running[generation].add(pieces)
-                if generation.ended:
-                    output = running.pop(generation).finish(generation, self._relay.reply_pacer)
-                    done[generation.number] = await output
-                    held += (size := sum(map(len, done[generation.number])))
-                    call.account.add(size)
+            done |= await outputs.gather(generations, call.account, self._relay.reply_pacer)
         field = pb.GenerateBatchResponse.OUTPUTS_FIELD_NUMBER
-        reply = [part for n in sorted(done) for part in outputs.as_field(field, done.pop(n))]
-        call.account.add(-held)  # The write counts them now.
-        await call.write(reply)
+        await call.write(
+            [part for n in sorted(done) for part in outputs.as_field(field, done.pop(n))]
+        )
 
     async def Abort(self, request: pb.AbortRequest, call: RpcCall) -> pb.AbortResponse:
         return pb.AbortResponse(aborted=self._relay.abort(request.request_id))
@@ -129,7 +118,7 @@ class RouterService:
         return await self._intake.order(name, prompt, options, call.account)
 
     async def _batch_orders(
-        self, request: pb.GenerateBatchRequest, call: RpcCall, done: dict[int, outputs.Fragments]
+        self, request: translate.RawBatch, call: RpcCall, done: dict[int, outputs.Fragments]
     ) -> deque[tuple[int, Order]]:
         """The good prompts, with their numbers. Each bad one's output goes into `done`."""
         if len(request.prompts) > MAX_PROMPTS:
@@ -139,11 +128,11 @@ class RouterService:
         batch_id = _request_id(request.request_id)
         most = self._intake.max_context()  # no workers fails the call, not each prompt
         orders: deque[tuple[int, Order]] = deque()
-        for number, message in enumerate(request.prompts):
+        for number, serialized in enumerate(request.prompts):
             await self._intake.pacer.turn()
             name = f"{batch_id}/{number}"
             try:
-                prompt = translate.prompt(message, most)
+                prompt = translate.prompt(translate.parse(pb.Prompt, serialized), most)
                 orders.append(
                     (number, await self._intake.order(name, prompt, options, call.account))
                 )

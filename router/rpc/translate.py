@@ -1,8 +1,11 @@
 """What the gRPC door reads from requests, and the KV events that it sends."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
 
-from google.protobuf import json_format
+from google.protobuf import descriptor_pb2, json_format, message_factory
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError, Message
 
 from relay_protocol import wire
 from relay_protocol.errors import InvalidRequestError
@@ -11,7 +14,46 @@ from relay_protocol.options import Chat, Options, Prompt
 from relay_protocol.v1 import router_pb2 as pb
 from router.checks import check_message_count, check_template_size, checked_options
 
+M = TypeVar("M", bound=Message)
+
 _MOST_REPEATED = 1024  # no option takes more
+
+
+class RawBatch(Protocol):
+    """A `GenerateBatchRequest` whose prompts are still serialized, to be parsed one at a time."""
+
+    prompts: Sequence[bytes]
+    options: pb.Options
+    request_id: str
+
+
+def _raw_batch_type() -> type[Message]:
+    """On the wire, a field that is a message is the same as one that is bytes."""
+    file = descriptor_pb2.FileDescriptorProto(
+        name="kvrelay/internal/batch.proto",
+        package="kvrelay.internal",
+        syntax="proto3",
+        dependency=[pb.DESCRIPTOR.name],
+    )
+    pb.GenerateBatchRequest.DESCRIPTOR.CopyToProto(batch := file.message_type.add())
+    [prompts] = [field for field in batch.field if field.name == "prompts"]
+    prompts.type = prompts.TYPE_BYTES
+    prompts.ClearField("type_name")
+    added = pb.DESCRIPTOR.pool.AddSerializedFile(file.SerializeToString())
+    return message_factory.GetMessageClass(added.message_types_by_name[batch.name])
+
+
+def request_type(method: MethodDescriptor) -> type[Message]:
+    if method.name == "GenerateBatch":
+        return _raw_batch_type()
+    return message_factory.GetMessageClass(method.input_type)
+
+
+def parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequestError(f"the message is not a valid {kind.__name__}") from None
 
 
 def prompt(message: pb.Prompt, context: int) -> Prompt:

@@ -20,6 +20,7 @@ from relay_protocol.views import Load
 from router import checks, intake, kv_watch, memory, pacing, request_group
 from router.core import RouterCore
 from router.http import choices
+from router.interpreter import is_time_to_collect
 from router.link import _parts
 from router.pieces import ChoiceReader
 from router.rpc import outputs
@@ -138,6 +139,14 @@ def test_a_router_that_is_far_behind_sheds_new_calls_and_still_answers_probes(do
     assert doors.fetch("/health")[0] == 200 and doors.client.cluster().ready
 
 
+def test_a_full_collection_waits_for_a_quiet_moment_or_for_many_calls(doors):
+    relay, doors.worker.stall_after = doors.server.relay, 1
+    with doors.open(TEXT, {"prompt": [[5]] * 100, "stream": True}):
+        assert not is_time_to_collect(relay, relay.memory.calls_ended)
+        assert is_time_to_collect(relay, relay.memory.calls_ended - 10_000)
+    wait_for(lambda: is_time_to_collect(relay, relay.memory.calls_ended))
+
+
 def is_paused(doors):
     return not doors.worker.running and doors.server.cluster().in_flight == 1
 
@@ -190,12 +199,12 @@ def test_half_sent_bodies_count_and_shut_out_only_large_calls(doors, budget):
 
 def test_queued_prompts_and_reservations_count(doors, budget):
     doors.worker.stall_after = 1
-    with doors.open(TEXT, {"prompt": [[5] * 2000] * 15, "stream": True}):
+    with doors.open(TEXT, {"prompt": [[5] * 2000] * 20, "stream": True}):
         held = budget.used
-        assert held > memory.prompt_bytes(30_000, 16)
+        assert held > memory.prompt_bytes(40_000, 16)
         booked = doors.client.reserve_route([6] * 2000)
         assert budget.used > held + memory.prompt_bytes(2000, 16)
-        assert doors.fetch(TEXT, {"prompt": [[7] * 2000] * 15})[0] == 429
+        assert doors.fetch(TEXT, {"prompt": [[7] * 2000] * 20})[0] == 429
     assert doors.client.release_route(booked.id)
     status, reply = doors.fetch(TEXT, {"prompt": [[7] * 2000] * 25})
     assert status == 400 and "split it" in reply["error"]["message"]

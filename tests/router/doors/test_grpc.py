@@ -139,6 +139,24 @@ def test_a_batch_answers_every_prompt_in_order(doors):
         doors.client.generate_batch(["a"] * 1025)
 
 
+def test_a_batch_parses_each_prompt_apart(doors, channel):
+    good = pb.GenerateBatchRequest(prompts=[pb.Prompt(text="a")], options={"max_tokens": 1})
+    reply = pb.GenerateBatchResponse.FromString
+    call = channel.unary_unary("/kvrelay.v1.Router/GenerateBatch", None, reply)
+    first, broken = call(good.SerializeToString() + b"\x0a\x01\xff").outputs
+    assert first.choices[0].text == " one" and "not a valid Prompt" in broken.error
+    with pytest.raises(grpc.RpcError, match="not a valid GenerateBatchRequest"):
+        call(b"\xff")
+
+
+def test_a_long_batch_output_equals_its_stream(doors):
+    options = {"n": 3, "max_tokens": 300, "logprobs": 5, "prompt_logprobs": 5}
+    [whole] = doors.client.generate_batch([list(range(5, 500))], **options)
+    streamed = doors.client.generate(list(range(5, 500)), **options)
+    assert (whole.choices, whole.prompt_logprobs) == (streamed.choices, streamed.prompt_logprobs)
+    assert len(whole.prompt_logprobs) == 494 and len(whole.choices[2].logprobs) == 300
+
+
 def test_a_batch_runs_together_and_times_out_with_its_tokens(doors):
     doors.worker.stall_after = 1
     outputs = doors.client.generate_batch(["a"] * 100, timeout=0.5)
