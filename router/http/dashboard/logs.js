@@ -27,7 +27,7 @@ const RECEIPT_COLUMNS = [
   // A request that ended while it waited for a worker took neither path.
   { title: "path", kind: "word", value: (r) => (r.receipt.decode_worker ? r.receipt.path : UNKNOWN), tone: (r) => r.receipt.path },
   { title: "workers", kind: "route", value: workersOf },
-  { title: "why", kind: "sentence", value: (r) => withNote(r.receipt.explanation, r.receipt.reason) },
+  { title: "why", kind: "sentence", value: (r) => html("span", { title: r.receipt.reason }, r.receipt.explanation) },
   numeric("prompt", (r) => r.prompt_tokens),
   numeric("cached", (r) => r.receipt.cached_tokens),
   numeric("output", (r) => r.generated_tokens),
@@ -40,7 +40,7 @@ const REFUSAL_COLUMNS = [
   time("at", (r) => r.at),
   REQUEST,
   { title: "status", kind: "word", value: (r) => r.status, tone: () => "bad" },
-  { title: "call", kind: "route", value: (r) => withNote(r.path, r.door) },
+  { title: "call", kind: "call", value: (r) => withNote(r.path, r.door) },
   { title: "cause", kind: "sentence", value: (r) => r.cause },
 ];
 
@@ -83,7 +83,7 @@ const receipts = new Log({
   empty: "no request has finished yet",
   key: (r) => `${r.ended_at} ${r.request}`,
   words: ({ request, finish_reason, receipt }) => [
-    request, finish_reason, receipt.path, receipt.prefill_worker, receipt.decode_worker, receipt.reason,
+    request, finish_reason, receipt.path, receipt.prefill_worker, receipt.decode_worker, receipt.reason, receipt.explanation,
   ],
 });
 const refusals = new Log({
