@@ -19,7 +19,7 @@ from tests.support.threaded import ThreadedCluster
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
 STAY_HOME = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 LAYOUT_FAULTS = Path(__file__).with_name("layout.js").read_text()
-FASTER_POLLS = "{ const wait = setTimeout; setTimeout = (call, ms) => wait(call, ms / 10); }"
+FASTER_POLLS = "{ const wait = setTimeout; setTimeout = (call, ms) => wait(call, ms / 5); }"
 DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 844}
 MARKUP = "<img/src=x/onerror=alert(1)>"
 BUSY = Load(
@@ -255,7 +255,10 @@ def test_lost_restarted_and_starting_workers_show(page, open_cluster):
     expect(notices).to_contain_text("No decode worker is serving.")
 
 
-def test_refusals_show(page, open_cluster):
+def test_refusals_show(page, open_cluster, monkeypatch):
+    now = time.time()  # The page's clock stands still, so a notice cannot expire unseen.
+    stopped = SimpleNamespace(time=lambda: now, monotonic=time.monotonic)
+    monkeypatch.setattr(dashboard_routes, "time", stopped)
     cluster = open_cluster(max_requests=1)
     expect(page.locator("#refusals-summary")).to_have_text("no call has been refused")
     assert cluster.fetch("/v1/completions", {"prompt": "a", "temperature": -1})[0] == 400
