@@ -27,7 +27,7 @@ _COPIES_OF_BODY = 2  # as bytes, and as the strings in it
 _VALUE_BYTES = 48  # for each number or string in a body, once it is decoded
 _MAX_TOKENIZED = 2**18  # by /tokenize, unless the context is longer
 _LABELS_A_STEP = 4096
-_BYTES_A_COST = 8  # checking a body is this much quicker than tokenizing it
+_BYTES_A_COST = 4  # checking a body is this much quicker than tokenizing it
 
 
 class OpenAiApi:
