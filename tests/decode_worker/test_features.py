@@ -1,5 +1,6 @@
 """Speculation, guidance and swap on a real engine, router and NIXL, with a tiny random model."""
 
+import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -200,6 +201,17 @@ def test_replies_to_generated_schemas_validate_though_decode_is_lost(thinker):
             assert schemas.ask(client, seed, **options)[1].token_ids == replies[seed][1].token_ids
     for schema, output in replies:
         assert output.finish_reason == "eos" and schemas.is_valid(schema, output.text)
+
+
+def test_a_set_has_no_repeats_with_drafts_and_on_both_paths(client):
+    colours = ["red", "reddish", "blue", "black"]
+    schema = {"type": "array", "items": {"enum": colours}, "uniqueItems": True, "minItems": 4}
+    options = {"json_schema": schema, "logit_bias": {OPEN: -100}, "max_tokens": 64}
+    plain = [client.generate("Colours:", seed=seed, **options).text for seed in range(3)]
+    client.levers(speculative="draft")
+    for seed, text in enumerate(plain):
+        assert sorted(json.loads(text)) == sorted(colours)
+        assert client.generate("Colours:", seed=seed, **options, **REMOTE).text == text
 
 
 @pytest.mark.parametrize("tier", ["host", "disk", "damaged", "full"])
