@@ -5,7 +5,7 @@ import signal
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
@@ -14,6 +14,8 @@ from ray.util.scheduling_strategies import (
 
 from kvrelay.pids import Pid, kill_and_wait
 from relay_protocol.errors import KvRelayError, UnavailableError
+
+_DIED = "its process died, as one does that crashes, is killed or runs out of memory"
 
 _kill_remotely: Any = ray.remote(num_cpus=0, max_retries=0)(kill_and_wait)
 
@@ -117,10 +119,11 @@ def is_done(call: Any) -> bool:
 
 
 def get(call: Any) -> Any:
-    """An actor's result, or its error without Ray's wrapping."""
+    """An actor's result, or its error without Ray's wrapping. The error's last line sums it up."""
     try:
         return ray.get(call)
     except RayError as error:
         if isinstance(error, RayTaskError) and isinstance(error.cause, KvRelayError):
             raise error.cause from None
-        raise UnavailableError(str(error)) from None
+        died = f"\n{_DIED}" if isinstance(error, ActorDiedError) else ""
+        raise UnavailableError(f"{error}{died}") from None

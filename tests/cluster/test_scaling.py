@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -72,6 +73,7 @@ def test_a_worker_of_two_ranks_fails_over_as_one_when_either_dies_or_freezes(tin
 
 
 def status(capsys):
+    time.sleep(0.2)  # as it is polled
     assert main(["status"]) == 0
     return " ".join(capsys.readouterr().out.split())
 
@@ -101,10 +103,10 @@ def test_a_detached_cluster_is_found_scaled_and_ended_and_says_why_a_worker_did_
         [worker] = json.loads(capsys.readouterr().out)["workers"]
         assert worker["state"] == "ready"
         os.kill(worker["pid"], signal.SIGKILL)
-        wait_for(lambda: "decode-0 did not start" in status(capsys), timeout=120)
-        assert "model_revision differs" in status(capsys)
+        refused = re.compile("decode-0 did not start.*model_revision differs")
+        wait_for(lambda: refused.search(status(capsys)), timeout=120)
         assert main(["drain", "decode-0"]) == 1
-        assert re.search("decode-0 did not start.*model_revision differs", capsys.readouterr().err)
+        assert refused.search(capsys.readouterr().err)
 
         (model / "old").rename(model / "model.safetensors")
         wait_for(lambda: re.search("decode-0 ready .* 1$", status(capsys)), timeout=120)

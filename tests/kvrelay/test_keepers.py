@@ -4,8 +4,9 @@ import itertools
 from unittest.mock import Mock
 
 import pytest
+from ray.exceptions import ActorDiedError, RayTaskError
 
-from kvrelay import keepers, staff
+from kvrelay import keepers, processes, staff
 from relay_protocol.link import Pulse, Seen
 from relay_protocol.settings import Settings
 
@@ -91,6 +92,27 @@ def test_a_worker_gets_longer_to_rejoin_a_busy_router(router, monkeypatch, unans
     worker = keepers.WorkerKeeper(Mock(settings=SETTINGS, role="decode"), router)
     detached = pulse(**{worker.incarnation: Seen("decode-0", attached=False)})
     assert seconds_until_killed(worker, router, [None] * unanswered + [detached]) == seconds
+
+
+@pytest.mark.parametrize(
+    ("error", "failure"),
+    [
+        (ActorDiedError(), "its process died"),
+        (
+            RayTaskError("lead", "Traceback:\n  a frame\nOSError: full\n", OSError()),
+            "OSError: full",
+        ),
+    ],
+)
+def test_a_worker_that_fails_to_start_leaves_one_line_that_says_why(
+    router, monkeypatch, error, failure
+):
+    monkeypatch.setattr(processes.ray, "get", Mock(side_effect=error))
+    monkeypatch.setattr(keepers, "get", processes.get)
+    keepers.Crew.placed.return_value.members = [Mock()]
+    worker = keepers.WorkerKeeper(Mock(settings=SETTINGS, role="decode"), router)
+    worker.tend()
+    assert worker.failure.startswith(failure)
 
 
 def test_a_worker_that_changes_role_twice_between_pulses_is_kept(monkeypatch):
