@@ -56,7 +56,12 @@ REMOVALS = {
     "the checksum": (DataPlane, "_checked", lambda _, notice: notice),
 }
 # Among all kinds of fault, these would take hundreds of seeds to show.
-PROVOKING = {"the fence": ["break_write"], "the new agent": ["crash_in_write"]}
+PROVOKING = {
+    "the fence": ["break_write"],
+    "the new agent": ["crash_in_write"],
+    "the incarnation check": ["crash_in_write"],
+    "the checksum": ["garble_write"],
+}
 
 
 @pytest.mark.parametrize("safeguard", REMOVALS)
