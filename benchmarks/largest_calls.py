@@ -82,6 +82,12 @@ CALLS: dict[str, Callable[[], Call]] = {
     "4,096 messages and 128 tools": lambda: _http(
         _CHAT, messages=_chat(4096, 16), tools=list(map(_tool, range(128))), max_tokens=16
     ),
+    "8 MiB in 250,000 values, not ASCII": lambda: _http(
+        _CHAT,
+        messages=[{"role": "user", "content": [{"type": "text", "text": "a"}] * 50_000}],
+        user="\N{GRINNING FACE}" + _words(7_000_000),
+        max_tokens=1,
+    ),
     "a schema of 64 KiB": lambda: _http(
         _CHAT,
         messages=_chat(1, 16),
