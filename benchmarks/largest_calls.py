@@ -84,7 +84,7 @@ CALLS: dict[str, Callable[[], Call]] = {
     ),
     "8 MiB in 250,000 values, not ASCII": lambda: _http(
         _CHAT,
-        messages=[{"role": "user", "content": [{"type": "text", "text": "a"}] * 50_000}],
+        messages=[{"role": "user", "content": [{"type": "text", "text": "a"}] * 4096}] * 12,
         user="\N{GRINNING FACE}" + _words(7_000_000),
         max_tokens=1,
     ),

@@ -147,7 +147,7 @@ def streams_for(order: Serve | Receive, state: WorkerState) -> list[Stream]:
     for choice, output in order.resume.items():
         table = state.new_table(request)
         stream = Stream(job, request, table, None, order.moved, guides, interrupted=order.moved)
-        stream.choices, stream.tokens = (choice,), stream.tokens + output
+        stream.choices, stream.tokens = (choice,), [*stream.tokens, *output]
         streams.append(stream)
     return streams
 

@@ -25,7 +25,7 @@ from kvrelay.processes import get
 from kvrelay.ray_client import joined_ray
 from kvrelay.ray_watch import OnLoss
 from kvrelay.seats import claim_of, room_for, seat_for
-from kvrelay.signals import ignore_ending, interrupt_once
+from kvrelay.signals import Terminated, ignore_ending, interrupt_once
 from kvrelay.staff import Staff
 from relay_protocol.errors import SettingsError, UnavailableError
 from relay_protocol.logs import fields
@@ -156,13 +156,13 @@ class Deployment:
         self._supervising.result()
 
     def serve_until_drained(self, progress: Progress) -> None:
-        """The first ending signal begins a drain, and a second cuts it short.
+        """SIGTERM or SIGHUP begins a drain. Ctrl-C, or a second SIGTERM, ends it at once.
 
         The process must have called `interrupt_once`.
         """
         try:
             self.wait()
-        except KeyboardInterrupt:
+        except Terminated:
             self.router.draining = True
             time.sleep(_REPEAT_S)  # with signals ignored
             interrupt_once()  # SIGHUP stays ignored, as a terminal that closes may send several

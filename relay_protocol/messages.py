@@ -7,6 +7,7 @@ When a stream breaks, both ends drop every job that was on it, and nothing is se
 cache and the quarantine outlive it, and the worker tells of both.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct, structs
@@ -216,7 +217,7 @@ class Serve(Message, frozen=True):
 
     job: int
     request: Request
-    resume: dict[int, list[int]] = {}
+    resume: Mapping[int, Sequence[int]] = {}
     moved: bool = False  # from another attempt, so it has waited its turn already
     calm: dict[int, int] = {}  # of each resumed choice's last token
 

@@ -258,7 +258,7 @@ class RouterCore:
                 raise InvalidRequestError(f"the reservation is for another {pin}", pin)
         decode = booked.decode.member
         are_ready = decode.state == booked.plan.member.state == "ready"
-        if are_ready and self._jobs.waiting.takes_new(decode):
+        if are_ready and self._jobs.waiting.is_open(decode, request.priority):
             return self._reserved.pop(name)[1]
         self.release(name)
         return None

@@ -1,58 +1,59 @@
-"""Who is to blame when a worker fails, and where each request that waits for a worker goes."""
+"""The requests that wait for a decode worker: where each goes, and in which order."""
 
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from relay_protocol.requests import Placement
+from router.blame import MAX_STRIKES, SUSPECT_STRIKES
 from router.fleet import Fleet
 from router.flight import Flight
 from router.member import Member
 from router.routing import Admitted, Routing, Setback
 
-# A strike is a worker's death or a failed step that finds a request making no tokens.
-MAX_STRIKES = 3  # so that a request which kills workers cannot kill them all
-# These are failures that find it making tokens, with no other request to take the blame.
-MAX_UNEXPLAINED = 31
-_SUSPECT = 2  # strikes
 _REPLACEMENT_S = 30.0  # that a suspect waits for one, rather than risk the last decode worker
 
 _Queue = dict[Flight, Setback | None]  # the setback is None before a request's first attempt
+_Placed = Iterator[tuple[Flight, Admitted]]
 
 
 class Failover:
-    """The requests that have no attempt running, and the trials of suspects.
+    """Gives each suspect a trial, on a worker where every other request is making tokens.
 
-    A suspect is tried on a decode worker where every other request is making tokens, and nothing
-    new joins that worker until the suspect makes tokens too. So its later strikes are its own.
+    Only more urgent requests join that worker until the suspect makes tokens too. A request that
+    makes tokens may yet be what kills workers, so the last trial is apart from those of the first.
     """
 
-    def __init__(self, fleet: Fleet, routing: Routing, is_calm: Callable[[Member], bool]) -> None:
-        """`is_calm` says whether every request on a worker is making tokens."""
+    def __init__(
+        self, fleet: Fleet, routing: Routing, flights_on: Callable[[Member], Iterator[Flight]]
+    ) -> None:
         self._fleet = fleet
         self._routing = routing
-        self._is_calm = is_calm
-        # Requests are placed in the order of these three queues.
+        self._flights_on = flights_on
+        # Requests are placed in the order of these four queues.
+        self._last_chances: _Queue = {}
         self._streams: _Queue = {}  # they were making tokens when they were interrupted
         self._suspects: _Queue = {}
         self._others: _Queue = {}
-        self._trials: dict[Member, Flight] = {}  # a suspect stays queued until its worker is calm
+        self._trials: dict[Member, Flight] = {}  # a suspect stays queued until its trial begins
 
     def __len__(self) -> int:
-        return len(self._streams) + len(self._suspects) + len(self._others)
+        return sum(map(len, (self._last_chances, self._streams, self._suspects, self._others)))
 
     def __contains__(self, flight: Flight) -> bool:
         return flight in self._queue_of(flight)
 
     def add(self, flight: Flight, setback: Setback | None) -> None:
-        self._trials = {member: each for member, each in self._trials.items() if each is not flight}
+        self.discard(flight)
         self._queue_of(flight)[flight] = setback
 
     def discard(self, flight: Flight) -> None:
         self._queue_of(flight).pop(flight, None)
+        if self._trials:
+            self._trials = {m: each for m, each in self._trials.items() if each is not flight}
 
-    def takes_new(self, member: Member) -> bool:
+    def is_open(self, member: Member, priority: int) -> bool:
         suspect = self._trials.get(member)
-        return suspect is None or suspect.ended or not suspect.strikes
+        return not (suspect and suspect.strikes and priority >= suspect.request.priority)
 
     def book_new(self, flight: Flight, pins: Placement) -> Admitted | None:
         """None means that the request must wait. A pin that names no live worker is an error."""
@@ -63,44 +64,53 @@ class Failover:
             decodes = [fleet.named(pins.decode_worker, "decode")]
         else:
             decodes = fleet.live["decode"]
-        if not all(map(self.takes_new, self._trials)):
-            decodes = list(filter(self.takes_new, decodes))
+        if any(suspect.strikes for suspect in self._trials.values()):
+            decodes = [each for each in decodes if self.is_open(each, flight.request.priority)]
         return self._book(flight, pins, None, decodes) if decodes else None
 
-    def placed(self) -> Iterator[tuple[Flight, Admitted]]:
+    def placed(self) -> _Placed:
         """Book each waiting request that can go somewhere now. The caller may stop at any point."""
         self._trials = {
             member: suspect
             for member, suspect in self._trials.items()
-            if member.state == "ready" and not self.takes_new(member)
+            if member.state == "ready" and suspect.strikes
         }
+        yield from self._try(self._last_chances)
         yield from self._empty(self._streams)
-        if self._suspects:
-            yield from self._begin_trials()
+        yield from self._try(self._suspects)
         yield from self._empty(self._others)
 
     def _queue_of(self, flight: Flight) -> _Queue:
-        if flight.strikes >= _SUSPECT:
-            return self._suspects
+        if flight.strikes >= SUSPECT_STRIKES:
+            return self._last_chances if flight.strikes >= MAX_STRIKES else self._suspects
         return self._streams if flight.generated and not flight.strikes else self._others
 
     def _open_workers(self) -> list[Member]:
         return [m for m in self._fleet.live["decode"] if not m.doubted and m not in self._trials]
 
-    def _empty(self, queue: _Queue) -> Iterator[tuple[Flight, Admitted]]:
+    def _empty(self, queue: _Queue) -> _Placed:
         while queue and (decodes := self._open_workers()):
             flight = next(iter(queue))
             yield flight, self._book_again(flight, queue.pop(flight), decodes)
 
-    def _begin_trials(self) -> Iterator[tuple[Flight, Admitted]]:
-        for suspect in self._suspects:
-            if suspect not in self._trials.values():
-                if not (spare := self._spare_workers()):
-                    break
-                self._trials[min(spare, key=attrgetter("requests"))] = suspect
+    def _try(self, suspects: _Queue) -> _Placed:
+        """Set a worker aside for as many as can have one, and start those whose worker is ready."""
+        for suspect in suspects:
+            if suspect in self._trials.values():
+                continue
+            if not (spare := self._spare_workers()):
+                break
+            for urgent in [
+                f for f in self._others if f.request.priority < suspect.request.priority
+            ]:
+                yield urgent, self._book_again(urgent, self._others.pop(urgent), spare)
+            self._trials[min(spare, key=attrgetter("requests"))] = suspect
         for member, suspect in list(self._trials.items()):
-            if suspect in self._suspects and self._is_calm(member):
-                yield suspect, self._book_again(suspect, self._suspects.pop(suspect), [member])
+            if suspect in suspects and all(
+                flight.is_making_tokens and flight not in suspect.beside
+                for flight in self._flights_on(member)
+            ):
+                yield suspect, self._book_again(suspect, suspects.pop(suspect), [member])
 
     def _spare_workers(self) -> list[Member]:
         """One decode worker is kept out of trials, unless it is the only one that there will be."""

@@ -73,7 +73,8 @@ class Flight:
         self.error: KvRelayError | None = None
         self.squeezed = False  # a smaller worker has joined since, and lowered its `max_tokens`
         self.strikes = 0  # failures that it may have caused, since it last made tokens
-        self.unexplained = 0  # failures that came while it made tokens, with no other suspect
+        self.struck_instead: list[list[Flight]] = []  # at each failure that spared it a strike
+        self.beside: frozenset[Flight] = frozenset()  # the requests on its worker at strike 3
         self._first_round = 0  # what `generated` is once this attempt gives each choice a token
 
     @property
@@ -118,6 +119,10 @@ class Flight:
             explanation=route.explanation,
         )
         self.attempts.append(Attempt(route, now))
+        self.restart()
+
+    def restart(self) -> None:
+        """A worker is about to compute its context."""
         self._first_round = self.generated + len(self.outputs)
 
     def prefilled(self, cached_tokens: int, compute_seconds: float, now: float) -> None:
@@ -139,7 +144,7 @@ class Flight:
         self.unread.append(token)
         self.generated += 1
         if self.strikes and self.is_making_tokens:
-            self.strikes = 0
+            self.strikes, self.beside = 0, frozenset()
         if token.finish is not None:
             self.last_finish = token.finish
             del self.outputs[token.choice]

@@ -1,5 +1,6 @@
 """A call's running requests as both doors see them: tokens with text, up to any stop string."""
 
+import copy
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Self
@@ -130,7 +131,7 @@ class GenerationGroup:
     def _cut_short(self, generation: Generation) -> list[Piece]:
         flight = generation.flight
         if flight.error and (self._requests.timeout_error or not self._fail_apart):
-            raise flight.error
+            raise copy.copy(flight.error)  # Its traceback would tie the request to this frame.
         generation.error = flight.error
         self._finish(generation)
         return generation.cut_short(flight.cut_short or FinishReason.MAX_TOKENS)

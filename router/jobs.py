@@ -3,14 +3,16 @@
 import itertools
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from relay_protocol import messages as m
 from relay_protocol.errors import InvalidRequestError, KvRelayError, UnavailableError
 from relay_protocol.logs import fields
 from relay_protocol.requests import FinishReason, Placement, Token
+from router.blame import blame, verdict
 from router.disagg import Reason
-from router.failover import MAX_STRIKES, MAX_UNEXPLAINED, Failover
+from router.failover import Failover
 from router.fleet import Fleet
 from router.flight import Flight, Job
 from router.member import Member
@@ -36,7 +38,7 @@ class Jobs:
         self.peers = Peers(fleet, self.send, shuns_tcp)
         self._fleet = fleet
         self._routing = routing
-        self.waiting = Failover(fleet, routing, self._is_calm)
+        self.waiting = Failover(fleet, routing, self._flights_on)
         self.paused: dict[Flight, Member] = {}  # with the decode worker that it left
         self._numbers = itertools.count(first_job)
 
@@ -92,8 +94,9 @@ class Jobs:
         """It goes on where it was. It counts as moved only if that worker cannot take it."""
         member = self.paused.pop(flight)
         reason = Reason.DECODE_LOST if member.state == "lost" else Reason.DRAINED
-        setback = Setback(reason, member, local=True)
-        if member.state == "ready" and self.waiting.takes_new(member):
+        setback = Setback(reason, member, local=True, generated=flight.generated)
+        if member.state == "ready" and self.waiting.is_open(member, flight.request.priority):
+            flight.restart()
             pins = Placement(decode_worker=member.hello.worker)
             booked = self._routing.admit(self._routing.preview(flight.prompt, pins, setback))
             self._compute(flight, booked, unpaused=True)
@@ -128,7 +131,7 @@ class Jobs:
         cause = f"{member.hello.worker} was {'lost' if lost else 'drained'}"
         jobs = [job for job in self.running.values() if member in job.members]
         if lost:
-            self._blame(member, jobs)
+            blame([job.flight for job in jobs if job.computes_on(member)])
         for job in jobs:
             if job.fetching and member is job.sender and member is not job.booked.decode.member:
                 self._end_fetch(job, fetched=False)
@@ -142,7 +145,8 @@ class Jobs:
     def hear(self, member: Member, report: m.Report) -> None:
         failed = [e.job for e in report.events if isinstance(e, m.Failed) and e.fault == "step"]
         if failed:
-            self._blame(member, [self.running[job] for job in failed if job in self.running])
+            jobs = filter(None, map(self.running.get, failed))
+            blame([job.flight for job in jobs if job.computes_on(member)])
         for event in report.events:
             if isinstance(event, m.PeerEvent):
                 self.peers.hear(member, event)
@@ -235,7 +239,7 @@ class Jobs:
             sender = prefill.hello.incarnation
             self.send(job.receiver, m.Receive(job.number, flight.request, sender, moved))
         else:
-            resume = {choice: list(output) for choice, output in flight.outputs.items() if output}
+            resume = {choice: output[:] for choice, output in flight.outputs.items() if output}
             calm = dict(flight.calm)
             self.send(job.receiver, m.Serve(job.number, flight.request, resume, moved, calm))
 
@@ -264,27 +268,15 @@ class Jobs:
             log.info("moved", extra=details)
         else:
             log.warning("an attempt failed", extra=details)
-        if flight.strikes > MAX_STRIKES or flight.unexplained > MAX_UNEXPLAINED:
-            often = (
-                f"{flight.strikes} times in a row" if flight.strikes > MAX_STRIKES else "too often"
-            )
+        if often := verdict(flight):
             kind = KvRelayError if setback.reason is Reason.STEP_FAILED else UnavailableError
             self.cut_short(flight, FinishReason.ERROR, kind(f"the request failed {often}: {cause}"))
         else:
             self.waiting.add(flight, setback)
 
-    def _blame(self, member: Member, jobs: list[Job]) -> None:
-        """The worker died, or failed a step, while it had these jobs."""
-        flights = [job.flight for job in jobs if job.computes_on(member)]
-        stuck = [flight for flight in flights if not flight.is_making_tokens]
-        for flight in stuck:
-            flight.strikes += 1
-        for flight in () if stuck else flights:
-            flight.unexplained += 1
-
-    def _is_calm(self, member: Member) -> bool:
-        flights = (job.flight for job in self.running.values() if member in job.members)
-        return all(flight.ended or flight.is_making_tokens for flight in flights)
+    def _flights_on(self, member: Member) -> Iterator[Flight]:
+        jobs = self.running.values()
+        return (job.flight for job in jobs if member in job.members and not job.flight.ended)
 
     def _call_off(self, job: Job) -> None:
         """The receiver hears first, so its blocks are in quarantine before `Stopped` can come."""
@@ -303,6 +295,7 @@ class Jobs:
             del self.flights[flight.request.id]
             self.waiting.discard(flight)
             self.paused.pop(flight, None)
+            flight.struck_instead, flight.beside = [], frozenset()  # Others can then be freed.
             if flight.cut_short is None:
                 self._fleet.count_output(max(1, flight.generated / flight.request.sampling.n))
             if (job := self.running.get(flight.job)) and not job.sender:

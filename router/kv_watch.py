@@ -20,7 +20,8 @@ class KvWatcher:
     """Yields each worker's whole cache, and every change to it from then on."""
 
     def __init__(self, members: dict[str, Member], account: Account) -> None:
-        self._unseen = dict(members)  # A snapshot is taken only when the watcher is ready for it.
+        self._members = members  # by incarnation, as they come and go
+        self._unseen = dict.fromkeys(members)  # A snapshot is taken when the watcher is ready.
         self._account = account
         self._backlog: deque[KvBatch] = deque()
         self._backlog_bytes = 0
@@ -44,10 +45,11 @@ class KvWatcher:
 
     async def _batches(self) -> AsyncIterator[KvBatch]:
         for incarnation in list(self._unseen):
-            member = self._unseen.pop(incarnation)
-            with self._account.holding(8 * len(member.stored)):
-                for batch in _snapshot(member):
-                    yield batch
+            del self._unseen[incarnation]
+            if member := self._members.get(incarnation):
+                with self._account.holding(8 * len(member.stored)):
+                    for batch in _snapshot(member):
+                        yield batch
         while self._backlog_bytes <= MAX_BACKLOG_BYTES:
             if self._backlog:
                 self._count(-_size(self._backlog[0]))

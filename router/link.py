@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Iterator
 
 import grpc
 import msgspec
+import numpy as np
 from msgspec import structs
 
 from relay_protocol import link
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _decode_hello = msgspec.msgpack.Decoder(Hello).decode
 _decode_news = msgspec.msgpack.Decoder(list[Report | Leaving]).decode
-_encode = msgspec.msgpack.Encoder(enc_hook=array.tolist).encode  # Prompts are arrays here.
+_MSGPACK_ARRAY, _MSGPACK_U32 = b"\xdd", 0xCE
 
 # A report with more than this is heard in parts, with pauses between them.
 _MOST_EVENTS, _MOST_TOKENS = 8, 64
@@ -138,6 +139,16 @@ def _parts(report: Report) -> Iterator[Report]:
         yield structs.replace(empty, tokens=tokens[start : start + _MOST_TOKENS])
 
 
+def _pack_tokens(tokens: "array[int]") -> msgspec.Raw:
+    """An array of token ids as a list. Making an object of each would hold the loop."""
+    items = np.empty(len(tokens), [("kind", "u1"), ("value", ">u4")])
+    items["kind"], items["value"] = _MSGPACK_U32, tokens
+    return msgspec.Raw(_MSGPACK_ARRAY + len(tokens).to_bytes(4) + items.tobytes())
+
+
+encode_commands = msgspec.msgpack.Encoder(enc_hook=_pack_tokens).encode
+
+
 class _Outbox:
     """Commands that gather while one message is being written leave together in the next."""
 
@@ -146,12 +157,12 @@ class _Outbox:
         self._filled = asyncio.Event()
 
     def send(self, commands: list[Command]) -> None:
-        self._commands.extend(msgspec.Raw(_encode(command)) for command in commands)
+        self._commands.extend(msgspec.Raw(encode_commands(command)) for command in commands)
         self._filled.set()
 
     async def write_to(self, context: Context) -> None:
         while True:
-            await context.write(_encode(list(self._take())))
+            await context.write(encode_commands(list(self._take())))
             if not self._commands:
                 self._filled.clear()
                 await self._filled.wait()

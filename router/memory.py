@@ -1,15 +1,20 @@
 """The memory that callers can make the router hold: one budget, and an account for each call."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from operator import attrgetter
+from typing import Literal
 
 from relay_protocol.errors import InvalidRequestError, OverloadedError
 from relay_protocol.requests import Request, Sampling
 
 BASE_LIMIT = 2**29
 _SMALL_CALL = 2**16  # A call that holds no more than this may use the last quarter of the budget.
+
+Pinned = Literal["reservations", "unread messages", "large unread messages"]
+_PINNED_SHARES = {"reservations": 1 / 8, "unread messages": 1 / 8, "large unread messages": 1 / 2}
 
 # These sizes in bytes are those of the Python objects, rounded up.
 CALL_BYTES = 2**14  # a connection, its task and its parsed headers
@@ -55,9 +60,9 @@ class MemoryBudget:
 
     def __init__(self) -> None:
         self.used = 0
-        self.calls_ended = 0
+        self.ended_bytes = 0  # what all the calls that have ended held at their ends
         self._allowance = 0
-        self._pinned = 0
+        self._pinned: Counter[Pinned] = Counter()
         self._accounts: set[Account] = set()
 
     @property
@@ -89,20 +94,20 @@ class MemoryBudget:
             ) from None
         finally:
             self._close(account)
-            self.calls_ended += 1
+            self.ended_bytes += max(account.size, CALL_BYTES)
 
-    def pin(self, size: int) -> Callable[[], None]:
+    def pin(self, kind: Pinned, size: int) -> Callable[[], None]:
         """Count bytes that dropping a call would not free. The result releases them.
 
-        They may take only half of the limit, so that they cannot shut other calls out.
+        Each kind has a share of the limit, so that one kind leaves room for the rest.
         """
-        if 2 * (self._pinned + size) > self.limit:
-            raise OverloadedError("too much memory is held by reservations and unread replies")
-        self._pinned += size
+        if self._pinned[kind] + size > _PINNED_SHARES[kind] * self.limit:
+            raise OverloadedError(f"too much of the router's memory is held by {kind}")
+        self._pinned[kind] += size
         self.grow(size)
 
         def release() -> None:
-            self._pinned -= size
+            self._pinned[kind] -= size
             self.used -= size
 
         return release

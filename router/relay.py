@@ -75,7 +75,7 @@ class Relay:
             raise InvalidRequestError(f"ttl must be above 0 seconds, not {ttl}", "ttl")
         ttl = min(ttl, self._request_timeout)
         name = f"route-{secrets.token_hex(12)}"
-        unpin = self.memory.pin(request_bytes(request, self.block_size))
+        unpin = self.memory.pin("reservations", request_bytes(request, self.block_size))
         try:
             route = self.core.reserve(name, request, placement, time.monotonic())
         except KvRelayError:
@@ -111,6 +111,8 @@ class Relay:
             flights = [running[request_id]]
         else:
             flights = [running[name] for name in running if name.startswith(prefix)]
+            for flight in flights:
+                self._readers[flight][0].is_aborted = True
         self.cut_short(flights, FinishReason.CANCELLED)
         return bool(flights)
 

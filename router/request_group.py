@@ -43,6 +43,7 @@ class RequestGroup:
         self._has_tokens = False
         self._timer: asyncio.TimerHandle | None = None
         self._is_ending = False
+        self.is_aborted = False  # Requests that it has yet to submit then end at once.
         self.timeout_error: UnavailableError | None = None  # set if no token came in time
 
     @property
@@ -57,6 +58,8 @@ class RequestGroup:
         flight = self._relay.submit(request, placement, self, copy.copy(self._watch))
         self._held[flight] = memory.request_bytes(request, self._relay.block_size)
         self._relay.flush()
+        if self.is_aborted:
+            self._relay.cut_short([flight], FinishReason.CANCELLED)
         return flight
 
     async def __aiter__(self) -> AsyncIterator[tuple[Flight, list[Token], bool]]:

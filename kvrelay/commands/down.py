@@ -3,7 +3,6 @@
 import argparse
 import signal
 import sys
-import time
 
 from kvrelay.record import find_record
 
@@ -18,8 +17,5 @@ def run(args: argparse.Namespace) -> None:
         print("No detached cluster is running.", file=sys.stderr)
         return
     record.pid.signal(signal.SIGINT if args.now else signal.SIGTERM)
-    while args.now and not record.pid.has_ended():  # a later signal cuts the drain short
-        time.sleep(0.1)
-        record.pid.signal(signal.SIGINT)
     record.pid.wait()
     print("The cluster has ended.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Serve a model until Ctrl-C or `kvrelay drain`; or leave it serving."""
+"""Serve a model until Ctrl-C, or until it is drained; or leave it serving."""
 
 import argparse
 import contextlib

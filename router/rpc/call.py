@@ -11,7 +11,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from relay_protocol import wire
 from relay_protocol.errors import KvRelayError
 from router.intake import Intake
-from router.memory import Account
+from router.memory import Account, Pinned
 from router.rpc import translate
 from router.telemetry.observer import Observer
 from router.telemetry.records import Stopwatch
@@ -19,7 +19,7 @@ from router.telemetry.records import Stopwatch
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _SMALL_WRITE = 2**13  # bytes, for which every call's account has room
-_LARGE_JOIN = 2**20  # From this many bytes on, `bytes.join` releases the GIL.
+_LARGE_WRITE = 2**20  # From this many bytes on, `bytes.join` releases the GIL.
 _COPIES_OF_REQUEST = 3  # as gRPC received it, as bytes, and parsed
 
 
@@ -47,13 +47,14 @@ class RpcCall:
         if size <= _SMALL_WRITE:
             await self._context.write(b"".join(fragments))
             return
-        unpin = self.account.budget.pin(2 * size)  # gRPC makes a copy.
+        kind: Pinned = "large unread messages" if size >= _LARGE_WRITE else "unread messages"
+        unpin = self.account.budget.pin(kind, 2 * size)  # gRPC makes a copy.
         writing = asyncio.create_task(self._write_large(fragments, size))
         writing.add_done_callback(lambda task: (unpin(), task.cancelled() or task.exception()))
         await asyncio.shield(writing)
 
     async def _write_large(self, fragments: list[bytes], size: int) -> None:
-        is_large = size >= _LARGE_JOIN
+        is_large = size >= _LARGE_WRITE
         data = await asyncio.to_thread(b"".join, fragments) if is_large else b"".join(fragments)
         fragments.clear()
         await self._context.write(data)

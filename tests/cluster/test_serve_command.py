@@ -111,18 +111,19 @@ def test_a_drain_finishes_open_requests_refuses_new_ones_and_exits(tmp_path, how
         assert survivors(family) == []
 
 
-@pytest.mark.parametrize("first", [signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)
+@pytest.mark.parametrize("hang_up", [False, True])
 @pytest.mark.slow
-def test_any_ending_signal_drains_and_only_a_later_ctrl_c_cuts_that_short(tmp_path, first):
+def test_a_hang_up_drains_and_ctrl_c_stops_at_once(tmp_path, hang_up):
     with serving(tmp_path, *SMALL, "--drain-timeout", "600") as served:
         served.wait_to_print("Ctrl-C stops it")
         family = served.family()
         with kvrelay.Client(f"127.0.0.1:{served.port}") as client:
             short, endless = [client.stream("Hi", max_tokens=n) for n in (400, 8000)]
             began, _ = next(short), next(endless)
-            os.killpg(served.process.pid, first)
-            served.wait_to_print("Draining")
-            os.killpg(served.process.pid, signal.SIGHUP)
+            if hang_up:
+                os.killpg(served.process.pid, signal.SIGHUP)
+                served.wait_to_print("Draining")
+                os.killpg(served.process.pid, signal.SIGHUP)
             assert len(joined([began, *short]).token_ids) == 400
             os.killpg(served.process.pid, signal.SIGINT)
             with pytest.raises(kvrelay.UnavailableError, match=r"shutting down$"):

@@ -1,6 +1,7 @@
 """Retries, waiting, breakers and drains, on the production cores."""
 
 import pytest
+from msgspec import structs
 
 from relay_protocol.errors import UnavailableError
 from relay_protocol.requests import FinishReason, Placement, Request, Sampling
@@ -330,3 +331,38 @@ def test_a_receipt_parts_the_wait_from_the_compute(disagg):
     cluster.settle()
     assert 22_000 <= served.receipt.queue_ms < served.receipt.ttft_ms
     assert timed_out.receipt.queue_ms == pytest.approx(22_000)
+
+
+@pytest.mark.parametrize("arrives", ["with no worker", "during the trial"])
+def test_a_suspects_trial_does_not_hold_up_a_more_urgent_request(arrives):
+    def submit(name, max_tokens, priority):
+        return cluster.submit(structs.replace(request(name, max_tokens), priority=priority))
+
+    cluster = VirtualCluster(prefill=0, max_batch_size=2, kv_blocks=512)
+    streams, suspect = [submit(name, 200, 100) for name in "ab"], submit("s", 5, 100)
+    for death in range(2):
+        cluster.run(until=lambda: all(stream.is_making_tokens for stream in streams))
+        dead = cluster.kill("decode-0")
+        if death and arrives == "with no worker":
+            urgent = submit("u", 5, -100)
+        cluster.replace(dead)
+        cluster.flush()
+    assert suspect.strikes == 2
+    if arrives == "during the trial":
+        urgent = submit("u", 5, -100)
+    cluster.run(until=lambda: urgent.ended)
+    assert max(stream.generated for stream in streams) < 100
+    cluster.settle()
+    assert all(map(is_right, [*streams, suspect, urgent])) and cluster.router.view().clean
+
+
+def test_a_long_prompt_is_not_blamed_for_a_neighbour_that_kills_while_it_makes_tokens():
+    cluster = VirtualCluster(prefill=0, kv_blocks=2048, max_prefill_tokens=16)
+    culprit = cluster.submit(request("p", max_tokens=1000))
+    cluster.run(until=lambda: culprit.is_making_tokens)
+    innocent = cluster.submit(request("i", 5, prompt=[5 + at % 7 for at in range(600)]))
+    deaths = 0
+    while not cluster.run(until=lambda: culprit.generated >= 8 * (deaths + 1)):  # noqa: B023
+        cluster.replace(cluster.kill("decode-0"))
+        deaths += 1
+    assert is_right(innocent) and "failed too often" in str(culprit.error) and deaths == 32

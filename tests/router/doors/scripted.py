@@ -3,7 +3,6 @@
 import asyncio
 import http.client
 import json
-from array import array
 from contextlib import closing, contextmanager
 from functools import cache
 
@@ -16,6 +15,7 @@ from relay_protocol.client import Client
 from relay_protocol.requests import Logprobs, Token
 from relay_protocol.settings import Settings, StepLimits
 from relay_protocol.views import Load
+from router.link import encode_commands
 from router.server import RouterServer
 from tests.support.models import MODEL, model_path
 from tests.support.waiting import wait_for
@@ -68,8 +68,7 @@ class ScriptedWorker:
         self._relay.join(hello, self._obey)
 
     def _obey(self, commands):
-        sent = msgspec.msgpack.encode(commands, enc_hook=array.tolist)
-        for command in msgspec.msgpack.decode(sent, type=list[m.Command]):
+        for command in msgspec.msgpack.decode(encode_commands(commands), type=list[m.Command]):
             if isinstance(command, m.Serve):
                 self.requests.append(command.request)
                 self.running[command.job] = set(range(command.request.sampling.n))

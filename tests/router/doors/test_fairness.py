@@ -1,24 +1,26 @@
 """One caller must not hold the event loop, or the router's memory, at the cost of others."""
 
 import asyncio
+import gc
 import itertools
 import json
 import socket
 import sys
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import grpc
 import pytest
 
 from relay_protocol import messages as m
-from relay_protocol.errors import OverloadedError
+from relay_protocol.errors import KvRelayError, OverloadedError
 from relay_protocol.requests import Token
 from relay_protocol.v1 import router_pb2 as pb
 from relay_protocol.v1.router_pb2_grpc import RouterStub
 from relay_protocol.views import Load
 from router import checks, intake, kv_watch, memory, pacing, request_group
 from router.core import RouterCore
+from router.flight import Flight
 from router.http import choices
 from router.interpreter import is_time_to_collect
 from router.link import _parts
@@ -142,9 +144,9 @@ def test_a_router_that_is_far_behind_sheds_new_calls_and_still_answers_probes(do
 def test_a_full_collection_waits_for_a_quiet_moment_or_for_many_calls(doors):
     relay, doors.worker.stall_after = doors.server.relay, 1
     with doors.open(TEXT, {"prompt": [[5]] * 100, "stream": True}):
-        assert not is_time_to_collect(relay, relay.memory.calls_ended)
-        assert is_time_to_collect(relay, relay.memory.calls_ended - 10_000)
-    wait_for(lambda: is_time_to_collect(relay, relay.memory.calls_ended))
+        assert not is_time_to_collect(relay, relay.memory.ended_bytes)
+        assert is_time_to_collect(relay, relay.memory.ended_bytes - 256 * MIB)
+    wait_for(lambda: is_time_to_collect(relay, relay.memory.ended_bytes))
 
 
 def is_paused(doors):
@@ -224,19 +226,64 @@ def test_a_whole_reply_that_outgrows_the_memory_is_dropped_alone(doors, budget, 
         assert len(doors.server.relay._watchers) == 1
 
 
-def test_an_unread_batch_counts_until_its_client_goes(doors, budget):
-    options = pb.Options(n=4, logprobs=20, max_tokens=700)
+def test_an_unread_batch_counts_until_its_client_goes(doors, budget, monkeypatch):
+    monkeypatch.setattr(memory, "BASE_LIMIT", 8 * MIB)
+    options = {"n": 4, "logprobs": 20, "max_tokens": 1100}
     request = pb.GenerateBatchRequest(prompts=[pb.Prompt(text="a")], options=options)
     with grpc.insecure_channel(doors.address, SMALL_WINDOW) as channel:
-        start = channel.unary_stream(
-            "/kvrelay.v1.Router/GenerateBatch", type(request).SerializeToString
-        )
-        unread = start(request)
-        wait_for(lambda: budget._pinned > MIB)
-        with pytest.raises(OverloadedError, match="unread replies"):
-            doors.client.generate_batch(["a"], n=4, logprobs=20, max_tokens=700)
-        assert doors.client.generate("a", max_tokens=1).text == " one"
+        start = channel.unary_stream("/kvrelay.v1.Router/GenerateBatch")
+        unread = start(request.SerializeToString())
+        wait_for(lambda: budget._pinned.total() > 2 * MIB)
+        with pytest.raises(OverloadedError, match="large unread messages"):
+            doors.client.generate_batch(["a"], **options)
+        assert len(doors.client.generate_batch(["a"] * 8)[0].token_ids) == 512
         unread.cancel()
+
+
+def test_reservations_leave_room_for_replies(doors, budget):
+    with ExitStack() as reserved:
+        with pytest.raises(OverloadedError, match="reservations"):
+            for _ in range(100):
+                booked = doors.client.reserve_route([6] * 2000)
+                reserved.callback(doors.client.release_route, booked.id)
+        assert len(doors.client.generate_batch(["a"] * 8)[0].token_ids) == 512
+
+
+@pytest.mark.parametrize("end", ["timeout", "failure", "hang up"])
+def test_a_call_that_ends_badly_is_freed_with_no_garbage_collection(end):
+    with serving(request_timeout=0.2 if end == "timeout" else 60) as doors:
+        doors.worker.stall_after = {"timeout": 0, "failure": None, "hang up": 1}[end]
+        doors.worker.fail_after = 1 if end == "failure" else None
+        gc.collect()
+        gc.disable()
+        try:
+            with doors.open(TEXT, {"prompt": "leak", "stream": True}):
+                pass
+            with suppress(KvRelayError), closing(doors.client.stream("leak")) as stream:
+                next(stream)
+                if end == "failure":
+                    list(stream)
+            wait_for(lambda: not any(map(is_leaked, gc.get_objects())))
+        finally:
+            gc.enable()
+
+
+def is_leaked(thing):
+    return type(thing) is Flight and list(thing.request.prompt) == encode("leak")
+
+
+def test_aborting_a_batch_ends_the_prompts_that_have_yet_to_start(doors, monkeypatch):
+    doors.worker.stall_after, submit = 0, request_group.RequestGroup.submit
+
+    def abort_after_the_third(group, request, placement):
+        flight = submit(group, request, placement)
+        if request.id == "b/2":
+            assert doors.server.relay.abort("b")
+        return flight
+
+    monkeypatch.setattr(request_group.RequestGroup, "submit", abort_after_the_third)
+    outputs = doors.client.generate_batch(["a"] * 50, request_id="b")
+    assert {output.finish_reason for output in outputs} == {"cancelled"}
 
 
 def test_a_watcher_that_does_not_read_holds_a_bounded_backlog(monkeypatch):
