@@ -3,6 +3,7 @@
 import copy
 import json
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -13,13 +14,14 @@ from relay_protocol.options import MAX_SCHEMA_BYTES, Options
 from router.checks import check_nesting, too_deep
 from router.schemas.rewrite import UnenforceableError, rewritten, subschemas
 from steering import unique
-from steering.schema import Schema, target
+from steering.schema import Schema, listed, mapped, target
 
 FORMS = ("json_schema", "regex", "choice")
 # With free whitespace, a model can spend all its tokens on it.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}  # so that a string has one spelling
 _START_OF_ANSWER = r"\A"
+_MOST_TRIED_APART = 64  # properties of a tool, as each costs a compilation
 
 
 def literal(text: str) -> str:
@@ -52,6 +54,14 @@ def json_rule(schema: Schema, param: str, lead: str = _START_OF_ANSWER) -> str:
 
 def lenient_json_rule(schema: Schema, lead: str) -> str:
     """A rule for an object that holds it to as much of `schema` as can be enforced."""
+    return (
+        _enforceable(schema, lead)
+        or _enforceable(_with_odd_properties_free(schema), lead)
+        or _rule({"type": "object"})
+    )
+
+
+def _enforceable(schema: Schema, lead: str = _START_OF_ANSWER) -> str | None:
     with suppress(UnenforceableError, RecursionError):
         enforced = rewritten(schema)
         if _compiles(rule := _rule(enforced, lead)):
@@ -63,7 +73,20 @@ def lenient_json_rule(schema: Schema, lead: str) -> str:
                 del node["pattern"]
         if _compiles(rule := _rule(enforced, lead, lenient=True)):
             return rule
-    return _rule({"type": "object"})
+    return None
+
+
+def _with_odd_properties_free(schema: Schema) -> Schema:
+    """Only its properties, of which those that cannot be enforced may have any value."""
+    properties = mapped(schema, "properties")
+    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    kept: Schema = dict.fromkeys(properties, True)
+    for name, value in islice(properties.items(), _MOST_TRIED_APART):
+        alone = {"type": "object", "properties": {name: value}, "required": [name]}
+        if _enforceable(alone | definitions):
+            kept[name] = value
+    required = [name for name in listed(schema, "required") if isinstance(name, str)]
+    return {"type": "object", "properties": kept, "required": required} | definitions
 
 
 def _rule(schema: Schema, lead: str = _START_OF_ANSWER, lenient: bool = False) -> str:

@@ -29,10 +29,11 @@ def load_trace(path: Path, most: int | None, options: TraceOptions) -> Trace:
     try:
         rows = read_rows(path, most, options, notes)
         size, format = block_size(rows, options.block_size, notes), rows[0].format
-        if format is BAILIAN and size == MOONCAKE.block_size:
-            format = MOONCAKE  # it only happens to have a `chat_id`
+        has_ids = any(row.hash_ids for row in rows)
+        if format is BAILIAN and (size == MOONCAKE.block_size or not has_ids):
+            format, size = MOONCAKE, MOONCAKE.block_size  # it only happens to have a `chat_id`
         sessions = arrivals.sessions(rows)
-        times, timed = arrivals.seconds(rows, sessions, format, options, notes)
+        times, timed = arrivals.seconds(rows, sessions, format, size, options, notes)
         calls = prompts.calls(rows, sessions, times, size, options, notes)
     except ValueError as error:
         raise SettingsError(f"{path}: {error}") from None

@@ -36,13 +36,14 @@ def seconds(
     rows: list[Row],
     sessions: list[Session],
     format: Format,
+    block_size: int,
     options: TraceOptions,
     notes: list[str],
 ) -> tuple[dict[int, float], bool]:
     """Each row's time after the earliest, by its serial, and whether the file gave those times."""
     follows = _predecessors(rows, sessions)
     if stamped := [(row, row.timestamp) for row in rows if row.timestamp]:
-        ticks = _ticks_a_second(stamped, format, options, notes)
+        ticks = _ticks_a_second(stamped, format, block_size, options, notes)
         times = {row.serial: stamp.value / ticks for row, stamp in stamped}
         if any(later < earlier for earlier, later in itertools.pairwise(times.values())):
             notes.append("The rows were not in order of time, and have been sorted.")
@@ -102,7 +103,11 @@ def _add_delayed(
 
 
 def _ticks_a_second(
-    stamped: list[tuple[Row, Timestamp]], format: Format, options: TraceOptions, notes: list[str]
+    stamped: list[tuple[Row, Timestamp]],
+    format: Format,
+    block_size: int,
+    options: TraceOptions,
+    notes: list[str],
 ) -> int:
     first_row, first = stamped[0]
     for row, stamp in stamped:
@@ -120,7 +125,7 @@ def _ticks_a_second(
     elif unit := _unix_unit(min(values)):
         reason = "as Unix times of that size are; --trace-time-unit changes that"
     else:
-        unit = _published_unit(format, first, values, options)
+        unit = _published_unit(format, block_size, first, values, options)
         reason = "as the format has them; --trace-time-unit changes that"
     notes.append(f"Timestamps are read in {unit}, {reason}.")
     return TICKS_A_SECOND[unit]
@@ -132,7 +137,7 @@ def _unix_unit(value: float) -> str | None:
 
 
 def _published_unit(
-    format: Format, stamp: Timestamp, values: list[float], options: TraceOptions
+    format: Format, block_size: int, stamp: Timestamp, values: list[float], options: TraceOptions
 ) -> str:
     """The format's own unit, unless that makes the trace implausible."""
     unit = format.time_unit
@@ -148,6 +153,8 @@ def _published_unit(
     )
     # A finer unit than the format's leaves minutes between requests.
     too_slow = format in (MOONCAKE, BAILIAN) and gap > 90 and span > 1800
+    # Blocks of another size mean another writer, who may as well have counted seconds.
+    too_fast |= format is MOONCAKE and block_size != format.block_size and gap <= 0.09
     if too_fast or too_slow:
         raise ValueError(
             f"in {unit}, as {format.name} has timestamps, its {len(values):,} requests would"

@@ -72,6 +72,8 @@ def _settle_turns(sessions: list[Session], options: TraceOptions, notes: list[st
         return
     if options.turns:
         whole, reason = options.turns == "whole", "as --trace-turns says"
+    elif all(_is_log_line(row) for _, row in unsettled):
+        whole, reason = True, "as each has a time and two lengths; --trace-turns changes that"
     else:
         repeats = sum(itertools.starmap(_repeats, unsettled))
         whole = 2 * repeats > len(unsettled)
@@ -83,6 +85,10 @@ def _settle_turns(sessions: list[Session], options: TraceOptions, notes: list[st
         row.whole = whole
     meaning = "are whole prompts" if whole else "are added to the conversation so far"
     notes.append(f"A session's later turns {meaning}, {reason}.")
+
+
+def _is_log_line(row: Row) -> bool:
+    return row.timestamp is not None and row.output_length is not None and not row.text
 
 
 def _repeats(before: Row, row: Row) -> bool:

@@ -23,8 +23,8 @@ _THINKING_BUDGETS = {
     "minimal": 128,
     "low": 1024,
     "medium": 4096,
-    **dict.fromkeys(("high", "default", "auto", "")),
-    **dict.fromkeys(("xhigh", "max"), UNLIMITED),
+    **dict.fromkeys(("high", "xhigh", "default", "auto", "")),
+    "max": UNLIMITED,
 }
 _OPTIONS = Options.__optional_keys__ - {"prompt_logprobs"}
 

@@ -20,7 +20,13 @@ _MAX_CALL_BYTES = 2**20  # of all the calls in a history
 _MOST_ARGUMENT_VALUES = 2**15
 _NO_PARAMETERS: dict[str, Any] = {"properties": {}}
 # A message's other fields are bookkeeping. These carry content, or ask to continue the message.
-_REFUSED_IN_MESSAGE = ("audio", "images", "function_call", "prefix", "partial")
+_REFUSED_IN_MESSAGE = ("audio", "images", "function_call", "tools", "prefix", "partial")
+# Other APIs' names for a field. Beside it they repeat it, but in its place they would be lost.
+_OTHER_NAMES = {
+    "content": ("parts", "text", "output"),
+    "tool_calls": ("toolCalls",),
+    "arguments": ("parameters", "args", "input"),
+}
 # The types of content part that are read, each with the key that holds its text.
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_PARTS = {"thinking": "thinking", "reasoning": "reasoning", "redacted_thinking": ""}
@@ -147,12 +153,15 @@ def _chosen(choice: dict[str, Any], tools: list[Tool]) -> tuple[str, list[Tool]]
 
 
 def _message(fields: dict[str, Any], name: str) -> dict[str, Any]:
-    message = known(fields, _Message, name, _REFUSED_IN_MESSAGE)
+    stand_ins = _stand_ins(fields, "content", "tool_calls")
+    message = known(fields, _Message, name, (*_REFUSED_IN_MESSAGE, *stand_ins))
     if message.content is None and message.role not in ("assistant", "tool"):
         raise InvalidRequestError(f"{name}.content is missing", f"{name}.content")
-    content, reasoning = message.content or message.refusal, ""
+    content, reasoning = message.content or "", ""
     if isinstance(content, list):
-        content, reasoning = _joined_parts(content, f"{name}.content")
+        content, reasoning = _joined_parts(content, f"{name}.content", message.role)
+    if message.refusal and message.refusal != content:
+        content = "\n".join(filter(None, (content, message.refusal)))
     if isinstance(message.reasoning, str):
         reasoning = message.reasoning
     calls = [_call(call, f"{name}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)]
@@ -170,7 +179,11 @@ def _message(fields: dict[str, Any], name: str) -> dict[str, Any]:
     return {key: value for key, value in turn.items() if value is not None}
 
 
-def _joined_parts(parts: list[str | dict[str, Any]], name: str) -> tuple[str, str]:
+def _stand_ins(fields: dict[str, Any], *names: str) -> list[str]:
+    return [other for name in names if not fields.get(name) for other in _OTHER_NAMES[name]]
+
+
+def _joined_parts(parts: list[str | dict[str, Any]], name: str, role: str) -> tuple[str, str]:
     """The text of a message's parts, and their reasoning."""
     texts, thoughts = [], []
     for index, part in enumerate(parts):
@@ -181,7 +194,7 @@ def _joined_parts(parts: list[str | dict[str, Any]], name: str) -> tuple[str, st
         kind = checked(part.get("type", "text"), str, f"{param}.type")
         if key := _TEXT_PARTS.get(kind):
             texts.append(checked(part.get(key), str, f"{param}.{key}"))
-        elif kind not in _REASONING_PARTS:
+        elif kind not in _REASONING_PARTS or role != "assistant":
             raise unsupported(f"{param}.{kind:.64}")
         elif isinstance(thought := part.get(_REASONING_PARTS[kind], part.get("text")), str):
             thoughts.append(thought)
@@ -191,7 +204,7 @@ def _joined_parts(parts: list[str | dict[str, Any]], name: str) -> tuple[str, st
 def _call(fields: dict[str, Any], name: str) -> dict[str, Any]:
     """A call as templates take it, with its arguments parsed."""
     outer = known(fields, _MadeCall, name)
-    call = known(outer.function, _Call, f"{name}.function")
+    call = known(outer.function, _Call, f"{name}.function", _stand_ins(outer.function, "arguments"))
     arguments = call.arguments
     if isinstance(arguments, str):
         # A model may have written bad JSON, and must be able to see that it did.

@@ -75,8 +75,8 @@ class TagStops:
 
     def _marked(self, stop: str, special: dict[str, int]) -> str:
         for tag, token in special.items():
-            # "<|im_start" and "<|" name tokens too, but a lone "<" is ordinary text.
-            if len(stop) > 1 and tag.startswith(stop):
+            # "<|im_start" and "<|" name tokens too, but "<" and "<r" are ordinary text.
+            if stop.startswith("<|") and tag.startswith(stop):
                 self.whole.add(token)
             elif tag in stop:
                 mark = self.marks.setdefault(token, chr(_FIRST_MARK + len(self.marks)))

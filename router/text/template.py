@@ -61,7 +61,7 @@ class _Layout(NamedTuple):
 class _Shape(NamedTuple):
     """A chat without its texts. Chats of one shape need the same layout."""
 
-    messages: str  # a word for each: its role, whether it has text, and its number of calls
+    messages: str  # a word for each: its role, whether it has text and a name, and its calls
     has_tools: bool
     variables: bytes
     continue_final_message: bool
@@ -146,8 +146,13 @@ class ChatTemplate:
 
     def _apply(self, chat: Chat, layout: _Layout) -> str:
         messages = self._with_tools(chat, layout.tools)
+        last_role = messages[-1]["role"]
         for rewrite in _REWRITES[: layout.rewrites]:
             messages = rewrite(messages)
+        if chat.continue_final_message and messages[-1]["role"] != last_role:
+            raise InvalidRequestError(
+                "the model's chat template cannot continue this final message", "messages"
+            )
         messages = [_DistinctMessage(message) for message in messages]
         tools: list[Any] = []
         if isinstance(chat, ToolChat) and layout.tools is not _ToolSupport.NONE:
@@ -173,8 +178,8 @@ class ChatTemplate:
 
 def _shape_of(chat: Chat) -> _Shape:
     words = [
-        f"{each['role']},{bool(each['content']):d},{len(each.get('tool_calls', ()))}"
-        for each in chat.messages
+        f"{m['role']},{bool(m['content']):d},{'name' in m:d},{len(m.get('tool_calls', ()))}"
+        for m in chat.messages
     ]
     return _Shape(
         " ".join(words),
@@ -191,11 +196,13 @@ def _marked_chat(shape: _Shape) -> tuple[Chat, int]:
     messages: list[Message] = []
     unanswered: deque[str] = deque()
     for word in shape.messages.split():
-        role, has_text, calls = word.split(",")
+        role, has_text, has_name, calls = word.split(",")
         message: Message = {
             "role": role,
             "content": f"@@{next(numbers)}@@" if int(has_text) else "",
         }
+        if int(has_name):
+            message["name"] = "called"
         if int(calls):
             message["tool_calls"] = [_marked_call(next(numbers)) for _ in range(int(calls))]
             unanswered = deque(call["id"] for call in message["tool_calls"])

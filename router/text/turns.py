@@ -74,8 +74,18 @@ def _system_as_user(messages: Iterable[Message]) -> list[Message]:
 
 
 def _joined(messages: list[Message]) -> Message:
+    """Where the speakers have different names, each name goes before its own text."""
+    if len({message.get("name") for message in messages}) > 1:
+        messages = list(map(_name_in_text, messages))
     texts = [message["content"] for message in messages if message["content"]]
     return messages[-1] | {"content": "\n\n".join(texts)}
+
+
+def _name_in_text(message: Message) -> Message:
+    unnamed = {key: value for key, value in message.items() if key != "name"}
+    if "name" in message and message["content"]:
+        unnamed["content"] = f"{message['name']}: {message['content']}"
+    return unnamed
 
 
 def _empty(role: str) -> Message:

@@ -125,7 +125,7 @@ def test_small_blocks_are_scaled_to_the_nearest_token(load, scale):
         (12.5, "s", {}),
         (3e6, "us", {}),
         (3e9, "ns", {}),
-        (3000, "ms", {"chat_id": 0}),
+        (3000, "ms", {"chat_id": 0, "hash_ids": [0]}),
     ],
 )
 def test_a_time_unit_that_does_not_fit_is_refused_until_the_flag_settles_it(load, gap, unit, keys):
@@ -187,12 +187,29 @@ def test_an_aiperf_session_grows_by_each_turn_and_its_reply(load):
 @pytest.mark.parametrize("with_ids", [True, False])
 def test_turns_that_repeat_their_history_are_whole_prompts(load, with_ids):
     rows = [
-        row(512 * n, session_id=1, timestamp=1000 * n, hash_ids=list(range(n * with_ids)))
-        for n in (4, 2, 3)
+        row(512 * n, session_id=1, delay=1000, hash_ids=list(range(n * with_ids)))
+        for n in (2, 3, 4)
     ]
     trace = load(rows)
     assert [call.prompt_tokens for call in trace.calls] == [1024, 1536, 2048]
     assert "are whole prompts, as 2 of 2" in said(trace)
+
+
+def test_a_log_of_a_session_gives_whole_prompts_in_order_of_time(load):
+    rows = [row(1000 + n, session_id=1, timestamp=1000 * n) for n in (2, 0, 1)]
+    assert [call.prompt_tokens for call in load(rows).calls] == [1000, 1001, 1002]
+
+
+def test_a_chat_id_alone_does_not_make_a_trace_bailians(load):
+    assert load([row(9, timestamp=1000 * n, chat_id=n) for n in range(20)]).calls[-1].at == 19
+
+
+@pytest.mark.parametrize(("gap", "count"), [(10, 20), (3, 4000)])
+def test_mooncakes_unit_is_not_assumed_for_blocks_of_another_size(load, gap, count):
+    rows = [row(64, timestamp=gap * n, hash_ids=[0, 1, 2, 3 + n]) for n in range(count)]
+    with pytest.raises(SettingsError, match="--trace-time-unit"):
+        load(rows)
+    assert load(rows, time_unit="s").calls[-1].at == gap * (count - 1)
 
 
 def test_delays_with_no_session_are_gaps_between_rows(load):

@@ -213,6 +213,14 @@ def test_a_tool_that_is_not_strict_is_held_to_what_can_be_enforced():
         assert not takes(grammar, calling("odd", wrong))
 
 
+@pytest.mark.parametrize("odd", [{"type": "any"}, {"$ref": "#/$defs/gone"}, {"enum": [2**60]}])
+def test_one_odd_property_leaves_the_others_enforced(odd):
+    properties = {"city": {"type": "string"}, "odd": odd}
+    grammar = forced(weather={"properties": properties, "required": ["city"]})
+    assert takes(grammar, calling("weather", {"city": "Oslo", "odd": [1]}))
+    assert not any(takes(grammar, calling("weather", wrong)) for wrong in ({}, {"city": 1}))
+
+
 @pytest.mark.parametrize("parameters", [None, {}, {"type": "object", "properties": {}}])
 def test_a_tool_with_no_parameters_is_called_with_none(parameters):
     grammar = forced(now=parameters, free={"properties": {}, "additionalProperties": True})

@@ -39,6 +39,7 @@ def parts(message, *content):
         history(parts(HELLO, {"type": "text", "text": "Hello", "id": "lc_1", **CACHED})),
         history(parts(HELLO, {"type": "input_text", "text": "Hello"})),
         history(parts(HELLO, "Hello")),
+        history(HELLO | {"parts": [{"type": "text", "text": "Hello"}]}),
         history(calling=CALLING | dict.fromkeys(["refusal", "audio", "function_call", "parsed"])),
         history(calling=CALLING | {"annotations": [{"type": "url_citation"}], "images": []}),
         history(calling=CALLING | {"provider_specific_fields": {"refusal": None}, "prefix": False}),
@@ -73,6 +74,15 @@ def test_bookkeeping_and_hints_change_nothing(doors, fields):
         (history(parts(HELLO, {"type": "file", "file": {}})), "messages[0].content[0].file"),
         (history(parts(HELLO, {"type": "text"})), "messages[0].content[0].text"),
         (history(calling=CALLING | {"prefix": True}), "messages[1].prefix"),
+        (history(HELLO | {"tools": [TOOL]}), "messages[0].tools"),
+        (history(parts(HELLO, {"type": "reasoning"})), "messages[0].content[0].reasoning"),
+        (history(calling={"role": "assistant", "parts": [{"text": "a"}]}), "messages[1].parts"),
+        (history(calling={"role": "assistant", "toolCalls": [CALL]}), "messages[1].toolCalls"),
+        (history(result={"role": "tool", "output": "2"}), "messages[2].output"),
+        (
+            history(calling=CALLING | {"tool_calls": [{"function": {"name": "add", "args": [1]}}]}),
+            "messages[1].tool_calls[0].function.args",
+        ),
         (history(calling=CALLING | {"audio": {"id": "a"}}), "messages[1].audio"),
         (history(calling=CALLING | {"function_call": FUNCTION}), "messages[1].function_call"),
         (
@@ -118,6 +128,7 @@ def test_any_is_a_name_for_required(doors):
         ("Hi<|im_start|>", "<|im_start|>user", "Hi", None),
         ("Hi<|endoftext|> you", "<|im_start|>", "Hi you", None),
         ("Hi<|endoftext|> you", ["<", "end"], "Hi you", None),
+        ("Hi<reponame> you", "<r", "Hi you", None),
         ("Hi<|endoftext|> you", "Hi you", "", 3),
     ],
 )

@@ -11,6 +11,7 @@ import pytest
 from relay_protocol.errors import InvalidRequestError
 from router.http.conversation import conversation
 from router.text.tokenizer import Tokenizer
+from router.text.turns import alternating
 from router.tools.formats import FORMATS
 from router.tools.reader import CallReader
 from tests.router.text.test_text import save_sentencepiece
@@ -213,3 +214,28 @@ def test_arguments_of_very_many_values_reach_the_template_as_text():
     [message] = conversation({"messages": [calling]}).messages
     many, few = (each["function"]["arguments"] for each in message["tool_calls"])
     assert json.loads(many) == {"a": [1] * 40_000} and few == {"a": "1," * 40_000}
+
+
+def test_a_refusal_beside_content_is_kept():
+    chat = conversation({"messages": [{"role": "assistant", "content": "A", "refusal": "B"}]})
+    assert chat.messages[0]["content"] == "A\nB"
+
+
+def test_joined_messages_keep_their_speakers_apart():
+    said = [USER | {"content": text, "name": name} for name, text in [("a", "X"), ("b", "Y")]]
+    assert alternating(said) == [{"role": "user", "content": "a: X\n\nb: Y"}]
+
+
+def test_a_template_that_needs_names_is_rehearsed_with_them(tmp_path):
+    tokenizer = load(tmp_path, "{% for m in messages %}{{ m.name + ':' + m.content }}{% endfor %}")
+    chat = conversation({"messages": [USER | {"content": "X", "name": "a"}]})
+    assert tokenizer.render(chat) == "a:X"
+
+
+def test_no_rewrite_makes_the_model_continue_the_users_turn(tmp_path):
+    no_system = "{% if m.role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+    turn = "<{{ m.role }}>{{ m.content }}"
+    tokenizer = load(tmp_path, f"{{% for m in messages %}}{no_system}{turn}{{% endfor %}}")
+    messages = [{"role": "system", "content": "S"}, USER, {"role": "assistant", "content": ""}]
+    with pytest.raises(InvalidRequestError, match="no system"):
+        tokenizer.render(conversation({"messages": messages, "continue_final_message": True}))
