@@ -1,3 +1,4 @@
+import functools
 import shutil
 
 import pytest
@@ -5,6 +6,31 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--restarts", type=int, default=2, help="of each role, in the restart test")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each file runs in one process, and so do all the tests that share the real cluster."""
+    for item in items:
+        shares_cluster = item.path.parent.name == "cluster" and "cluster" in item.fixturenames
+        group = "cluster" if shares_cluster else f"{item.path.parent.name}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_tokenizer_for_every_router():
+    """Loading the usual model's tokenizer is most of what starting a router in a test costs."""
+    from router import intake
+
+    load, load_once = intake.Tokenizer, functools.cache(intake.Tokenizer)
+
+    def tokenizer(folder, *arguments):
+        is_published = folder.parent.name == "snapshots"  # No test changes such a folder.
+        return (load_once if is_published else load)(folder, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(intake, "Tokenizer", tokenizer)
+        yield
 
 
 @pytest.fixture(scope="session")

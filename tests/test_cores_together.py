@@ -39,7 +39,9 @@ def exercise(cluster, cancels=0.25, requests=25):
     return flights
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 200, 100)])
+@pytest.mark.parametrize(
+    "seeds", [range(100), pytest.param(range(100, 200), marks=pytest.mark.slow)]
+)
 def test_every_schedule_gives_the_right_tokens_and_ends_clean(seeds):
     preemptions = fetches = accepted = restored = 0
     for seed in seeds:

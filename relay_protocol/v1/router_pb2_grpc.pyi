@@ -6,8 +6,8 @@ The gRPC front door of a kvrelay cluster. The server also has grpc.health.v1 and
 Status codes:
   INVALID_ARGUMENT    the request can never succeed as it stands
   NOT_FOUND           no such worker or reservation
-  RESOURCE_EXHAUSTED  the queue is full, a message is over 8 MiB, or a watcher fell behind
-  UNAVAILABLE         no worker can serve now
+  RESOURCE_EXHAUSTED  the router is full, a message is over 8 MiB, or a watcher fell behind
+  UNAVAILABLE         no worker can serve now, or no token came within --request-timeout
   UNAUTHENTICATED     the server has an API key, and `authorization: Bearer KEY` did not match
   INTERNAL            a step failed on each of the request's attempts
 """

@@ -205,6 +205,7 @@ def test_a_port_in_use_is_one_clear_error(tmp_path):
     assert "Traceback" not in served.printed
 
 
+@pytest.mark.slow
 def test_it_listens_on_and_connects_to_loopback_only(tmp_path):
     isolate = ["unshare", "--net", "sh", "-c", ISOLATED, "sh"]
     if not all(map(shutil.which, ("strace", "unshare", "nsenter", "ip", "ss"))):

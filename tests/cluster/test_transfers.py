@@ -12,8 +12,10 @@ from tests.support.models import MODEL
 from tests.support.reference import greedy, prompt
 from tests.support.waiting import wait_for, wait_until_clean
 
+pytestmark = pytest.mark.slow
 
-@pytest.fixture(scope="module", params=["cma", pytest.param("tcp", marks=pytest.mark.slow)])
+
+@pytest.fixture(scope="module", params=["cma", "tcp"])
 def running(request):
     """The tcp cluster also overlaps its steps, as one on GPUs does."""
     overlap = request.param == "tcp"
@@ -62,7 +64,6 @@ def test_a_failed_write_is_recomputed(rig):
     assert (output.receipt.reason, output.receipt.migrations) == ("remote_prefill_failed", 1)
 
 
-@pytest.mark.slow
 def test_preempted_streams_give_the_same_tokens(rig):
     before, prompts = rig.decode().preemptions, [prompt(30, topic) for topic in range(4)]
 

@@ -14,10 +14,12 @@ from tests.cluster import tampering
 from tests.cluster.rig import REMOTE, rigged, tokens
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 BLOCKS = 24
 
 
-@pytest.fixture(scope="module", params=["tcp", pytest.param("cma", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["tcp", "cma"])
 def running(request, tiny_model):
     overlap = request.param == "cma"
     with rigged(request.param, model=tiny_model, kv_blocks=BLOCKS, overlap=overlap) as rig:
@@ -39,7 +41,6 @@ def hold_a_transfer(rig, prompt):
     return itertools.chain([first], stream)
 
 
-@pytest.mark.slow
 def test_a_thousand_cancels_leave_room_for_a_request_the_size_of_the_pool(rig):
     def cancel(number):
         rng = random.Random(number)
@@ -120,7 +121,6 @@ def test_a_write_that_never_leaves_is_given_up_and_lands_harmlessly_later(rig):
         wait_for(lambda: rig.decode().blocks.quarantined == 0)
 
 
-@pytest.mark.slow
 def test_sigterm_to_prefill_in_mid_transfer_lets_the_transfer_finish(rig):
     wanted = rig.generate(tokens(32), 12).token_ids
     held = hold_a_transfer(rig, tokens(32))
@@ -136,7 +136,6 @@ def test_sigterm_to_prefill_in_mid_transfer_lets_the_transfer_finish(rig):
     rig.wait_for_replacement(old)
 
 
-@pytest.mark.slow
 def test_a_sender_is_killed_with_its_write_on_the_way_to_a_frozen_receiver(rig):
     wanted = rig.generate(tokens(32), 12, **REMOTE).token_ids
     before, _ = rig.inside("decode-0", tampering.agents)

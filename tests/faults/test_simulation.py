@@ -20,6 +20,7 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "router")
 
 
+@pytest.mark.slow
 def test_three_hundred_seeds_pass_and_reach_every_kind_of_recovery():
     seen = Counter()
     for seed in range(300):
@@ -30,6 +31,11 @@ def test_three_hundred_seeds_pass_and_reach_every_kind_of_recovery():
         *("decode_step_failed", "worker_drained", "new agents"),
     )
     assert min(seen[each] for each in (*FAULTS, *recoveries)) >= 20, seen
+
+
+@pytest.mark.parametrize("seed", range(300, 320))
+def test_a_seed_passes(seed):
+    assert Simulation(seed).run()
 
 
 def test_a_seed_replays_exactly():

@@ -98,6 +98,7 @@ def test_ranks_draft_and_swap_together(model):
     assert worker.accepted and worker.restored
 
 
+@pytest.mark.slow
 def test_three_ranks_to_one_give_the_real_models_tokens():
     with RankedCluster(model_path(), prefill_tp=3) as cluster, cluster.client() as client:
         output = client.generate(prompt(50), max_tokens=12, temperature=0, **REMOTE)

@@ -48,7 +48,9 @@ def browser():
         browser.close()
 
 
-@pytest.fixture(params=[DESKTOP, PHONE], ids=["desktop", "phone"])
+@pytest.fixture(
+    params=[DESKTOP, pytest.param(PHONE, marks=pytest.mark.slow)], ids=["desktop", "phone"]
+)
 def page(request, browser, start_cluster):
     """It depends on `start_cluster` so that its last checks run while the cluster still serves."""
     with browser.new_context(viewport=request.param) as context:

@@ -133,8 +133,8 @@ def test_a_full_queue():
         next(stream)
         with doors.open(TEXT, {"prompt": ["a", "b"]}) as response:
             assert (response.status, response.headers["Retry-After"]) == (429, "1")
-        assert doors.client.cluster().in_flight == 1  # the prompt that did fit was taken back
-        fitted, refused = doors.client.generate_batch(["a", "b"], max_tokens=1)
+        assert doors.client.cluster().in_flight == 1  # not even the prompt that fitted began
+        fitted, refused = doors.client.generate_batch(["a", "b"], timeout=1)
         assert fitted.text == " one" and "queue is full" in refused.error
         doors.client.reserve_route("a")
         with pytest.raises(OverloadedError):
