@@ -15,6 +15,8 @@ def pytest_collection_modifyitems(items):
         shares_cluster = item.path.parent.name == "cluster" and "cluster" in item.fixturenames
         group = "cluster" if shares_cluster else f"{item.path.parent.name}.{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(group))
+        if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(900))
 
 
 @pytest.fixture(scope="session", autouse=True)
