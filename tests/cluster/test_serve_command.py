@@ -113,7 +113,9 @@ def test_a_drain_finishes_open_requests_refuses_new_ones_and_exits(tmp_path, how
 
 @pytest.mark.parametrize("hang_up", [False, True])
 @pytest.mark.slow
-def test_a_hang_up_drains_and_ctrl_c_stops_at_once(tmp_path, hang_up):
+def test_a_hang_up_drains_and_ctrl_c_stops_at_once(tmp_path, hang_up, request):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, `serve` would ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
     with serving(tmp_path, *SMALL, "--drain-timeout", "600") as served:
         served.wait_to_print("Ctrl-C stops it")
         family = served.family()
