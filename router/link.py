@@ -28,7 +28,7 @@ _decode_news = msgspec.msgpack.Decoder(list[Report | Leaving]).decode
 _MSGPACK_ARRAY, _MSGPACK_U32 = b"\xdd", 0xCE
 
 # A report with more than this is heard in parts, with pauses between them.
-_MOST_EVENTS, _MOST_TOKENS = 8, 64
+_MOST_EVENTS, _MOST_TOKENS = 4, 32
 _MOST_COMMAND_BYTES = 2**20  # A message of commands ends once it is this long.
 
 _OPTIONS = (

@@ -11,7 +11,7 @@ T = TypeVar("T")
 SLICE_SECONDS = 0.001
 # A token takes several turns of the loop to get from a worker's socket to a caller's. After a
 # full slice the loop gets that many, or else the token would wait for a slice at each of them.
-_TURNS_OF_REST = 4
+_TURNS_OF_REST = 8
 
 
 class Pacer:
@@ -86,4 +86,4 @@ class Pacer:
 
 def tokens_per_step(alternatives: int | None) -> int:
     """How many tokens can be written out in about a slice, each with so many top logprobs."""
-    return 256 if alternatives is None else 256 // (2 + alternatives)
+    return 64 if alternatives is None else min(64, 256 // (2 + alternatives))

@@ -22,16 +22,16 @@ class ChoiceJson:
         self._shape = shape
         self._with_logprobs = with_logprobs
         self._account = account
-        self._logprobs: defaultdict[str, bytearray] = defaultdict(bytearray)  # each list's items
-        self._size = 0
+        self._logprobs: defaultdict[str, list[bytearray]] = defaultdict(list)  # each list's items
+        self._logprob_bytes = self._size = 0
 
     def add(self, pieces: list[Piece]) -> None:
         self.buffer.add(pieces)
         if self._with_logprobs:
             for key, items in self._shape.choice(0, pieces, True)["logprobs"].items():
                 if items is not None:
-                    add_items(self._logprobs[key], items)
-        self._resize(self.buffer.size + sum(map(len, self._logprobs.values())))
+                    self._logprob_bytes += add_items(self._logprobs[key], items)
+        self._resize(self.buffer.size + self._logprob_bytes)
 
     def release(self) -> None:
         self._resize(0)
@@ -42,8 +42,8 @@ class ChoiceJson:
         pieces = [part.buffer.merged() for part in parts]
         choice = self._shape.choice(index, pieces, self._with_logprobs)
         for key in self._logprobs:
-            runs = [part._logprobs[key] for part in parts]
-            choice["logprobs"][key] = array_of([run] for run in runs if run)
+            runs = (run for part in parts for run in part._logprobs[key])
+            choice["logprobs"][key] = array_of([run] for run in runs)
         return choice, pieces
 
     def _resize(self, size: int) -> None:

@@ -7,6 +7,7 @@ import msgspec
 Fragments = list[bytes | bytearray]
 
 _HOLE = b"\0"  # JSON escapes this byte, so it appears nowhere else.
+_RUN_BYTES = 2**16  # A run may be copied as it grows, so it stays short.
 
 
 class Encoded:
@@ -16,10 +17,16 @@ class Encoded:
         self.fragments = fragments
 
 
-def add_items(encoded: bytearray, items: list[object]) -> None:
-    """Append to the items of an array, which `encoded` holds without the brackets."""
-    if items:
-        encoded += b"," * bool(encoded) + msgspec.json.encode(items)[1:-1]
+def add_items(runs: list[bytearray], items: list[object]) -> int:
+    """Append to an array whose items are encoded in runs. The result is the bytes added."""
+    if not items:
+        return 0
+    encoded = msgspec.json.encode(items)[1:-1]
+    if runs and len(runs[-1]) < _RUN_BYTES:
+        runs[-1] += b"," + encoded
+    else:
+        runs.append(bytearray(encoded))
+    return len(encoded) + 1
 
 
 def array_of(parts: Iterable[Fragments]) -> Encoded:

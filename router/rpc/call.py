@@ -87,6 +87,8 @@ def handler(
         except KvRelayError as error:
             # Details travel in a header, and a client drops a call whose headers pass 8 KiB.
             code, details = _count_refusal(relay.observer, path, error, None), str(error)[:500]
+        except grpc.aio.InternalError:  # A write failed, as the client had just left.
+            return None
         except TimeoutError:
             code, details = grpc.StatusCode.DEADLINE_EXCEEDED, "the reply was not read in time"
         # `abort` would wait behind any unread message, and keep all that the call holds alive.

@@ -100,6 +100,13 @@ def test_long_replies_and_echoes_are_written_a_few_tokens_at_a_time(doors, most_
     assert step <= most_in_a_turn["Piece"] + most_in_a_turn["_logprobs"] <= 2 * step
 
 
+def test_logprobs_in_many_runs_make_one_list(doors):
+    body = {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "max_tokens": 500, "n": 2}
+    for choice in doors.fetch(TEXT, body)[1]["choices"]:
+        assert {len(items) for items in choice["logprobs"].values()} == {1500}
+        assert choice["logprobs"]["text_offset"] == sorted(choice["logprobs"]["text_offset"])
+
+
 def test_running_usage_adds_up_over_many_prompts(doors):
     options = {"include_usage": True, "continuous_usage_stats": True}
     body = {"prompt": [[5]] * 1024, "max_tokens": 4, "stream_options": options}
@@ -127,7 +134,7 @@ def test_a_large_report_is_heard_in_parts_that_say_the_same():
     events = [m.Promoted(job) for job in range(20)]
     tokens = [Token(job, 0, 7) for job in range(200)]
     parts = list(_parts(m.Report("first", Load(), events, tokens, [m.Stored([1])], 5)))
-    assert max(len(part.events) + len(part.tokens) for part in parts) == 64
+    assert max(len(part.events) + len(part.tokens) for part in parts) == 32
     assert [each for part in parts for each in part.events + part.tokens] == events + tokens
     assert [(p.kv_sequence, len(p.kv_events)) for p in parts[:3]] == [(5, 1), (6, 0), (6, 0)]
 
