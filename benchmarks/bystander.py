@@ -49,7 +49,7 @@ class Bystander:
                 raise RuntimeError("the bystander's stream broke")
             time.sleep(0.01)
         with self._worst.get_lock():
-            stall, self._worst[:] = Stall(*self._worst), [0, 0]
+            stall, self._worst[:] = Stall(*self._worst[:]), [0, 0]
         return stall
 
     def take_peak_mib(self) -> float:

@@ -32,6 +32,7 @@ async def _reply(cluster: kvrelay.Cluster, call: Call, slowly: bool) -> AsyncGen
     if call.path.startswith("/kvrelay.v1."):
         options = [("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", not slowly)]
         async with grpc.aio.insecure_channel(cluster.grpc_address, options) as channel:
+            messages: grpc.aio.UnaryStreamCall[bytes, bytes]
             messages = channel.unary_stream(call.path)(call.body)
             await messages.initial_metadata()
             yield b""
