@@ -36,6 +36,7 @@ async def _reply(cluster: kvrelay.Cluster, call: Call, slowly: bool) -> AsyncGen
             messages = channel.unary_stream(call.path)(call.body)
             await messages.initial_metadata()
             yield b""
+            message: bytes
             async for message in messages:
                 yield message
         return
