@@ -3,6 +3,7 @@
 import logging
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -14,6 +15,7 @@ from router.text.tokenizer import Tokenizer
 from tests.router.doors.scripted import CONTEXT, serving
 from tests.support.models import MODEL
 from tests.support.threaded import ThreadedCluster
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -130,12 +132,22 @@ def test_a_grpc_refusal_is_logged_with_its_method(doors, caplog):
 def test_the_wait_before_compute_is_in_the_receipt_the_log_and_the_metrics(caplog):
     caplog.set_level(logging.INFO, "router")
     with ThreadedCluster(prefill=0, max_batch_size=1) as cluster, cluster.client() as client:
+        engine = cluster.workers["decode-0"].loop.engine
+
+        def keep_the_second_waiting(step):
+            del engine.launch
+            wait_for(lambda: cluster.view().in_flight == 2)
+            time.sleep(0.1)
+            return engine.launch(step)
+
+        engine.launch = keep_the_second_waiting
         outputs = client.generate_batch([[5] * 9, [6] * 9], max_tokens=20, ignore_eos=True)
         registry = cluster.router.relay.observer.metrics.registry
     first, second = (output.receipt for output in outputs)
-    assert first.queue_ms < first.ttft_ms and first.queue_ms < second.queue_ms < second.ttft_ms
+    assert first.queue_ms <= first.ttft_ms - 100, "its own slow step is no part of its wait"
+    assert 100 <= second.queue_ms < second.ttft_ms
     logged = [record.fields["queue_ms"] for record in caplog.records if record.msg == "finished"]
-    assert logged == [first.queue_ms, second.queue_ms]
+    assert sorted(logged) == sorted([first.queue_ms, second.queue_ms])
     assert registry.get_sample_value("kvrelay_queue_seconds_sum") == pytest.approx(
         sum(logged) / 1000
     )
