@@ -17,7 +17,7 @@ from relay_protocol.messages import Command, Endpoint, Hello, KvFormat, Report
 from relay_protocol.settings import Settings, StepLimits
 from relay_protocol.views import Profile, Role
 from worker_runtime.calibration import calibrate
-from worker_runtime.core import Roles, WorkerCore
+from worker_runtime.core import Roles, WorkerCore, is_urgent
 from worker_runtime.state import WorkerState
 
 ROLES: Roles = {"prefill": PrefillPlanner, "decode": DecodeScheduler}
@@ -43,7 +43,7 @@ class Clock:
 
 
 class VirtualWorker:
-    """Like the step loop, it reads its messages only between steps."""
+    """Like the step loop, it reads its messages between steps, or as soon as one is urgent."""
 
     def __init__(
         self,
@@ -78,6 +78,14 @@ class VirtualWorker:
         if not self._awake:
             self._awake = True
             self._clock.at(self._clock.now, self._tick, None)
+        elif is_urgent(message):
+            self._clock.at(self._clock.now, self._interrupt, None)
+
+    def _interrupt(self, _: None) -> None:
+        inbox, self._inbox = self._inbox, []
+        for message in inbox:
+            self._core.take(message, self._clock.now)
+        self._act()
 
     def _tick(self, finished: Step | None) -> None:
         core, now = self._core, self._clock.now

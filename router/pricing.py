@@ -4,6 +4,7 @@ A cost is in seconds of this request's wait for its first token. A delay to anyt
 a running stream, counts as the same share of this request's target as it is of that one's own.
 """
 
+from operator import itemgetter
 from typing import NamedTuple
 
 from relay_protocol.settings import Settings
@@ -58,7 +59,7 @@ class Prices:
     def offer(self, holders: list[Member]) -> None:
         """Let plans fetch the prefix from one of these, as far as it is really there yet."""
         offers = [(member, self._stored(member)) for member in holders]
-        self._source = max(offers, key=lambda o: (o[1], -self._reaction(o[0])), default=None)
+        self._source = max(offers, key=itemgetter(1), default=None)
 
     def swapped(self, member: Member) -> tuple[int, int]:
         """The blocks after its cached ones that it has in host memory, and on disk."""
@@ -145,7 +146,7 @@ class Prices:
         source, blocks = self._source
         if (source, member) in self.resting:
             return quote
-        fetching = manifest + 2 * self._reaction(member) + self._reaction(source)
+        fetching = manifest + 2 * self._reaction(member)  # The source answers in mid-step.
         fetching += self._write_time(source, member, blocks - cached)
         fetched = self._quote(member, host, fetching, blocks, source)
         return fetched if fetched.cost < quote.cost else quote

@@ -71,6 +71,11 @@ class Role(Protocol):
 Roles = Mapping[views.Role, Callable[[WorkerState], Role]]
 
 
+def is_urgent(message: list[Command] | PlaneNews) -> bool:
+    """Whether another worker is waiting for a prefix, which can leave in the middle of a step."""
+    return isinstance(message, list) and any(isinstance(command, Share) for command in message)
+
+
 class WorkerCore:
     def __init__(self, state: WorkerState, roles: Roles) -> None:
         self.state = state
