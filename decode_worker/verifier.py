@@ -13,7 +13,10 @@ def draft_rows(stream: Stream, drafts: list[int]) -> list[Row]:
     steers = guide.preview(drafts) if guide else [None] * len(drafts)
     tokens, blocks = stream.tokens + drafts, stream.table.blocks
     given = blocks, stream.prompt_length, stream.sampling, stream.choices
-    return [Row(tokens, p, p + 1, *given, steer=steer) for p, steer in enumerate(steers, at)]
+    return [
+        Row(tokens, position, position + 1, *given, steer=steer, undrafted=stream.tokens)
+        for position, steer in enumerate(steers, at)
+    ]
 
 
 def stands(stream: Stream, row: Row) -> bool:

@@ -80,7 +80,8 @@ class BlockTable:
             self.source, reached = cached.pop(), reached - 1
         self._published += len(cached)
         self._pool.release(self.blocks[first : self._published])
-        self.blocks[first : self._published] = cached
+        # This makes a new list, because an engine takes one that it has seen to have only grown.
+        self.blocks = [*self.blocks[:first], *cached, *self.blocks[self._published :]]
         return reached
 
     def cover(self, length: int, spare: int = 0) -> bool:

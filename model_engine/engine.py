@@ -15,6 +15,7 @@ from model_engine.kernels import Kernels
 from model_engine.model import Transformer
 from model_engine.plan import DEFAULT_POOL_BYTES, Plan
 from model_engine.runner import Runner
+from model_engine.sampler import SamplingKernels
 from model_engine.step import Engine, Seat
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Settings
@@ -66,4 +67,4 @@ def reference_engine(plan: Plan) -> Runner:
     """Plain torch: slow, and the standard that the tuned backends are tested against."""
     torch.set_num_threads(plan.seat.threads)
     model = Transformer(plan.weights, plan.max_context, Kernels(), plan.ranks)
-    return Runner(plan, model, plan.allocate_pool())
+    return Runner(plan, model, plan.allocate_pool(), SamplingKernels())

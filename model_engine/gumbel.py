@@ -14,10 +14,11 @@ import torch
 import xxhash
 from torch import Tensor
 
-from model_engine.batch import upload
+from model_engine.upload import upload
 from relay_protocol.requests import Sampling
 
 TINY = 1e-30  # the least temperature and top-p: smaller ones would round to zero in float32
+HUGE = 1 / TINY
 
 
 class Dice(NamedTuple):
@@ -36,7 +37,7 @@ class Dice(NamedTuple):
         keys = [xxhash.xxh3_64_intdigest(struct.pack("<QQQ", s.seed, c, p)) for s, c, p in draws]
         samplings = [sampling for sampling, _, _ in draws]
         reals = [
-            [s.temperature and min(max(s.temperature, TINY), 1 / TINY) for s in samplings],
+            [s.temperature and min(max(s.temperature, TINY), HUGE) for s in samplings],
             [max(s.top_p, TINY) for s in samplings],
             [math.log(s.min_p) if s.min_p else -math.inf for s in samplings],
         ]

@@ -6,12 +6,14 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from model_engine.batch import Batch, states_wanted, upload_ints
-from model_engine.gumbel import gumbel_max
+from model_engine.batch import Batch, states_wanted
+from model_engine.block_tables import BlockTables
 from model_engine.model import Model
+from model_engine.penalties import TokenCounts
 from model_engine.plan import Plan
-from model_engine.sampler import Pick, Ranking, entropies, sample
+from model_engine.sampler import Ranking, SamplingKernels, entropies, sample
 from model_engine.step import Launched, Row, Step, StepResult
+from model_engine.upload import upload_ints
 from relay_protocol.requests import Logprobs
 
 _SCORED_LOGITS = 2**23  # held at once while a prompt is scored
@@ -55,14 +57,37 @@ class Outputs(Struct):
 class Runner:
     """An `Engine`. A backend may override `compute`, `forward` and `finish`."""
 
-    def __init__(self, plan: Plan, model: Model, pool: Tensor, pick: Pick = gumbel_max) -> None:
-        self.plan, self.model, self.pool, self.pick = plan, model, pool, pick
+    def __init__(self, plan: Plan, model: Model, pool: Tensor, kernels: SamplingKernels) -> None:
+        self.plan, self.model, self.pool, self.kernels = plan, model, pool, kernels
         self.limits, self.max_context = plan.limits, plan.max_context
         self.format, self.kv_heads = plan.format, plan.weights.whole.kv_heads
+        sequences = plan.limits.max_batch_size
+        self.tables = BlockTables(sequences, plan.max_context, plan.block_size, plan.device)
+        self._counts = TokenCounts(sequences, plan.config.vocab_size, plan.device)
         self._drawn = torch.empty(0, dtype=torch.int64, device=plan.device)
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Launched:
+        try:
+            return self._launch(step)
+        except Exception:
+            # The step may have failed between noting an upload and making it.
+            self.tables.slots.forget_copies()
+            self._counts.slots.forget_copies()
+            raise
+
+    def compute(self, step: Step) -> Tensor:
+        """The final hidden states that the step's rows want."""
+        return self.forward(Batch.of(step, self.tables, self._drawn))
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.model.forward(batch, self.pool)
+
+    def finish(self, outputs: Outputs) -> Launched:
+        """On the CPU a step is done once it is launched."""
+        return outputs
+
+    def _launch(self, step: Step) -> Launched:
         for source, destination in step.copies:
             self.pool[destination] = self.pool[source]
         outputs = Outputs(self._drawn[:0], {}, [], {})
@@ -72,17 +97,6 @@ class Runner:
                 outputs = self._read_out(step.rows, hidden)
         self._drawn = outputs.tokens
         return self.finish(outputs)
-
-    def compute(self, step: Step) -> Tensor:
-        """The final hidden states that the step's rows want."""
-        return self.forward(Batch.of(step, self.plan.block_size, self._drawn))
-
-    def forward(self, batch: Batch) -> Tensor:
-        return self.model.forward(batch, self.pool)
-
-    def finish(self, outputs: Outputs) -> Launched:
-        """On the CPU a step is done once it is launched."""
-        return outputs
 
     def _read_out(self, rows: list[Row], hidden: Tensor) -> Outputs:
         scores = {}
@@ -101,7 +115,9 @@ class Runner:
             logits = self.model.logits(_select(hidden, states[part]))
             if spread := entropies(logits, draws[part]):
                 outputs.entropies.append(([first + draw for draw in spread[0]], spread[1]))
-            tokens, asked, ranking = sample(logits, draws[part], self._drawn, self.pick)
+            tokens, asked, ranking = sample(
+                logits, draws[part], self._drawn, self._counts, self.kernels
+            )
             outputs.tokens = torch.cat([outputs.tokens, tokens]) if first else tokens
             outputs.asked |= {first + draw: count for draw, count in asked.items()}
             outputs.rankings += [ranking] if ranking else []

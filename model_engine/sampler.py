@@ -9,15 +9,23 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from model_engine.batch import upload, upload_ints
-from model_engine.gumbel import TINY, Dice
+from model_engine.gumbel import HUGE, Dice, gumbel_max
+from model_engine.penalties import Penalize, TokenCounts, penalize
 from model_engine.step import Row
+from model_engine.upload import upload, upload_ints
 from relay_protocol.requests import Logprobs, Sampling
 
 Draw = tuple[Row, int]  # a row, and one of its choices
 Pick = Callable[[Tensor, Dice], Tensor]  # `gumbel_max`, or a faster equal
 
-_HUGE = 1 / TINY
+_NO_PENALTIES = 1, 0, 0
+
+
+class SamplingKernels(NamedTuple):
+    """By default, those in plain torch."""
+
+    pick: Pick = gumbel_max
+    penalize: Penalize = penalize
 
 
 class Ranking(NamedTuple):
@@ -38,7 +46,11 @@ class Ranking(NamedTuple):
 
 
 def sample(
-    logits: Tensor, draws: list[Draw], previous: Tensor, pick: Pick
+    logits: Tensor,
+    draws: list[Draw],
+    previous: Tensor,
+    counts: TokenCounts,
+    kernels: SamplingKernels,
 ) -> tuple[Tensor, dict[int, int], Ranking | None]:
     """A token for each draw; how many alternatives, by draw that asks; and those draws' ranking.
 
@@ -51,12 +63,12 @@ def sample(
         logprobs = logits[asking].log_softmax(dim=1)
 
     _bias(logits, rows)
-    _penalize(logits, rows, previous)
+    _penalize(logits, rows, previous, counts, kernels.penalize)
     _forbid_endings(logits, rows)
     _mask(logits, rows)
     if any(row.sampling.temperature for row in rows):
         dice = [(_steered(row), choice, row.stop) for row, choice in draws]
-        tokens = pick(logits, Dice.of(dice, logits.shape[1], device))
+        tokens = kernels.pick(logits, Dice.of(dice, logits.shape[1], device))
     elif device.type == "cpu":
         tokens = torch.from_numpy(logits.numpy().argmax(axis=1))  # torch's is not vectorized
     else:
@@ -90,7 +102,7 @@ def _mask(logits: Tensor, rows: list[Row]) -> None:
     bits = packed.view(len(masks), -1, 1) >> torch.arange(8, dtype=torch.uint8, device=device)
     barred = (bits & 1).flatten(1)[:, : logits.shape[1]] == 0
     (at,) = upload_ints(device, list(masks))
-    logits[at] = logits[at].clamp_(min=-_HUGE).masked_fill_(barred, -math.inf)
+    logits[at] = logits[at].clamp_(min=-HUGE).masked_fill_(barred, -math.inf)
 
 
 def _bias(logits: Tensor, rows: list[Row]) -> None:
@@ -98,48 +110,26 @@ def _bias(logits: Tensor, rows: list[Row]) -> None:
     if entries:
         draws, tokens, biases = zip(*entries, strict=True)
         at = tuple(upload_ints(logits.device, draws, tokens))
-        logits[at] += upload(logits.device, np.clip(biases, -_HUGE, _HUGE).astype(np.float32))
+        logits[at] += upload(logits.device, np.clip(biases, -HUGE, HUGE).astype(np.float32))
 
 
-def _penalize(logits: Tensor, rows: list[Row], previous: Tensor) -> None:
-    """Touches only the logits of tokens that have occurred."""
-    draws: list[int] = []  # these three have an entry an occurrence
-    tokens: list[int] = []
-    is_output: list[int] = []
-    fed_at: list[int] = []
-    fed_from: list[int] = []
-    penalties = [
-        (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
-        for s in (row.sampling for row in rows)
-    ]
-    for i, row in enumerate(rows):
-        if penalties[i] == (1, 0, 0):
-            continue
-        first = row.prompt_length if row.sampling.repetition_penalty == 1 else 0
-        if row.feed is None:
-            tokens += row.tokens[first : row.stop]
-        else:
-            tokens += [*row.tokens[first : row.start], 0]
-            fed_at.append(len(tokens) - 1)
-            fed_from.append(row.feed)
-        draws += [i] * (row.stop - first)
-        is_output += [0] * (row.prompt_length - first) + [1] * (row.stop - row.prompt_length)
-    if not draws:
-        return
-
-    device = logits.device
-    draw, token, output, at, source = upload_ints(
-        device, draws, tokens, is_output, fed_at, fed_from
-    )
-    token[at] = previous[source].int()
-    cell = draw.long() * logits.shape[1] + token
-    count = torch.zeros_like(logits, dtype=torch.int32).view(-1).index_add_(0, cell, output)[cell]
-    table = upload(device, np.clip(penalties, -_HUGE, _HUGE).astype(np.float32))
-    repetition, frequency, presence = table[draw].unbind(1)
-    x = logits[draw, token]
-    x = torch.where(x > 0, x / repetition, x * repetition).clamp(-_HUGE, _HUGE)
-    # Every occurrence of a token writes the same value.
-    logits[draw, token] = x - frequency * count - presence * (count > 0)
+def _penalize(
+    logits: Tensor, rows: list[Row], previous: Tensor, counts: TokenCounts, kernel: Penalize
+) -> None:
+    draws: list[int] = []
+    penalties: list[float] = []
+    for draw, row in enumerate(rows):
+        s = row.sampling
+        if (
+            own := (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
+        ) != _NO_PENALTIES:
+            draws.append(draw)
+            penalties += own
+    if draws:
+        table = np.clip(penalties, -HUGE, HUGE).astype(np.float32).reshape(-1, 3)
+        (at,) = upload_ints(logits.device, draws)
+        occurred = counts.of([rows[draw] for draw in draws], previous)
+        kernel(logits, at, occurred, upload(logits.device, table))
 
 
 def _forbid_endings(logits: Tensor, rows: list[Row]) -> None:

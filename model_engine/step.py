@@ -18,7 +18,8 @@ class Row(Struct, gc=False):
     """Compute `tokens[start:stop]`, given the KV of `tokens[:start]`.
 
     A prompt chunk, a decode and a recompute are all rows. The two lists are the sequence's own,
-    so an engine reads them during `launch` and keeps neither.
+    and an engine reads them during `launch`. It knows a sequence by them, and reads only what they
+    have gained since, so a list must be replaced to make any change but an append.
 
     Each layer stores a whole step's KV before it attends, so a row may follow on from another of
     the same step. That is how drafts are verified: as further decode rows, which graphs can replay.
@@ -35,6 +36,7 @@ class Row(Struct, gc=False):
     feed: int | None = None
     scored: bool = False  # report logprobs of tokens[start + 1 : min(stop + 1, prompt_length)]
     steer: Steer | None = None
+    undrafted: list[int] | None = None  # the sequence's own list, if `tokens` is that plus drafts
 
 
 class Step(Struct):

@@ -11,16 +11,31 @@ import time
 from concurrent import futures
 from multiprocessing.connection import Client, Connection, Listener
 
+from msgspec import Struct, msgpack
+
 from kv_cache.swap import Carry, Move
 from kv_transfer.agent import Agent
 from kv_transfer.agents import answer
 from model_engine.shelf import Shelf, swap_sizes
+from model_engine.slots import Growth, Slots
 from model_engine.step import Engine, EngineLostError, Launched, Row, Step
 from relay_protocol.link import BEAT_SECONDS
 from relay_protocol.requests import Sampling
 from relay_protocol.settings import Settings
 
 _UNSAMPLED = Sampling(max_tokens=1)
+
+
+class _StepOrder(Struct, array_like=True):
+    """A step, for ranks that see no token and that keep the block tables they were sent."""
+
+    starts: list[int]  # by row, like the next two
+    stops: list[int]
+    tables: list[int]  # their slots
+    grown: list[Growth]
+    num_extends: int
+    copies: list[tuple[int, int]]
+    shallow: bool
 
 
 class Followers:
@@ -78,12 +93,18 @@ class LeadingEngine:
         self._own, self._followers = own, followers.steps
         self.pool, self.format, self.kv_heads = own.pool, own.format, own.kv_heads
         self.limits, self.max_context = own.limits, own.max_context
+        self._tables = Slots(own.limits.max_batch_size)
 
     def launch(self, step: Step) -> Launched:
-        spans = [(row.start, row.stop, row.blocks) for row in step.rows]
         try:
+            slots, grown = self._tables.follow([row.blocks for row in step.rows])
+            starts, stops = [row.start for row in step.rows], [row.stop for row in step.rows]
+            order = _StepOrder(
+                starts, stops, slots, grown, step.num_extends, step.copies, step.shallow
+            )
+            message = msgpack.encode(order)
             for follower in self._followers:
-                follower.send((spans, step.num_extends, step.copies, step.shallow))
+                follower.send_bytes(message)
             return self._own.launch(step)
         except Exception as error:
             raise EngineLostError(f"the ranks are out of step: {error!r}") from error
@@ -113,10 +134,19 @@ class Follower:
 
     def _step(self, engine: Engine) -> None:
         tokens = [0] * engine.max_context
+        tables: dict[int, list[int]] = {}
         while True:
-            spans, *rest = self._steps.recv()
-            rows = [Row(tokens, a, b, blocks, 0, _UNSAMPLED, ()) for a, b, blocks in spans]
-            engine.launch(Step(rows, *rest))
+            order = msgpack.decode(self._steps.recv_bytes(), type=_StepOrder)
+            for slot, start, blocks in order.grown:
+                if start:
+                    tables[slot] += blocks
+                else:
+                    tables[slot] = blocks
+            rows = [
+                Row(tokens, start, stop, tables[slot], 0, _UNSAMPLED, ())
+                for start, stop, slot in zip(order.starts, order.stops, order.tables, strict=True)
+            ]
+            engine.launch(Step(rows, order.num_extends, order.copies, order.shallow))
 
     def _carry(self, shelf: Shelf) -> None:
         while True:

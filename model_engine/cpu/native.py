@@ -8,9 +8,11 @@ from torch import Tensor
 from model_engine.batch import Batch
 from model_engine.cpu.library import CLayer, CModel, CStep, Library
 from model_engine.cpu.packing import Packer, huge_pages
+from model_engine.penalties import penalize_sparsely
 from model_engine.plan import Plan
 from model_engine.rope import rope_table
 from model_engine.runner import Runner
+from model_engine.sampler import SamplingKernels
 from model_engine.step import shallow_layers
 from model_engine.weights import Linear, Weights
 
@@ -27,7 +29,7 @@ def native_engine(plan: Plan, build: str) -> Runner:
     model = NativeModel(plan.weights, plan.max_context, library)
     pool = plan.allocate_pool()  # never touched: it only settles the size, and that it fits
     pool = huge_pages(pool.nbytes).view(pool.dtype).view(pool.shape)
-    return Runner(plan, model, pool, library.gumbel_max)
+    return Runner(plan, model, pool, SamplingKernels(library.gumbel_max, penalize_sparsely))
 
 
 class NativeModel:

@@ -7,11 +7,10 @@ import torch
 from model_engine.gpu.card import Card, Memory
 from model_engine.gpu.graphs import DecodeGraphs
 from model_engine.gpu.runner import GpuRunner
-from model_engine.gumbel import gumbel_max
 from model_engine.kernels import Kernels
 from model_engine.model import Model, Transformer
 from model_engine.plan import Plan
-from model_engine.sampler import Pick
+from model_engine.sampler import SamplingKernels
 from model_engine.step import Row, Step
 from relay_protocol.errors import SettingsError
 from relay_protocol.requests import Sampling
@@ -58,29 +57,30 @@ def _obstacle_to_triton(plan: Plan, card: Card) -> str | None:
 
 
 def _start(plan: Plan, card: Card, allowed: int, tuned: bool) -> GpuRunner:
-    model, pick = _load(plan, card, tuned)
+    model, kernels = _load(plan, card, tuned)
     card.trim()
     one_block = torch.zeros(1, *plan.block_shape, dtype=plan.dtype, device=plan.device)
-    _rehearse(GpuRunner(plan, card, model, one_block, pick))
+    _rehearse(GpuRunner(plan, card, model, one_block, kernels))
     budget = plan.ranks.least(max(_pool_budget(allowed, card.memory()), 0))
     if not tuned and plan.kv_blocks is None:
         budget //= 2  # plain attention's temporaries grow with the context, far past a rehearsal's
     if budget < (plan.kv_blocks or 1) * plan.block_bytes:
         raise _no_room(plan, card, budget)
     card.trim()
-    runner = GpuRunner(plan, card, model, plan.allocate_pool(budget), pick)
+    runner = GpuRunner(plan, card, model, plan.allocate_pool(budget), kernels)
     if tuned:
-        runner.graphs = DecodeGraphs(plan, card, model, runner.pool)
+        runner.graphs = DecodeGraphs(plan, card, model, runner.pool, runner.tables)
     _rehearse(runner)  # the allocator's cache was emptied: take that memory back
     return runner
 
 
-def _load(plan: Plan, card: Card, tuned: bool) -> tuple[Model, Pick]:
+def _load(plan: Plan, card: Card, tuned: bool) -> tuple[Model, SamplingKernels]:
     if not tuned:
-        return Transformer(plan.weights, plan.max_context, Kernels(), plan.ranks), gumbel_max
-    from model_engine.gpu import gumbel, model  # these import Triton
+        return Transformer(plan.weights, plan.max_context, Kernels(), plan.ranks), SamplingKernels()
+    from model_engine.gpu import gumbel, model, penalties  # these import Triton
 
-    return model.TritonTransformer(plan, card.processors), gumbel.gumbel_max
+    kernels = SamplingKernels(gumbel.gumbel_max, penalties.penalize)
+    return model.TritonTransformer(plan, card.processors), kernels
 
 
 def _rehearse(runner: GpuRunner) -> None:

@@ -10,7 +10,7 @@ from model_engine.gpu.graphs import DecodeGraphs
 from model_engine.model import Model
 from model_engine.plan import Plan
 from model_engine.runner import Outputs, Runner
-from model_engine.sampler import Pick
+from model_engine.sampler import SamplingKernels
 from model_engine.step import Launched, Step, StepResult
 
 
@@ -24,8 +24,10 @@ class _InFlight(Struct):
 
 
 class GpuRunner(Runner):
-    def __init__(self, plan: Plan, card: Card, model: Model, pool: Tensor, pick: Pick) -> None:
-        super().__init__(plan, model, pool, pick)
+    def __init__(
+        self, plan: Plan, card: Card, model: Model, pool: Tensor, kernels: SamplingKernels
+    ) -> None:
+        super().__init__(plan, model, pool, kernels)
         self.card = card
         self.graphs: DecodeGraphs | None = None
 

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from model_engine.batch import Batch
-from model_engine.step import Step
-from tests.model_engine.tiny import load, random_tokens, row
+from tests.model_engine.tiny import batch_of, load, random_tokens, row
 
 # Each sequence's cuts. Step n runs the n-th span of every sequence that has one.
 MIXED = [(0, 70, 259, 260, 261), (0, 1, 2, 18, 19), (0, 16, 17, 20, 117), (0, 255, 256, 257)]
@@ -66,6 +64,6 @@ def play(folder, backend, shape, **options):
             for i, span in enumerate(spans)
             if span
         ]
-        batch = Batch.of(Step(rows, len(rows)), shape.block_size, torch.empty(0))
+        batch = batch_of(rows, shape.block_size)
         logits.append(engine.model.logits(engine.forward(batch)))
     return Played(torch.cat(logits), engine.pool)

@@ -8,7 +8,8 @@ import transformers as hf
 from msgspec.structs import replace
 
 from model_engine.gumbel import Dice, cutoff, gumbel_max, noise
-from model_engine.sampler import sample
+from model_engine.penalties import TokenCounts, penalize, penalize_sparsely
+from model_engine.sampler import SamplingKernels, sample
 from tests.model_engine.tiny import GREEDY, row
 
 CPU = torch.device("cpu")
@@ -21,10 +22,15 @@ FILTERS = [
 ]
 
 
+def sample_alone(logits, draws, **kernels):
+    counts = TokenCounts(*logits.shape, CPU)
+    return sample(logits, draws, torch.empty(0), counts, SamplingKernels(**kernels))
+
+
 def draw(pick, logits, *rows):
     """One draw for each row, all from the same logits."""
     draws = [(each, each.choices[0]) for each in rows]
-    return sample(logits.repeat(len(rows), 1), draws, torch.empty(0), pick)[0].tolist()
+    return sample_alone(logits.repeat(len(rows), 1), draws, pick=pick)[0].tolist()
 
 
 def asking(tokens=(1,), prompt_length=1, choice=0, **options):
@@ -113,7 +119,8 @@ def test_broken_logits_still_give_a_token_of_the_vocabulary(pick, value):
         assert all(0 <= token < 50 for token in draw(pick, logits, *rows))
 
 
-def test_penalties_and_bias_change_logits_as_specified():
+@pytest.mark.parametrize("kernel", [penalize, penalize_sparsely])
+def test_penalties_and_bias_change_logits_as_specified(kernel):
     prompt, output = [1, 2, 2, 3], [3, 4, 4, 4, 5]
     raw = some_logits(1, 8)
     requests = [
@@ -124,7 +131,7 @@ def test_penalties_and_bias_change_logits_as_specified():
     ]
     logits = raw.repeat(4, 1)
     rows = [asking(prompt + output, len(prompt), **options) for options in requests]
-    sample(logits, [(each, 0) for each in rows], torch.empty(0), gumbel_max)
+    sample_alone(logits, [(each, 0) for each in rows], penalize=kernel)
     expected = [
         hf.RepetitionPenaltyLogitsProcessor(1.7)(torch.tensor([prompt + output]), raw),
         raw,
@@ -146,7 +153,7 @@ def test_logprobs_are_of_the_raw_distribution():
     raw = some_logits(1, 30)
     biased = asking(temperature=0.3, logit_bias={9: 100}, logprobs=1000)
     draws = [(asking(), 0), (biased, 0)]
-    _, asked, ranking = sample(raw.repeat(2, 1), draws, torch.empty(0), gumbel_max)
+    _, asked, ranking = sample_alone(raw.repeat(2, 1), draws)
     (entry,) = ranking.read()
     expected = raw[0].log_softmax(0)
     assert list(asked) == [1]

@@ -3,6 +3,7 @@
 import torch
 
 from model_engine.batch import Batch
+from model_engine.block_tables import BlockTables
 from model_engine.engine import reference_engine
 from model_engine.plan import Plan
 from model_engine.step import Row, Seat, Step
@@ -63,6 +64,11 @@ def row(tokens, start=0, stop=None, blocks=None, sampling=GREEDY, choices=(0,), 
     return Row(tokens, start, stop, blocks, prompt_length, sampling, choices, **options)
 
 
+def batch_of(rows, block_size, device="cpu", decodes=0):
+    tables = BlockTables(len(rows), max(each.stop for each in rows), block_size, device)
+    return Batch.of(Step(rows, len(rows) - decodes), tables, torch.empty(0, device=device))
+
+
 def run(engine, *rows, copies=()):
     return engine.launch(Step(list(rows), len(rows), list(copies))).result()
 
@@ -80,5 +86,4 @@ def logits_of(engine, *rows):
     """The logits of every token of one step's rows."""
     for each in rows:
         each.scored = True
-    batch = Batch.of(Step(list(rows), len(rows)), engine.format.block_size, torch.empty(0))
-    return engine.model.logits(engine.forward(batch))
+    return engine.model.logits(engine.forward(batch_of(list(rows), engine.format.block_size)))

@@ -82,6 +82,7 @@ class ToyDevice:
         self.queued = deque()
         self.drawn = []
         self._doomed = set()  # the token lists of rows whose last step failed
+        self._seen = {}  # by identity: each list that a row has named, and what it then held
 
     def carry(self, moves):
         """The disk spoils one block in four."""
@@ -94,6 +95,12 @@ class ToyDevice:
         return failed
 
     def launch(self, step):
+        for row in step.rows:
+            assert row.undrafted is None or row.undrafted == row.tokens[: len(row.undrafted)]
+            for items in (row.undrafted or row.tokens, row.blocks):
+                _, before = self._seen.get(id(items), (items, []))
+                assert items[: len(before)] == before, "a list that an engine follows was changed"
+                self._seen[id(items)] = items, list(items)
         inputs = [(row, row.tokens[: row.stop], list(row.blocks)) for row in step.rows]
         self.queued.append((step.copies, inputs))
 

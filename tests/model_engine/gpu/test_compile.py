@@ -9,14 +9,12 @@ import torch
 import triton
 import triton.language as tl
 
-from model_engine.batch import Batch
-from model_engine.gpu import pointwise
+from model_engine.gpu import penalties, pointwise
 from model_engine.gpu.attention import attention
 from model_engine.gpu.gumbel import gumbel_max
 from model_engine.gumbel import Dice
-from model_engine.step import Step
 from tests.model_engine.gpu.stand_ins import compiling, interpreting
-from tests.model_engine.tiny import GREEDY, row
+from tests.model_engine.tiny import GREEDY, batch_of, row
 
 SHARED_BYTES = 99 * 1024  # the least that a program gets, on any card from Ampere on
 
@@ -29,7 +27,7 @@ def launch_all(dtype, block_size, heads, kv_heads, dim, hidden, mlp, vocab, norm
     def empty(*shape):
         return torch.empty(shape, dtype=dtype)
 
-    batch = Batch.of(Step([row([0] * 3), row([0] * 3, 2)], 1), block_size, torch.empty(0))
+    batch = batch_of([row([0] * 3), row([0] * 3, 2)], block_size, decodes=1)
     kv = empty(1, kv_heads, 32, 2, block_size, dim)[:, :, 1]
     gains = (empty(dim), empty(dim)) if normed else (None, None)
     qkv = empty(4, (heads + 2 * kv_heads) * dim)
@@ -38,6 +36,8 @@ def launch_all(dtype, block_size, heads, kv_heads, dim, hidden, mlp, vocab, norm
     for residual in (None, empty(4, hidden)):
         pointwise.add_norm(empty(4, hidden), residual, empty(hidden), 1e-5)
     pointwise.gated(empty(4, 2 * mlp))
+    counts = torch.empty(1, vocab, dtype=torch.int32)
+    penalties.penalize(torch.empty(1, vocab), counts[0, :1], counts, torch.empty(1, 3))
     gumbel_max(torch.empty(1, vocab), Dice.of([(GREEDY, 0, 0)], vocab, torch.device("cpu")))
 
 
@@ -55,7 +55,7 @@ def resources(kernel, folder):
 def test_llama_8b_uses_tensor_cores_and_stays_in_registers(tmp_path, capability, spill):
     with compiling(capability) as kernels:
         launch_all(torch.bfloat16, 16, *LLAMA_8B)
-    assert len(kernels) == 7
+    assert len(kernels) == 8
     for name, kernel in kernels.items():
         assert kernel.metadata.shared <= SHARED_BYTES, name
         assert resources(kernel, tmp_path)["STACK"] <= spill, name

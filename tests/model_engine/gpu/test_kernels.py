@@ -8,15 +8,14 @@ import triton
 import triton.language as tl
 
 from model_engine import gumbel as reference_gumbel
-from model_engine.batch import Batch
-from model_engine.gpu import gumbel, pointwise
+from model_engine import penalties as reference_penalties
+from model_engine.gpu import gumbel, penalties, pointwise
 from model_engine.gpu.attention import attention
 from model_engine.gpu.gumbel import noise
 from model_engine.gumbel import Dice
 from model_engine.kernels import Kernels
-from model_engine.step import Step
 from relay_protocol.requests import Sampling
-from tests.model_engine.tiny import row
+from tests.model_engine.tiny import batch_of, row
 
 REFERENCE = Kernels()
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -45,10 +44,6 @@ def scattered(spans, block_size, first_block=0):
     tables = (torch.randperm(sum(counts)) + first_block).split(counts)
     rows = [row([0] * b, a, b, table.tolist()) for (a, b), table in zip(spans, tables, strict=True)]
     return rows, sum(counts)
-
-
-def batch_of(rows, block_size, device="cpu", decodes=0):
-    return Batch.of(Step(rows, len(rows) - decodes), block_size, torch.empty(0, device=device))
 
 
 def fill(kv, rows):
@@ -179,3 +174,13 @@ def test_gumbel_max_draws_what_the_reference_draws(device):
 def test_nan_logits_still_draw_a_real_token(device):
     dice = Dice.of([(Sampling(max_tokens=1, temperature=1, top_p=0.5), 0, 0)], 50, device)
     assert 0 <= gumbel.gumbel_max(torch.full((1, 50), torch.nan, device=device), dice).item() < 50
+
+
+def test_penalties(device):
+    logits, counts = 3 * torch.randn(4, 2500), torch.randint(-6, 8, (2, 2500)).clamp(min=0).int()
+    logits[:, ::7] = -torch.inf
+    given = torch.tensor([3, 1]).int(), counts, torch.tensor([[1.3, 0.5, -0.25], [0.5, 0, 2]])
+    actual = logits.to(device, copy=True)
+    penalties.penalize(actual, *(tensor.to(device) for tensor in given))
+    reference_penalties.penalize(logits, *given)
+    assert_close(actual, logits)

@@ -37,7 +37,7 @@ def start(llama, variants, monkeypatch):
 def test_steps_compile_nothing_and_read_nothing_from_the_device(start, variants):
     engine = start(MetaCard(), max_batch_size=32)
     warm = set(variants)
-    assert len({name for name, _ in warm}) == 7
+    assert len({name for name, _ in warm}) == 8
     list(overlapped(engine))
     for count in (1, 15, 16):  # Triton treats 1 and multiples of 16 specially
         rows = [row([0] * 64, 63, blocks=[1] * 16, sampling=HOT)] * count
