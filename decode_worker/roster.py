@@ -74,7 +74,6 @@ class Roster:
         self.prefilling: dict[Stream, None] = {}
         self.decoding: dict[Stream, None] = {}
         self.preempted: set[Stream] = set()  # of those waiting
-        self.guided = 0  # streams in any phase
         self._members = {
             Phase.WAITING: self.waiting,
             Phase.INCOMING: self.incoming,
@@ -97,7 +96,6 @@ class Roster:
 
     def add(self, stream: Stream) -> None:
         self._jobs.setdefault(stream.job, []).append(stream)
-        self.guided += stream.guides is not None
         self._enter(stream, Phase.WAITING)
 
     def next_waiting(self) -> Stream | None:
@@ -118,7 +116,6 @@ class Roster:
     def _enter(self, stream: Stream, phase: Phase) -> None:
         stream.phase = phase
         if phase is Phase.ENDED:
-            self.guided -= stream.guides is not None
             self._jobs[stream.job].remove(stream)
             if not self._jobs[stream.job]:
                 del self._jobs[stream.job]

@@ -66,6 +66,9 @@ class DecodeScheduler:
         self._absorb_chunks(plan, result, now)
         self._absorb_decodes(plan, result, now)
         self._absorb_drafts(plan, result, now)
+        for following in self._state.in_flight:
+            if following.step.steered_late:
+                _steer_fed_rows(following)
 
     def drop(self, job: int) -> None:
         for stream in self._roster.of_job(job):
@@ -86,13 +89,8 @@ class DecodeScheduler:
 
     def _needs_last_tokens(self) -> bool:
         """Whether the next step must wait for the one in flight to be read."""
-        decoding = self._roster.decoding
-        if not decoding:
-            return False
-        if self._state.in_flight[-1].drafted or self._speculator.is_due():
-            return True
-        guides = (stream.guide for stream in decoding) if self._roster.guided else ()
-        return not all(guide.is_foreseeable for guide in guides if guide)
+        drafts = self._state.in_flight[-1].drafted or self._speculator.is_due()
+        return bool(self._roster.decoding and drafts)
 
     def _update_roster(self, now: float) -> list[Stream]:
         """Promote, grow and admit. Returns the streams that have a token and a block for it."""
@@ -201,8 +199,10 @@ class DecodeScheduler:
                     feed,
                 )
             )
-            if feed is None and s.guides and (guide := s.guide):
-                rows[-1].steer = guide.steer()
+            if s.guides and feed is not None:
+                plan.step.steered_late = True
+            elif s.guides:
+                rows[-1].steer = s.steer()
             s.planned, s.draw = at + 1, draw
         plan.sequences += decodes
 
@@ -246,6 +246,13 @@ class DecodeScheduler:
         self._state.generated += 1
         if token.finish is not None:
             self._admission.end(stream)
+
+
+def _steer_fed_rows(plan: Plan[Stream]) -> None:
+    """Their guides have now taken the tokens that were in flight when the step was launched."""
+    for stream, row in zip(plan.sequences, plan.step.rows, strict=True):
+        if row.feed is not None and not _has_ended(stream):
+            row.steer = stream.steer()
 
 
 def _has_ended(stream: Stream) -> bool:

@@ -1,6 +1,8 @@
 """Runs steps on a model and a pool. Device-neutral, and it never waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 
 import torch
 from msgspec import Struct
@@ -54,6 +56,13 @@ class Outputs(Struct):
         return StepResult(self.tokens.tolist(), logprobs, scores, spreads)
 
 
+class _Undrawn(Struct):
+    draw: Callable[[], Launched]  # It draws only the first time.
+
+    def result(self) -> StepResult:
+        return self.draw().result()
+
+
 class Runner:
     """An `Engine`. A backend may override `compute`, `forward` and `finish`."""
 
@@ -65,16 +74,19 @@ class Runner:
         self.tables = BlockTables(sequences, plan.max_context, plan.block_size, plan.device)
         self._counts = TokenCounts(sequences, plan.config.vocab_size, plan.device)
         self._drawn = torch.empty(0, dtype=torch.int64, device=plan.device)
+        self._draw_late: Callable[[], Launched] | None = None  # for the last step, if it waits
 
-    @torch.inference_mode()
     def launch(self, step: Step) -> Launched:
-        try:
-            return self._launch(step)
-        except Exception:
-            # The step may have failed between noting an upload and making it.
-            self.tables.slots.forget_copies()
-            self._counts.slots.forget_copies()
-            raise
+        if self._draw_late:
+            self._draw_late()
+        with self._launching():
+            for source, destination in step.copies:
+                self.pool[destination] = self.pool[source]
+            hidden = self.compute(step) if step.rows else None
+        if not step.steered_late:
+            return self._draw(step.rows, hidden)
+        self._draw_late = cache(partial(self._draw, step.rows, hidden))
+        return _Undrawn(self._draw_late)
 
     def compute(self, step: Step) -> Tensor:
         """The final hidden states that the step's rows want."""
@@ -87,16 +99,26 @@ class Runner:
         """On the CPU a step is done once it is launched."""
         return outputs
 
-    def _launch(self, step: Step) -> Launched:
-        for source, destination in step.copies:
-            self.pool[destination] = self.pool[source]
-        outputs = Outputs(self._drawn[:0], {}, [], {})
-        if step.rows:
-            hidden = self.compute(step)
-            if self.plan.ranks.shard.leads:
-                outputs = self._read_out(step.rows, hidden)
-        self._drawn = outputs.tokens
-        return self.finish(outputs)
+    @contextmanager
+    def _launching(self) -> Iterator[None]:
+        try:
+            with torch.inference_mode():
+                yield
+        except Exception:
+            # The step may have failed between noting an upload and making it.
+            self.tables.slots.forget_copies()
+            self._counts.slots.forget_copies()
+            raise
+
+    def _draw(self, rows: list[Row], hidden: Tensor | None) -> Launched:
+        self._draw_late = None
+        with self._launching():
+            if hidden is None or not self.plan.ranks.shard.leads:
+                outputs = Outputs(self._drawn[:0], {}, [], {})
+            else:
+                outputs = self._read_out(rows, hidden)
+            self._drawn = outputs.tokens
+            return self.finish(outputs)
 
     def _read_out(self, rows: list[Row], hidden: Tensor) -> Outputs:
         scores = {}

@@ -1,7 +1,9 @@
 """An engine that runs no model. It takes about a GPU's time, and makes its tokens up."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +23,13 @@ _POOL_TOKENS = 2**20
 @dataclass(slots=True)
 class _Sleep:
     until: float
-    outcome: StepResult
+    draw: Callable[[], StepResult]  # It is called late, because a step may be steered late.
 
     def result(self) -> StepResult:
+        outcome = self.draw()
         if (left := self.until - time.monotonic()) > 0:
             time.sleep(left)
-        return self.outcome
+        return outcome
 
 
 class SimulatedEngine:
@@ -46,6 +49,11 @@ class SimulatedEngine:
         self._free_at = 0.0
 
     def launch(self, step: Step) -> _Sleep:
+        seconds = self._time_scale * TYPICAL_ON_GPU.predict(step.work)
+        self._free_at = max(self._free_at, time.monotonic()) + seconds
+        return _Sleep(self._free_at, partial(self._draw, step))
+
+    def _draw(self, step: Step) -> StepResult:
         result = StepResult([])
         for index, row in enumerate(step.rows):
             sampling = row.sampling
@@ -58,9 +66,7 @@ class SimulatedEngine:
             if row.scored:
                 scored = row.tokens[row.start + 1 : min(row.stop + 1, row.prompt_length)]
                 result.scores[index] = [_certain(t, sampling.prompt_logprobs) for t in scored]
-        seconds = self._time_scale * TYPICAL_ON_GPU.predict(step.work)
-        self._free_at = max(self._free_at, time.monotonic()) + seconds
-        return _Sleep(self._free_at, result)
+        return result
 
     def _allowed(self, mask: bytes | None) -> range | npt.NDArray[np.intp]:
         if mask is None:

@@ -18,8 +18,8 @@ class Row(Struct, gc=False):
     """Compute `tokens[start:stop]`, given the KV of `tokens[:start]`.
 
     A prompt chunk, a decode and a recompute are all rows. The two lists are the sequence's own,
-    and an engine reads them during `launch`. It knows a sequence by them, and reads only what they
-    have gained since, so a list must be replaced to make any change but an append.
+    and an engine knows the sequence by them. It reads only what they have gained since its last
+    step, so a list must be replaced to make any change but an append.
 
     Each layer stores a whole step's KV before it attends, so a row may follow on from another of
     the same step. That is how drafts are verified: as further decode rows, which graphs can replay.
@@ -44,6 +44,9 @@ class Step(Struct):
     num_extends: int
     copies: list[tuple[int, int]] = []  # (source, destination) blocks, copied before any row runs
     shallow: bool = False  # run only the `shallow_layers`: a draft, whose KV is to be overwritten
+    # Some rows get their `steer` only when the step before has been read. The engine starts the
+    # forward pass, and puts off the draws until its next launch, or until this step is read.
+    steered_late: bool = False
 
     @property
     def work(self) -> Work:

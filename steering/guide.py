@@ -41,17 +41,6 @@ class Guide:
         under_grammar = self._matcher is not None and not self._thinking.is_open
         return adapted(self._sampling.temperature, self._call.is_open, under_grammar, self.calm)
 
-    @property
-    def is_foreseeable(self) -> bool:
-        """Whatever the next token is, the draw after it will need no steering."""
-        if self._matcher is not None or self._is_adaptive:
-            return False
-        if not (self._thinking.is_open or self._thinking.may_open):
-            return True
-        budget, thought = self._thinking.tags.budget, self._thought.tokens + 1
-        watched = self._rules.watchdog and self._thinking_watch.looks_at(thought)
-        return not watched and (budget is None or thought < budget)
-
     def steer(self) -> Steer:
         return Steer(self.temperature, self._allowed(), self._is_adaptive)
 

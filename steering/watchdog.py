@@ -18,13 +18,10 @@ class Watch(NamedTuple):
         tail = (*self.tail, token)[-_REPEATS * self.periods[-1] :]
         return self._replace(length=self.length + 1, tail=tail)
 
-    def looks_at(self, length: int) -> bool:
-        return length >= self.first and length % self.every == 0
-
     @property
     def sees_loop(self) -> bool:
-        tail = self.tail
-        return self.looks_at(self.length) and any(
+        tail, is_due = self.tail, self.length >= self.first and self.length % self.every == 0
+        return is_due and any(
             tail[-_REPEATS * period : -period] == tail[-(_REPEATS - 1) * period :]
             for period in self.periods
             if _REPEATS * period <= len(tail)

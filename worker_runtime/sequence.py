@@ -4,6 +4,7 @@ import math
 
 from kv_cache.table import BlockTable
 from model_engine.step import Row, StepResult
+from relay_protocol.guidance import Steer
 from relay_protocol.requests import Request, Token
 from steering.guide import Guide
 
@@ -91,7 +92,6 @@ class Sequence:
     def plan_chunk(self, length: int) -> Row:
         start = self.planned
         self.planned += length
-        guide = None if self.unplanned else self.guide
         return Row(
             self.tokens,
             start,
@@ -101,8 +101,12 @@ class Sequence:
             self.sampling,
             () if self.unplanned else self.choices,
             scored=self.scored,
-            steer=guide.steer() if guide else None,
+            steer=None if self.unplanned else self.steer(),
         )
+
+    def steer(self) -> Steer | None:
+        """What its guide asks of its next draw."""
+        return guide.steer() if (guide := self.guide) else None
 
     def token_of(self, choice: int, result: StepResult, draw: int) -> Token:
         """A choice's next token, which its guide now takes in. It is not yet in `tokens`."""

@@ -166,3 +166,18 @@ def test_compute_time_runs_from_a_prompts_first_step_and_leaves_out_its_wait(ove
         bench.read()
     computed = {e.job: e.compute_seconds for e in bench.state.events if isinstance(e, Prefilled)}
     assert computed == {1: 1, 2: 2}
+
+
+def test_steps_with_a_grammar_overlap_and_get_their_masks_late():
+    bench, guidance = Bench(), Guidance(r"start: /(\x05[\x06-\x09]){9}/")
+    request = Request("", [1, 2], Sampling(max_tokens=12), guidance=guidance)
+    bench.core.obey(Serve(1, request), 0)
+    bench.step()
+    bench.launch()
+    for _ in range(10):
+        step = bench.launch()
+        assert step.steered_late and step.rows[0].steer is None
+        bench.read()
+        assert step.rows[0].steer.allowed
+    bench.read()
+    assert [token.id for token in bench.state.tokens] == expected_output(request)[1:]

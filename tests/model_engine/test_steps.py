@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from model_engine import runner
 from model_engine.step import Step
+from relay_protocol.guidance import Steer
 from tests.model_engine.tiny import (
     GREEDY,
     VOCAB,
@@ -105,3 +106,21 @@ def test_a_prompt_is_scored_across_chunks_and_slices(llama, backend, monkeypatch
     for entry, logprobs, token in zip(scores, expected[:-1], tokens[1:], strict=True):
         assert entry.logprob == pytest.approx(logprobs[token].item(), abs=2e-4)
         assert [token for token, _ in entry.top] == logprobs.topk(3).indices.tolist()
+
+
+def test_a_step_that_is_steered_late_draws_under_the_mask_that_it_then_has(llama, backend):
+    engine, tokens = load(llama[0], backend), random_tokens(10)
+    sampling = replace(GREEDY, frequency_penalty=0.5)
+
+    def only(token):
+        return Steer(0.0, (1 << token).to_bytes(-(-VOCAB // 8), "little"))
+
+    unread = engine.launch(Step([row(tokens, sampling=sampling, steer=only(10))], 1))
+    for at in range(10, 14):
+        fed = row(tokens, at, at + 1, sampling=sampling, prompt_length=10, feed=0)
+        launched = engine.launch(Step([fed], 0, steered_late=True))
+        tokens += unread.result().tokens
+        fed.steer, unread = only(at + 1) if at < 13 else None, launched
+    assert tokens[10:] == [10, 11, 12, 13]
+    last = row(tokens, sampling=sampling, prompt_length=10)
+    assert unread.result().tokens == run(load(llama[0], backend), last).tokens

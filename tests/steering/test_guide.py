@@ -36,9 +36,7 @@ def closes_after(text, **guidance):
     for count, token in enumerate(text):
         if allowed(guide) == {CLOSE}:
             return count
-        foreseen = guide.is_foreseeable
         guide.accept(token)
-        assert not (foreseen and allowed(guide))
     return None
 
 

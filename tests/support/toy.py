@@ -3,6 +3,7 @@
 So a single wrong, stale or overwritten block changes the output.
 """
 
+import copy
 import random
 from collections import deque
 from itertools import accumulate
@@ -39,15 +40,10 @@ def expected_output(request, choice=0):
     guide, finish = Guide(request, LEXICON), None
     while not finish:
         steer = guide.steer() if request.guidance else None
-        output.append(next_token(kv, sampling.seed, choice, steer_if_any(steer, sampling)))
+        output.append(next_token(kv, sampling.seed, choice, steer))
         finish = guide.accept(output[-1], entropy_of(kv))
         kv += kv_of(output[-1:], kv[-1])
     return output
-
-
-def steer_if_any(steer, sampling):
-    """One that changes nothing must draw what none does: overlapped rows go without."""
-    return steer if steer and (steer.allowed or steer.temperature != sampling.temperature) else None
 
 
 class Oracle(Proposer):
@@ -101,7 +97,8 @@ class ToyDevice:
                 _, before = self._seen.get(id(items), (items, []))
                 assert items[: len(before)] == before, "a list that an engine follows was changed"
                 self._seen[id(items)] = items, list(items)
-        inputs = [(row, row.tokens[: row.stop], list(row.blocks)) for row in step.rows]
+        rows = step.rows if step.steered_late else map(copy.copy, step.rows)
+        inputs = [(row, row.tokens[: row.stop], list(row.blocks)) for row in rows]
         self.queued.append((step.copies, inputs))
 
     def fail_oldest(self):
@@ -123,11 +120,10 @@ class ToyDevice:
             for at, entry in enumerate(kv_of(fed, kv[-1] if kv else 0), row.start):
                 kv.append(entry)
                 self.memory[blocks[at // self.size]][at % self.size] = entry
-            steer = steer_if_any(row.steer, row.sampling)
             for choice in row.choices:
                 if row.steer and row.steer.wants_entropy:
                     result.entropies[len(result.tokens)] = entropy_of(kv)
-                result.tokens.append(next_token(kv, row.sampling.seed, choice, steer))
+                result.tokens.append(next_token(kv, row.sampling.seed, choice, row.steer))
             if row.scored:
                 positions = range(row.start + 1, min(row.stop + 1, row.prompt_length))
                 result.scores[index] = [Logprobs(-float(at), []) for at in positions]
