@@ -34,16 +34,16 @@ class Kernels:
         return F.silu(gate) * up
 
     def rope_store(
-        self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor, kv: Tensor, batch: Batch
+        self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, kv: Tensor, slots: Tensor
     ) -> Tensor:
         """Rotate q and k, store k and v in their slots, return q. All are [token, head, dim]."""
-        cos, sin = rope[batch.positions].unsqueeze(1).chunk(2, dim=-1)
+        cos, sin = angles.unsqueeze(1).chunk(2, dim=-1)
 
         def rotate(x: Tensor) -> Tensor:
             a, b = x.float().chunk(2, dim=-1)
             return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
-        blocks, offsets = batch.slots // kv.shape[3], batch.slots % kv.shape[3]
+        blocks, offsets = slots // kv.shape[3], slots % kv.shape[3]
         kv[blocks, :, 0, offsets] = rotate(k)
         kv[blocks, :, 1, offsets] = v
         return rotate(q)

@@ -6,9 +6,10 @@ import torch
 
 from model_engine.gpu.card import Card, Memory
 from model_engine.gpu.graphs import DecodeGraphs
+from model_engine.gpu.piecewise import PiecewiseGraphs
 from model_engine.gpu.runner import GpuRunner
 from model_engine.kernels import Kernels
-from model_engine.model import Model, Transformer
+from model_engine.model import Transformer
 from model_engine.plan import Plan
 from model_engine.sampler import SamplingKernels
 from model_engine.step import Row, Step
@@ -70,11 +71,12 @@ def _start(plan: Plan, card: Card, allowed: int, tuned: bool) -> GpuRunner:
     runner = GpuRunner(plan, card, model, plan.allocate_pool(budget), kernels)
     if tuned:
         runner.graphs = DecodeGraphs(plan, card, model, runner.pool, runner.tables)
+        runner.pieces = PiecewiseGraphs(plan, card, model, runner.pool)
     _rehearse(runner)  # the allocator's cache was emptied: take that memory back
     return runner
 
 
-def _load(plan: Plan, card: Card, tuned: bool) -> tuple[Model, SamplingKernels]:
+def _load(plan: Plan, card: Card, tuned: bool) -> tuple[Transformer, SamplingKernels]:
     if not tuned:
         return Transformer(plan.weights, plan.max_context, Kernels(), plan.ranks), SamplingKernels()
     from model_engine.gpu import gumbel, model, penalties  # these import Triton

@@ -9,7 +9,6 @@ from model_engine.kernels import Kernels
 from model_engine.model import Transformer
 from model_engine.plan import Plan
 from model_engine.step import padded_rows
-from model_engine.weights import Layer
 
 
 class _Fused(Kernels):
@@ -31,8 +30,12 @@ class TritonTransformer(Transformer):
         self._max_rows = padded_rows(plan.limits.max_batch_size)
         self._processors = processors
 
-    def _attend(self, x: Tensor, layer: Layer, kv: Tensor, batch: Batch) -> Tensor:
+    def queries(
+        self, x: Tensor, index: int, kv: Tensor, positions: Tensor, slots: Tensor
+    ) -> Tensor:
+        layer, eps = self.layers[index], self.config.norm_eps
         qkv, gains = self.kernels.linear(x, layer.qkv), (layer.q_norm, layer.k_norm)
-        q = pointwise.rope_store(qkv, gains, self.config.norm_eps, self.rope, kv, batch)
-        attended = attention(q, kv, batch, self._max_rows, self._processors)
-        return self.kernels.linear(attended.flatten(1), layer.out)
+        return pointwise.rope_store(qkv, gains, eps, self.rope, kv, positions, slots)
+
+    def attention(self, queries: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+        return attention(queries, kv, batch, self._max_rows, self._processors)

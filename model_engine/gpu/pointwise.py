@@ -9,8 +9,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.batch import Batch
-
 
 @triton.jit
 def _add_norm(
@@ -114,7 +112,8 @@ def rope_store(
     eps: float,
     rope: Tensor,
     kv: Tensor,
-    batch: Batch,
+    positions: Tensor,
+    slots: Tensor,
 ) -> Tensor:
     """From the fused projection: norm and rotate q and k, store k and v, and return q.
 
@@ -124,7 +123,7 @@ def rope_store(
     tokens, heads = qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads
     q = qkv.new_empty((tokens, heads, dim))
     _rope_store[(tokens,)](
-        q, kv, qkv, *gains, rope, batch.positions, batch.slots, eps,
+        q, kv, qkv, *gains, rope, positions, slots, eps,
         heads, kv_heads, dim, block_size, *kv.stride()[:3],
         _power_of_two(heads), _power_of_two(kv_heads), _power_of_two(dim // 2),
     )  # fmt: skip

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from msgspec import Struct
 from torch import Tensor
 
+from model_engine.batch import Batch
 from model_engine.gpu.card import Card
 from model_engine.gpu.graphs import DecodeGraphs
+from model_engine.gpu.piecewise import PiecewiseGraphs
 from model_engine.model import Model
 from model_engine.plan import Plan
 from model_engine.runner import Outputs, Runner
@@ -30,6 +32,7 @@ class GpuRunner(Runner):
         super().__init__(plan, model, pool, kernels)
         self.card = card
         self.graphs: DecodeGraphs | None = None
+        self.pieces: PiecewiseGraphs | None = None
 
     def launch(self, step: Step) -> Launched:
         self.card.select()
@@ -40,6 +43,11 @@ class GpuRunner(Runner):
         if self.graphs and plain and len(step.rows) <= self.graphs.max_rows:
             return self.graphs.run(step.rows, self._drawn)
         return super().compute(step)
+
+    def forward(self, batch: Batch) -> Tensor:
+        if self.pieces and not batch.shallow and len(batch.tokens) <= self.pieces.max_tokens:
+            return self.pieces.run(batch)
+        return super().forward(batch)
 
     def finish(self, outputs: Outputs) -> Launched:
         fetched = outputs.map(self.card.fetch)

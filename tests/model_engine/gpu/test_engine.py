@@ -32,8 +32,10 @@ def test_overlapped_steps_match_the_reference(tmp_path, device, card, caplog):
     engine = gpu_engine(plan_on(device, tmp_path), card)
     run, replayed = engine.graphs.run, []
     engine.graphs.run = lambda rows, drawn: replayed.append(len(rows)) or run(rows, drawn)
+    run_pieces, mixed = engine.pieces.run, []
+    engine.pieces.run = lambda batch: mixed.append(len(batch.tokens)) or run_pieces(batch)
     assert_same_as_reference(engine, tmp_path)
-    assert replayed == [2, 5, 3, 1, 1]
+    assert (replayed, mixed) == ([2, 5, 3, 1, 1], [12, 16, 17])
     assert "plain torch" not in caplog.text
 
 
