@@ -44,6 +44,7 @@ CASES = [(256, 2048), (256, 20_480), (64, 2048), (1024, 2048), (2560, 2048)]  # 
 BLOCK, VOCAB, STEPS, WARM_UP = 16, 32, 64, 16
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
     "vocab_size": VOCAB,
     "hidden_size": 2,
     "intermediate_size": 2,

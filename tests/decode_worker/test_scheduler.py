@@ -172,6 +172,7 @@ def test_steps_with_a_grammar_overlap_and_get_their_masks_late():
     bench, guidance = Bench(), Guidance(r"start: /(\x05[\x06-\x09]){9}/")
     request = Request("", [1, 2], Sampling(max_tokens=12), guidance=guidance)
     bench.core.obey(Serve(1, request), 0)
+    bench.worker.compile()
     bench.step()
     bench.launch()
     for _ in range(10):
