@@ -73,10 +73,15 @@ class RequestGroup:
                 self._has_news.clear()
                 await self._has_news.wait()
             await self.pacer.turn()
-            if self._news:
-                yield self._read(next(iter(self._news)))
-            else:
+            if not self._news:
                 self._relay.unpause(self._paused.popleft())
+                continue
+            flight = next(iter(self._news))
+            tokens = self._read(flight)
+            is_last = flight.ended and not flight.unread
+            yield flight, tokens, is_last
+            if is_last:  # The reader has only now finished with the prompt and its logprobs.
+                self._account.add(-self._held.pop(flight))
 
     def end_choice(self, flight: Flight, choice: int) -> None:
         """Stop one choice, as for a stop string. Tokens of it that were on their way may follow."""
@@ -115,20 +120,17 @@ class RequestGroup:
         if is_too_far and self._relay.pause(flight):
             self._paused.append(flight)
 
-    def _read(self, flight: Flight) -> tuple[Flight, list[Token], bool]:
+    def _read(self, flight: Flight) -> list[Token]:
         sampling = flight.request.sampling
         tokens = flight.unread[: tokens_per_step(sampling.logprobs)]
         del flight.unread[: len(tokens)]
         freed = len(tokens) * memory.unread_token_bytes(sampling)
         self._unread_bytes -= freed
         del self._news[flight]
-        is_last = flight.ended and not flight.unread
-        if is_last:
-            freed += self._held.pop(flight)
-        elif flight.unread:
+        if flight.unread:
             self._news[flight] = None  # The call's other requests get their turn first.
         self._account.add(-freed)
-        return flight, tokens, is_last
+        return tokens
 
     def _start_timer(self) -> None:
         seconds = self._relay.core.settings.request_timeout

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from aiohttp import web
 
-from router.http.fragments import Fragments, size_of
+from router.fragments import Fragments, size_of
 from router.memory import Account
 from router.pacing import Pacer
 

@@ -6,7 +6,7 @@ from itertools import chain
 
 from relay_protocol.requests import Logprobs
 from router.choice_buffer import ChoiceBuffer
-from router.http.fragments import add_items, array_of
+from router.http.json_fragments import add_items, array_of
 from router.http.shapes import Json, Shape
 from router.memory import Account
 from router.pieces import Piece

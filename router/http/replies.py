@@ -9,13 +9,14 @@ from aiohttp import web
 
 from relay_protocol.errors import KvRelayError
 from router.choice_buffer import by_choice
+from router.fragments import Fragments, size_of
 from router.generation import Generation, GenerationGroup
 from router.http.bodies import Call
 from router.http.body_writer import WRITE_BYTES, BodyWriter
 from router.http.choices import ChoiceJson, echoed
 from router.http.context import ACCOUNT
 from router.http.errors import count_refusal, error_body, status_of
-from router.http.fragments import Fragments, array_of, encode, size_of
+from router.http.json_fragments import array_of, encode
 from router.http.shapes import ChatShape, Json, Shape
 from router.intake import Intake
 from router.pacing import tokens_per_step

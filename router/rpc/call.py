@@ -10,6 +10,7 @@ from google.protobuf.descriptor import MethodDescriptor
 
 from relay_protocol import wire
 from relay_protocol.errors import KvRelayError
+from router.fragments import Fragments, size_of
 from router.intake import Intake
 from router.memory import Account, Pinned
 from router.rpc import translate
@@ -38,12 +39,12 @@ class RpcCall:
     def count_refusal(self, error: KvRelayError, request_id: str) -> None:
         _count_refusal(self._observer, self._path, error, request_id)
 
-    async def write(self, fragments: list[bytes]) -> None:
+    async def write(self, fragments: Fragments) -> None:
         """Send one message, and empty `fragments`, which hold it serialized.
 
         gRPC keeps a message until the client has read it or gone, even if this call is dropped.
         """
-        size = sum(map(len, fragments))
+        size = size_of(fragments)
         if size <= _SMALL_WRITE:
             await self._context.write(b"".join(fragments))
             return
@@ -53,7 +54,7 @@ class RpcCall:
         writing.add_done_callback(lambda task: (unpin(), task.cancelled() or task.exception()))
         await asyncio.shield(writing)
 
-    async def _write_large(self, fragments: list[bytes], size: int) -> None:
+    async def _write_large(self, fragments: Fragments, size: int) -> None:
         is_large = size >= _LARGE_WRITE
         data = await asyncio.to_thread(b"".join, fragments) if is_large else b"".join(fragments)
         fragments.clear()

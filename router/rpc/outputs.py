@@ -11,12 +11,11 @@ from relay_protocol import wire
 from relay_protocol.requests import FinishReason, Logprobs
 from relay_protocol.v1 import router_pb2 as pb
 from router.choice_buffer import ChoiceBuffer, by_choice
+from router.fragments import Fragments, append, size_of
 from router.generation import Generation, GenerationGroup
 from router.memory import Account
 from router.pacing import Pacer, tokens_per_step
 from router.pieces import Piece
-
-Fragments = list[bytes]
 
 _LENGTH_DELIMITED = 2  # a wire type
 
@@ -35,14 +34,17 @@ def streamed(generation: Generation, pieces: list[Piece]) -> bytes:
     return message.SerializeToString()
 
 
-async def prompt_logprobs(generation: Generation, pacer: Pacer) -> Fragments:
+async def prompt_logprobs(generation: Generation, account: Account, pacer: Pacer) -> Fragments:
     """They are whole once there is any output. The request then no longer keeps them."""
-    fragments, scores = [], iter(generation.flight.prompt_logprobs)
+    fragments: Fragments = []
+    scores = iter(generation.flight.prompt_logprobs)
     step = tokens_per_step(generation.order.request.sampling.prompt_logprobs)
     while some := list(islice(scores, step)):
         fragments.append(pb.Output(prompt_logprobs=map(_logprobs, some)).SerializeToString())
+        account.add(len(fragments[-1]))
         await pacer.turn()
     generation.flight.prompt_logprobs.clear()
+    account.add(-size_of(fragments))
     return fragments
 
 
@@ -65,7 +67,7 @@ async def gather(
             running[generation].add(pieces)
             if generation.ended:
                 output = await running.pop(generation).finish(generation, pacer)
-                done[generation.number], size = output, sum(map(len, output))
+                done[generation.number], size = output, size_of(output)
                 held += size
                 account.add(size)
     finally:
@@ -80,34 +82,33 @@ class _WholeOutput:
     def __init__(self, account: Account) -> None:
         self._account = account
         self._buffers: defaultdict[int, ChoiceBuffer] = defaultdict(ChoiceBuffer)
-        self._logprobs: defaultdict[int, bytearray] = defaultdict(bytearray)
+        self._logprobs: defaultdict[int, list[bytearray]] = defaultdict(list)
         self._size = 0
 
     def add(self, pieces: list[Piece]) -> None:
         grown = 0
         for index, own in by_choice(pieces).items():
-            buffer, logprobs = self._buffers[index], self._logprobs[index]
-            grown -= buffer.size + len(logprobs)
+            buffer = self._buffers[index]
+            grown -= buffer.size
             buffer.add(own)
+            grown += buffer.size
             if scored := [_logprobs(piece.logprobs) for piece in own if piece.logprobs is not None]:
-                logprobs += pb.Choice(logprobs=scored).SerializeToString()
-            grown += buffer.size + len(logprobs)
+                encoded = pb.Choice(logprobs=scored).SerializeToString()
+                append(self._logprobs[index], encoded)
+                grown += len(encoded)
         self._size += grown
         self._account.add(grown)
 
     async def finish(self, generation: Generation, pacer: Pacer) -> Fragments:
-        fragments = [_heading(generation).SerializeToString()]
-        fragments += await prompt_logprobs(generation, pacer)
-        choices = bytearray()
+        heading = _heading(generation).SerializeToString()
+        scores = await prompt_logprobs(generation, self._account, pacer)
+        choices: list[bytearray] = []
         for index in sorted(self._buffers):
-            await pacer.turn()
             for fragment in as_field(pb.Output.CHOICES_FIELD_NUMBER, self._choice(index)):
-                choices += fragment
-            if len(choices) > 2**16:
-                fragments.append(bytes(choices))
-                choices.clear()
+                await pacer.turn()
+                append(choices, fragment)
         self._account.add(-self._size)
-        return [*fragments, bytes(choices)]
+        return [heading, *scores, *choices]
 
     def free(self) -> None:
         self._buffers.clear()
@@ -123,12 +124,12 @@ class _WholeOutput:
             token_ids=buffer.token_ids,
             finish_reason=_finish(whole.finish),
         )
-        return [choice.SerializeToString(), bytes(self._logprobs.pop(index))]
+        return [choice.SerializeToString(), *self._logprobs.pop(index, ())]
 
 
 def as_field(number: int, message: Fragments) -> Fragments:
     """A message as the value of another's field."""
-    header, length = bytearray([number << 3 | _LENGTH_DELIMITED]), sum(map(len, message))
+    header, length = bytearray([number << 3 | _LENGTH_DELIMITED]), size_of(message)
     while length >= 0x80:
         header.append(length & 0x7F | 0x80)
         length >>= 7

@@ -12,6 +12,7 @@ from relay_protocol.requests import Placement
 from relay_protocol.v1 import router_pb2 as pb
 from router.checks import REQUEST_ID
 from router.drain import drain, scale
+from router.fragments import Fragments
 from router.generation import GenerationGroup
 from router.intake import Intake
 from router.levers import pull_levers
@@ -36,15 +37,16 @@ class RouterService:
             generations.start(0, order, _placement(request))
             is_scored = order.request.sampling.prompt_logprobs is not None
             async for generation, pieces in generations.read():
-                message = [outputs.streamed(generation, pieces)]
+                message: Fragments = [outputs.streamed(generation, pieces)]
                 if is_scored:
-                    message += await outputs.prompt_logprobs(generation, self._relay.reply_pacer)
+                    pacer = self._relay.reply_pacer
+                    message += await outputs.prompt_logprobs(generation, call.account, pacer)
                     is_scored = False
                 await call.write(message)
 
     async def GenerateBatch(self, request: translate.RawBatch, call: RpcCall) -> None:
         timeout, placement = _seconds(request, "timeout_seconds"), _placement(request)
-        done: dict[int, outputs.Fragments] = {}  # by the number of the prompt
+        done: dict[int, Fragments] = {}  # by the number of the prompt
         orders = await self._batch_orders(request, call, done)
         with self._generations(call, timeout, fail_apart=True) as generations:
             while orders:
@@ -118,7 +120,7 @@ class RouterService:
         return await self._intake.order(name, prompt, options, call.account)
 
     async def _batch_orders(
-        self, request: translate.RawBatch, call: RpcCall, done: dict[int, outputs.Fragments]
+        self, request: translate.RawBatch, call: RpcCall, done: dict[int, Fragments]
     ) -> deque[tuple[int, Order]]:
         """The good prompts, with their numbers. Each bad one's output goes into `done`."""
         if len(request.prompts) > MAX_PROMPTS:
@@ -142,7 +144,7 @@ class RouterService:
         return orders
 
 
-def _refused(call: RpcCall, request_id: str, error: KvRelayError) -> outputs.Fragments:
+def _refused(call: RpcCall, request_id: str, error: KvRelayError) -> Fragments:
     call.count_refusal(error, request_id)
     return [outputs.refused(request_id, error)]
 

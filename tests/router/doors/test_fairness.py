@@ -20,7 +20,7 @@ from relay_protocol.v1.router_pb2_grpc import RouterStub
 from relay_protocol.views import Load
 from router import checks, intake, kv_watch, memory, pacing, request_group
 from router.core import RouterCore
-from router.flight import Flight
+from router.flight import Flight, PromptLogprobs
 from router.http import choices
 from router.interpreter import is_time_to_collect
 from router.link import _parts
@@ -105,6 +105,13 @@ def test_logprobs_in_many_runs_make_one_list(doors):
     for choice in doors.fetch(TEXT, body)[1]["choices"]:
         assert {len(items) for items in choice["logprobs"].values()} == {1500}
         assert choice["logprobs"]["text_offset"] == sorted(choice["logprobs"]["text_offset"])
+
+
+def test_logprobs_in_many_runs_make_one_choice_of_a_batch(doors):
+    options = {"n": 2, "logprobs": 20, "max_tokens": 1500, "seed": 1}
+    [whole] = doors.client.generate_batch(["a"], **options)
+    assert whole.choices == doors.client.generate("a", **options).choices
+    assert [len(choice.logprobs) for choice in whole.choices] == [1500, 1500]
 
 
 def test_running_usage_adds_up_over_many_prompts(doors):
@@ -217,6 +224,21 @@ def test_queued_prompts_and_reservations_count(doors, budget):
     assert doors.client.release_route(booked.id)
     status, reply = doors.fetch(TEXT, {"prompt": [[7] * 2000] * 25})
     assert status == 400 and "split it" in reply["error"]["message"]
+
+
+@pytest.mark.parametrize("door", ["http", "grpc", "batch"])
+def test_a_prompts_logprobs_count_until_they_are_written_out(doors, budget, monkeypatch, door):
+    used, clear = [], PromptLogprobs.clear
+    monkeypatch.setattr(PromptLogprobs, "clear", lambda s: (used.append(budget.used), clear(s)))
+    prompt = [5] * 1000
+    if door == "http":
+        doors.fetch(TEXT, {"prompt": prompt, "echo": True, "logprobs": 20, "max_tokens": 1})
+    elif door == "grpc":
+        doors.client.generate(prompt, prompt_logprobs=20, max_tokens=1)
+    else:
+        doors.client.generate_batch([prompt], prompt_logprobs=20, max_tokens=1)
+    as_numbers, as_reply = 1000 * 20 * 16, 1000 * 20 * 10
+    assert used[-1] > as_numbers + as_reply
 
 
 @pytest.mark.parametrize("door", ["http", "batch"])

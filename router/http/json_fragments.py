@@ -1,13 +1,12 @@
-"""JSON as a list of byte strings, so that a large reply is never encoded or copied in one go."""
+"""JSON in fragments, so that a large reply is never encoded in one go."""
 
 from collections.abc import Iterable
 
 import msgspec
 
-Fragments = list[bytes | bytearray]
+from router.fragments import Fragments, append
 
 _HOLE = b"\0"  # JSON escapes this byte, so it appears nowhere else.
-_RUN_BYTES = 2**16  # A run may be copied as it grows, so it stays short.
 
 
 class Encoded:
@@ -22,10 +21,7 @@ def add_items(runs: list[bytearray], items: list[object]) -> int:
     if not items:
         return 0
     encoded = msgspec.json.encode(items)[1:-1]
-    if runs and len(runs[-1]) < _RUN_BYTES:
-        runs[-1] += b"," + encoded
-    else:
-        runs.append(bytearray(encoded))
+    append(runs, encoded, separator=b",")
     return len(encoded) + 1
 
 
@@ -50,7 +46,3 @@ def encode(value: object) -> Fragments:
     for encoded, following in zip(found, rest, strict=True):
         fragments += [*encoded.fragments, following]
     return fragments
-
-
-def size_of(fragments: Fragments) -> int:
-    return sum(map(len, fragments))
