@@ -227,8 +227,8 @@ def test_queued_prompts_and_reservations_count(doors, budget):
 
 
 @pytest.mark.parametrize("door", ["http", "grpc", "batch"])
-def test_a_prompts_logprobs_count_until_they_are_written_out(doors, budget, monkeypatch, door):
-    used, clear = [], PromptLogprobs.clear
+def test_a_prompts_logprobs_count_until_they_are_written_out(doors, monkeypatch, door):
+    budget, used, clear = doors.server.relay.memory, [], PromptLogprobs.clear
     monkeypatch.setattr(PromptLogprobs, "clear", lambda s: (used.append(budget.used), clear(s)))
     prompt = [5] * 1000
     if door == "http":
