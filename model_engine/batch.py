@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from model_engine.block_tables import BlockTables
@@ -30,32 +31,61 @@ class Batch(NamedTuple):
         positions: list[int] = []
         slots: list[int] = []
         wanted: list[int] = []
-        fed_at: list[int] = []
-        fed_from: list[int] = []
-        offsets, block_size = [0], tables.block_size
-        for row in step.rows:
-            if row.feed is None:
-                tokens += row.tokens[row.start : row.stop]
-            else:
-                fed_at.append(len(tokens))
-                fed_from.append(row.feed)
-                tokens.append(0)
+        offsets, size = [0], tables.block_size
+        for row in step.rows[: step.num_extends]:
             span, blocks = range(row.start, row.stop), row.blocks
+            tokens += row.tokens[row.start : row.stop]
             positions += span
-            slots += [blocks[p // block_size] * block_size + p % block_size for p in span]
+            slots += [blocks[p // size] * size + p % size for p in span]
             offsets.append(len(tokens))
             wanted += range(len(tokens) - states_wanted(row), len(tokens))
         if len(tokens) != len(positions):
             raise ValueError("a row's span does not match its tokens")
 
+        first, rows = len(tokens), step.rows[step.num_extends :]
+        decodes = Decodes.of(rows, size)
+        tokens += decodes.tokens
+        positions += decodes.positions
+        slots += decodes.slots
+        offsets += range(first + 1, len(tokens) + 1)
+        wanted += [at for at, row in enumerate(rows, first) if row.choices]
+
         lengths = [row.stop for row in step.rows]
         arrays = tokens, positions, slots, offsets, lengths, tables.update(step.rows), wanted
-        *tensors, at, source = upload_ints(drawn.device, *arrays, fed_at, fed_from)
-        if fed_at:
-            tensors[0][at] = drawn[source].int()
+        *tensors, feeds = upload_ints(drawn.device, *arrays, decodes.feeds)
+        if decodes.are_fed:
+            feed(tensors[0][first:], feeds, drawn)
         tensors[5] = tables.gather(tensors[5], max(lengths))
         spans = [(row.start, row.stop) for row in step.rows]
         return cls._make([*tensors, spans, step.num_extends, step.shallow])
+
+
+class Decodes(NamedTuple):
+    """Rows of one token each, as columns."""
+
+    tokens: list[int]  # 0 where the token is still in flight
+    feeds: list[int]  # which draw of the last step that token is, or else -1
+    positions: list[int]
+    slots: list[int]
+
+    @classmethod
+    def of(cls, rows: list[Row], size: int) -> "Decodes":
+        """`size` is that of a block."""
+        return cls(
+            [row.tokens[row.start] if row.feed is None else 0 for row in rows],
+            [-1 if row.feed is None else row.feed for row in rows],
+            [row.start for row in rows],
+            [row.blocks[row.start // size] * size + row.start % size for row in rows],
+        )
+
+    @property
+    def are_fed(self) -> bool:
+        return max(self.feeds, default=-1) >= 0
+
+
+def feed(tokens: Tensor, feeds: Tensor, drawn: Tensor) -> None:
+    """Fill in the tokens that are in flight, on the device."""
+    tokens.copy_(torch.where(feeds < 0, tokens, drawn[feeds]))
 
 
 def states_wanted(row: Row) -> int:

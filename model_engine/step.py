@@ -32,7 +32,8 @@ class Row(Struct, gc=False):
     prompt_length: int
     sampling: Sampling
     choices: tuple[int, ...]  # draw the token at position `stop` once for each
-    # The row's one token is still in flight, so not in `tokens`: it is this draw of the last step.
+    # Set if a decode row's token is still in flight, and so not in `tokens`. It names the draw of
+    # the last step that gives the token.
     feed: int | None = None
     scored: bool = False  # report logprobs of tokens[start + 1 : min(stop + 1, prompt_length)]
     steer: Steer | None = None

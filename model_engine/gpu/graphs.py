@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_engine.batch import Batch
+from model_engine.batch import Batch, Decodes, feed
 from model_engine.block_tables import BlockTables
 from model_engine.gpu.card import Card
 from model_engine.model import Model
@@ -42,25 +42,15 @@ class DecodeGraphs:
 
     def run(self, rows: list[Row], drawn: Tensor) -> Tensor:
         """The rows' hidden states, which the next run overwrites."""
-        size = padded_rows(len(rows))
-        self._stage(rows)
+        count, size = len(rows), padded_rows(len(rows))
+        decodes = Decodes.of(rows, self._tables.block_size)
+        self._host[:, :count] = *decodes, [row.stop for row in rows], self._tables.update(rows)
+        self._host[:, count:size].T[:] = _PADDING
         self._card.send(torch.from_numpy(self._host), self._inputs)
-        if any(row.feed is not None for row in rows):
-            tokens, feeds = self._inputs[0, :size], self._inputs[1, :size]
-            tokens.copy_(torch.where(feeds < 0, tokens, drawn[feeds]))
+        if decodes.are_fed:
+            feed(self._inputs[0, :count], self._inputs[1, :count], drawn)
         self._replays[size]()
-        return self._hidden[: len(rows)]
-
-    def _stage(self, rows: list[Row]) -> None:
-        size, count = self._tables.block_size, len(rows)
-        tokens, feeds, positions, slots, lengths, tables = self._host[:, :count]
-        tokens[:] = [row.tokens[row.start] if row.feed is None else 0 for row in rows]
-        feeds[:] = [-1 if row.feed is None else row.feed for row in rows]
-        positions[:] = [row.start for row in rows]
-        slots[:] = [row.blocks[row.start // size] * size + row.start % size for row in rows]
-        lengths[:] = positions + 1
-        tables[:] = self._tables.update(rows)
-        self._host[:, count:].T[:] = _PADDING
+        return self._hidden[:count]
 
     def _batch(self, size: int) -> Batch:
         tokens, _, positions, slots, lengths, table_slots = self._inputs[:, :size]
