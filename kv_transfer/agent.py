@@ -16,13 +16,13 @@ import torch
 from nixl import _bindings as nixl
 from xxhash import xxh3_64
 
+from kv_transfer.backends import missing_libraries, progress_delay_us, set_environment
 from kv_transfer.network import tcp_bytes_sent
 from kv_transfer.writes import Landed, Write, WriteError
 from relay_protocol.errors import SettingsError
 from relay_protocol.messages import Endpoint, RankPool
 from relay_protocol.shard import WHOLE, Shard
 
-_IDLE_WAIT_US = 100_000  # the progress thread still wakes at once for traffic
 _SCRATCH_BYTES = 2**18  # enough to take the way that blocks take
 _PROBE_PATIENCE_S = 2.0
 _ALL_SCRATCH, _ONE_BYTE = -2, -1  # numbered as the blocks before a pool's first
@@ -59,6 +59,7 @@ class Agent:
         self._kv_heads, self._heads = kv_heads, shard.part(kv_heads)
         self._head_bytes = pool[0].nbytes // len(self._heads)
         self._gpu = pool.device.index if pool.is_cuda else None
+        set_environment(backend, on_gpu=pool.is_cuda)
         self._not_ours = set(tcp_bytes_sent())
         self._epochs, self._handles = itertools.count(), itertools.count()
         self._inbound: dict[str, Any] = {}
@@ -209,7 +210,7 @@ class Agent:
     def _open(self, name: str, progress_thread: bool) -> Any:
         config = nixl.nixlAgentConfig()
         config.useProgThread = progress_thread
-        config.pthrDelay = _IDLE_WAIT_US
+        config.pthrDelay = progress_delay_us(self._backend)
         config.syncMode = nixl.NIXL_THREAD_SYNC_RW
         agent = nixl.nixlAgent(f"{name}/{self._shard.rank}", config)
         regions = [
@@ -219,9 +220,13 @@ class Agent:
             agent.createBackend(self._backend, {})
             agent.registerMem(nixl.nixlRegDList(_memory_kind(self._gpu), regions))
         except _NIXL_ERRORS as error:
+            if missing := missing_libraries(self._backend):
+                advice = f"This machine lacks {'; '.join(missing)}"
+            else:
+                plugins = ", ".join(agent.getAvailPlugins())
+                advice = f"Check --net-devices and --nixl-backend; its plug-ins here are {plugins}"
             raise SettingsError(
-                f"NIXL's {self._backend} backend did not start ({error}). Check --net-devices and"
-                f" --nixl-backend; its plug-ins here are {', '.join(agent.getAvailPlugins())}"
+                f"NIXL's {self._backend} backend did not start ({error}). {advice}"
             ) from error
         return agent
 

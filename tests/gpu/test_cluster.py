@@ -1,5 +1,7 @@
 """A prefill and a decode worker on one card: the remote path gives the local path's answer."""
 
+import os
+import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +9,7 @@ import pytest
 import torch
 
 from tests.model_engine.tiny import random_tokens
-from tests.support.waiting import wait_until_clean
+from tests.support.waiting import wait_for, wait_until_clean
 
 ray = pytest.importorskip("ray")
 
@@ -38,6 +40,9 @@ class Rig:
         with ThreadPoolExecutor(len(PROMPTS)) as threads:
             return list(threads.map(lambda p: self.generate(path, p, **options), PROMPTS))
 
+    def worker(self, name):
+        return next(worker for worker in self.client.cluster().workers if worker.id == name)
+
     def inside(self, worker, function):
         """Ray copies only a nested function into an actor: it would import any other."""
         return ray.get(self.deployment.workers[worker].process.actor.__ray_call__.remote(function))
@@ -53,6 +58,7 @@ class Rig:
 def rig(request, model, device):
     """Every prompt is local, unless it pins `prefill-0`."""
     settings = {"model": model[0], "device": device, "http_port": 0, "grpc_port": 0}
+    settings |= {"prefill": 1, "decode": 1}
     settings |= {"dtype": request.cls.dtype, "kv_blocks": request.cls.kv_blocks, "overlap": True}
     settings |= getattr(request.cls, "sizes", {})
     ranks = settings.get("prefill_tp", 1) + settings.get("decode_tp", 1)
@@ -93,6 +99,22 @@ class TestFloat32:
         for worker in rig.deployment.workers:
             size = rig.inside(worker, lambda actor: actor.worker.loop.engine.pool.nbytes)
             assert allowed - 5 * 2**30 < size < allowed
+
+    def test_a_killed_worker_is_replaced_with_the_same_pool_and_answers(self, rig):
+        """The prefill worker has written to the dead worker's pool, so CUDA IPC had it mapped."""
+        answers = [output.token_ids for output in rig.together("remote")]
+        old, writer = rig.worker("decode-0"), rig.worker("prefill-0")
+        os.kill(old.pid, signal.SIGKILL)
+
+        def replacement():
+            view = rig.client.cluster()
+            assert not [worker.failure for worker in view.starting if worker.failure]
+            new = (w for w in view.workers if w.id == old.id and w.incarnation != old.incarnation)
+            return next((w for w in new if w.state == "ready" and w.blocks.total), None)
+
+        assert wait_for(replacement, "a new decode-0", 180).blocks.total == old.blocks.total
+        assert [output.token_ids for output in rig.together("remote")] == answers
+        assert rig.worker("prefill-0").incarnation == writer.incarnation
 
 
 class TestTensorParallelism:
