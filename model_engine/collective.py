@@ -32,6 +32,10 @@ class Distributed(Collective):
 
     def __init__(self, shard: Shard, meeting: str, gpu: int | None, timeout: float) -> None:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        if gpu is not None:
+            # Between GPUs with no peer-to-peer access, NCCL's cuMem host buffers fail with CUDA
+            # error 217. A rank sees only its own GPU, so it cannot tell whether they would.
+            os.environ.setdefault("NCCL_CUMEM_HOST_ENABLE", "0")
         self.shard = shard
         self._device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         c10d: Any = dist  # which backends it has depends on the build
@@ -40,10 +44,19 @@ class Distributed(Collective):
         self._group = backend(store, shard.rank, shard.ranks, timedelta(seconds=timeout))
 
     def total(self, part: Tensor) -> Tensor:
-        self._group.allreduce(part, dist.ReduceOp.SUM).wait()  # on a GPU, only the stream waits
+        self._all_reduce(part, dist.ReduceOp.SUM)
         return part
 
     def least(self, number: int) -> int:
         numbers = torch.tensor([number], device=self._device)
-        self._group.allreduce(numbers, dist.ReduceOp.MIN).wait()
+        self._all_reduce(numbers, dist.ReduceOp.MIN)
         return int(numbers)
+
+    def _all_reduce(self, tensor: Tensor, operation: Any) -> None:
+        options = dist.AllreduceOptions()
+        options.reduceOp = operation
+        # NCCL then runs on the current stream. By default it runs on a stream of its own, with an
+        # event each way.
+        options.asyncOp = False
+        if (work := self._group.allreduce([tensor], options)) is not None:
+            work.wait()  # gloo returns work to wait for, and NCCL returns none
