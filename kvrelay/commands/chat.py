@@ -9,8 +9,15 @@ from kvrelay.commands import connect
 from relay_protocol.client import Client
 from relay_protocol.errors import InvalidRequestError
 from relay_protocol.outputs import Output
+from relay_protocol.requests import FinishReason
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not drive the terminal
+_CUT_SHORT = {
+    FinishReason.TIMEOUT: "the server's --request-timeout",
+    FinishReason.MAX_TOKENS: "--max-tokens, or the end of the context",
+    FinishReason.LOOP: "the watchdog, as it was repeating itself",
+    FinishReason.CANCELLED: "an abort",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,13 +56,17 @@ def _lines(interactive: bool) -> Iterator[str]:
 
 
 def _reply(client: Client, messages: list[dict[str, str]], args: argparse.Namespace) -> str:
-    text = ""
+    text, cut_by = "", None
     for output in client.stream(messages, max_tokens=args.max_tokens, temperature=args.temperature):
         for choice in output.choices:
             text += choice.text
+            if choice.finish_reason in _CUT_SHORT:
+                cut_by = _CUT_SHORT[choice.finish_reason]
             print(_CONTROLS.sub("", choice.reasoning), end="", file=sys.stderr, flush=True)
             print(_CONTROLS.sub("", choice.text), end="", flush=True)
     print(flush=True)
+    if cut_by:
+        print(f"[the reply was cut short by {cut_by}]", file=sys.stderr)
     print(_receipt_line(output), file=sys.stderr)
     return text
 

@@ -2,13 +2,14 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 
 from kvrelay.cli import main
 from relay_protocol.errors import SettingsError
 from relay_protocol.link import Orders
+from relay_protocol.requests import FinishReason
 from tests.support.threaded import ThreadedCluster
 from tests.support.waiting import wait_for
 
@@ -36,6 +37,24 @@ def starting(cluster):
 def test_chat_explains_the_route(cluster, capsys):
     assert run(cluster, "chat", "Hello", "--max-tokens", "2") == 0
     assert re.search(r"\[(local|remote): .* ms", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("finish", "said"),
+    [
+        (FinishReason.TIMEOUT, ["the server's --request-timeout"]),
+        (FinishReason.MAX_TOKENS, ["--max-tokens, or the end of the context"]),
+        (FinishReason.EOS, []),
+    ],
+)
+def test_chat_says_what_cut_a_reply_short(monkeypatch, capsys, finish, said):
+    choices = [Mock(text="Well", reasoning="", finish_reason=each) for each in (None, finish)]
+    client = MagicMock()
+    client.__enter__().stream.return_value = [Mock(choices=[choice]) for choice in choices]
+    monkeypatch.setattr("kvrelay.commands.connect.client", lambda _: client)
+    monkeypatch.setattr("kvrelay.commands.chat._receipt_line", lambda _: "")
+    assert main(["chat", "Hello"]) == 0
+    assert re.findall(r"cut short by (.*)]", capsys.readouterr().err) == said
 
 
 def test_status_shows_starting_workers_why_they_failed_and_restarts(cluster, capsys):
