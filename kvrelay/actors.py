@@ -1,15 +1,15 @@
 """What runs inside the Ray actors. Imports wait until there, to keep torch out of the rest."""
 
 import gc
-import logging
 import os
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import ray
-from msgspec import Struct, structs
+from msgspec import Struct
 
+from kvrelay.gpu_driver import unusable_gpu_message
 from kvrelay.machine import join_network
 from kvrelay.pids import Pid
 from kvrelay.preflight import ModelFiles
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
     from router.server import Ports
     from worker_runtime.core import Roles
     from worker_runtime.worker import Worker
-
-log = logging.getLogger(__name__)
 
 
 class Source(NamedTuple):
@@ -103,6 +101,7 @@ class RankActor(Actor):
 
         logs.configure(post.settings, post.name)
         mark(incarnation)
+        _check_gpu(post.seat)
         shard = Shard(0, post.settings.ranks(post.role))
         me = Identity(post.name, incarnation, post.role, _join_network(post, shard))
         followers = Followers(incarnation, shard.ranks, router.secret) if shard.ranks > 1 else None
@@ -122,6 +121,7 @@ class RankActor(Actor):
         from worker_runtime.worker import open_agent
 
         logs.configure(post.settings, f"{post.name}/{rank}")
+        _check_gpu(post.seat)
         shard = Shard(rank, post.settings.ranks(post.role))
         _join_network(post, shard)
         follower = Follower(incarnation, rank, router.secret)
@@ -150,7 +150,7 @@ def _load_engine(post: Post, shard: Shard, meeting: str | None) -> Engine:
     model = post.model.find(settings)
     if settings.engine == "simulated":
         return SimulatedEngine(model, settings)
-    seat = _usable_seat(post)
+    seat = post.seat
     ranks = Distributed(shard, meeting, seat.gpu, settings.joining_timeout) if meeting else ALONE
     return load_engine(model, settings, seat, ranks)
 
@@ -162,16 +162,12 @@ def _load_draft_engine(post: Post) -> Engine | None:
     settings = post.settings
     if post.draft_model is None or settings.ranks(post.role) != settings.decode_tp:
         return None
-    return load_draft_engine(post.draft_model.find(settings), settings, _usable_seat(post))
+    return load_draft_engine(post.draft_model.find(settings), settings, post.seat)
 
 
-def _usable_seat(post: Post) -> Seat:
+def _check_gpu(seat: Seat) -> None:
+    """Refuse a GPU that torch cannot use. On the CPU, a model meant for it would take hours."""
     import torch
 
-    if post.seat.gpu is None or torch.cuda.is_available():
-        return post.seat
-    problem = f"there is a GPU, but torch {torch.__version__} cannot use it"
-    if post.settings.device == "cuda":
-        raise SettingsError(problem)
-    log.warning("%s, so the model runs on the CPU", problem)
-    return structs.replace(post.seat, gpu=None)
+    if seat.gpu is not None and not torch.cuda.is_available():
+        raise SettingsError(f"on {own_address()}, {unusable_gpu_message()}")

@@ -19,7 +19,7 @@ from relay_protocol.settings import Settings, checked_proposers
 MAX_CONFIG_BYTES = 2**16
 API_KEY_VARIABLE = "KVRELAY_API_KEY"
 
-_FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
+_FIELDS = {f.name: f for f in msgspec.structs.fields(Settings) if f.name != "counts_given"}
 _ADDRESS = re.compile(r"local|auto|[\w.-]+:\d{1,5}", re.ASCII)
 _SECRET = ("api_key", "otlp_endpoint")
 _PATHS = ("swap_dir", "tls_cert", "tls_key")
@@ -72,7 +72,10 @@ def make_settings(values: Mapping[str, object]) -> Settings:
     checked = {key: convert(key, value) for key, value in values.items()}
     if not checked.get("model"):
         raise SettingsError("name a model: a Hugging Face name, or a folder")
-    settings = Settings(**checked)
+    counts_given = any(values.get(key) is not None for key in ("prefill", "decode"))
+    settings = Settings(**checked, counts_given=counts_given)
+    if settings.max_workers == 1 and not settings.asks_for_split:
+        settings = msgspec.structs.replace(settings, prefill=0)
     _check_together(settings)
     return settings
 

@@ -17,14 +17,15 @@ from kv_cache.hashes import blocks_for
 from kvrelay.actors import Source
 from kvrelay.cluster import Started
 from kvrelay.config import join_host
+from kvrelay.gpu_driver import check_driver_answers
 from kvrelay.keepers import ROUND_SECONDS, RouterKeeper, WorkerKeeper
 from kvrelay.link_checks import require_no_tcp
-from kvrelay.preflight import ModelFiles, check_settings
+from kvrelay.preflight import ModelFiles, check_settings, find_for_router, is_fetched_by_workers
 from kvrelay.private_ray import private_ray
 from kvrelay.processes import get
 from kvrelay.ray_client import joined_ray
 from kvrelay.ray_watch import OnLoss
-from kvrelay.seats import claim_of, room_for, seat_for
+from kvrelay.seats import aggregates_on_one_gpu, room_for, seat_for
 from kvrelay.signals import Terminated, ignore_ending, interrupt_once
 from kvrelay.staff import Staff
 from relay_protocol.errors import SettingsError, UnavailableError
@@ -37,7 +38,10 @@ log = logging.getLogger(__name__)
 
 Progress = Callable[[str], None]
 _CLOSE_TIMEOUT_S = 5
-_PLACING_S = 20  # after which a worker that has no process is remarked on
+_AGGREGATED = (
+    "There is one GPU, so one worker does both prefill and decode."
+    " --prefill 1 splits them, and loads the model twice"
+)
 # A wrapper such as `timeout` or `uv run` passes on a signal that our process group also got.
 _REPEAT_S = 0.2
 
@@ -48,21 +52,27 @@ def log_end(cause: str) -> None:
 
 @contextlib.contextmanager
 def deploy(
-    settings: Settings, progress: Progress = log.info, on_loss: OnLoss = log_end
+    settings: Settings, progress: Progress | None = None, on_loss: OnLoss = log_end
 ) -> Iterator["Deployment"]:
     """A cluster that is ready to serve. One at a time in a process.
 
     If Ray dies under it, `on_loss` gets the cause, on another thread, and the process exits with 1.
+    Without `progress`, the steps of the start are logged, and what a user must know is a warning.
     """
+    progress, warn = (progress, progress) if progress else (log.info, log.warning)
+    check_driver_answers(settings)
     progress(f"Finding {settings.model}")
-    files = ModelFiles(settings, Source(settings.model).find(settings), _find_draft(settings))
+    files = ModelFiles(settings, find_for_router(settings.model, settings), _find_draft(settings))
     check_settings(settings, files.config)  # refuse a model before anything is started
     private = settings.address == "local"
     progress("Starting Ray" if private else "Joining Ray")
     with private_ray(on_loss) if private else joined_ray(settings.address, on_loss):
+        if aggregates_on_one_gpu(settings, int(ray.cluster_resources().get("GPU", 0))):
+            settings = structs.replace(settings, prefill=0)
+            warn(_AGGREGATED)
         deployment = Deployment(settings, files)
         try:
-            deployment.wait_until_ready(progress)
+            deployment.wait_until_ready(progress, warn)
             yield deployment
         finally:
             deployment.close()
@@ -73,11 +83,11 @@ def _find_draft(settings: Settings) -> Path | None:
         return None
     if settings.engine == "simulated":
         raise SettingsError("--engine simulated runs no model, so takes no --draft-model")
-    return Source(settings.draft_model).find(settings)
+    return find_for_router(settings.draft_model, settings)
 
 
 def _source(name: str, folder: Path, settings: Settings) -> Source:
-    by_name = settings.address != "local" and not Path(name).expanduser().is_dir()
+    by_name = is_fetched_by_workers(name, settings)
     return Source(name, folder.name) if by_name else Source(str(folder))
 
 
@@ -122,12 +132,11 @@ class Deployment:
         view: ClusterView = get(self.router.process.actor.cluster.remote())
         return view
 
-    def wait_until_ready(self, progress: Progress) -> None:
+    def wait_until_ready(self, progress: Progress, warn: Progress) -> None:
         """Until now any failure is raised. From now on, what fails is replaced."""
         progress("Starting the router and the workers")
         self.router.settle()
         said: set[str] = set()
-        overdue = time.monotonic() + _PLACING_S
         while True:
             view = self.view()
             news = [
@@ -137,8 +146,7 @@ class Deployment:
             for keeper in self.workers.values():
                 if keeper.has_returned():
                     raise UnavailableError(f"{keeper.name} stopped while starting")
-                if time.monotonic() > overdue and not keeper.process.find():
-                    news.append(_unplaced(keeper))
+                keeper.report_placement(warn)
             for line in news:
                 if line not in said:
                     said.add(line)
@@ -186,13 +194,6 @@ class Deployment:
             self._staff.tend()
             if router.pulse.drained if router.pulse else router.draining and not router.is_up:
                 return
-
-
-def _unplaced(keeper: WorkerKeeper) -> str:
-    post = keeper.post
-    [(kind, amount)] = claim_of(post.seat, post.settings).items()
-    amount *= post.settings.ranks(post.role)
-    return f"{post.name} is waiting for Ray to start it, on a machine with {amount:g} {kind} free"
 
 
 def _context_warning(settings: Settings, usable: int, wanted: int) -> str | None:

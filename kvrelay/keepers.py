@@ -8,11 +8,13 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import structs
 
 from kvrelay.actors import Post, RankActor, RouterActor
+from kvrelay.placement import PlacementWait
 from kvrelay.preflight import ModelFiles
 from kvrelay.processes import ActorProcess, Crew, get, is_done, on_node, own_node
 from kvrelay.seats import claim_of
@@ -158,6 +160,9 @@ class RouterKeeper(Keeper):
 class WorkerKeeper(Keeper):
     """One that the router has lost gets as long again to come back, with its cache."""
 
+    _placement: PlacementWait
+    _reported: str  # the last reason that was given for its wait
+
     def __init__(self, post: Post, router: RouterKeeper) -> None:
         self.post = post
         self._router = router
@@ -168,8 +173,16 @@ class WorkerKeeper(Keeper):
         """Whether any rank has. The error of one that has failed is raised."""
         return bool([get(call) for call in self._serving if is_done(call)])
 
+    def report_placement(self, warn: Callable[[str], None]) -> None:
+        """While Ray has not started it, say why, once for each reason. Raise if it never can."""
+        reason = None if self.process.find() else self._placement.explain()
+        if reason is not None and reason != self._reported:
+            self._reported = reason
+            warn(reason)
+
     def _start(self) -> Crew:
         post, self._joined = self.post, False
+        self._placement, self._reported = PlacementWait(post), ""
         self.incarnation = f"{post.name}-{secrets.token_hex(6)}"
         ranks, claim = post.settings.ranks(post.role), claim_of(post.seat, post.settings)
         # Serving takes one of an actor's threads for good. It begins only once the pid is known.
@@ -183,6 +196,7 @@ class WorkerKeeper(Keeper):
     def _fault(self) -> str | None:
         if self.has_returned():
             return DRAINED
+        self.report_placement(log.warning)
         if (pulse := self._router.pulse) is None or not self.placed:
             return None
         seen, settings = pulse.seen.get(self.incarnation), self.post.settings

@@ -4,12 +4,12 @@ import os
 import resource
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, requires, version
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
 from kv_transfer.network import rdma_ports
+from kvrelay.gpu_driver import has_gpu, unusable_gpu_message
 from kvrelay.machine import software
 from relay_protocol.errors import KvRelayError
 
@@ -20,11 +20,11 @@ class Finding(NamedTuple):
     text: str
 
 
-def check_machine(backend: str) -> Iterator[Finding]:
+def check_machine(backend: str, device: str) -> Iterator[Finding]:
     yield from (unmet := list(_unmet_requirements()))
     if not unmet:
         yield Finding("ok", "versions", software())
-        yield from (_device(), _nixl(backend), _network())
+        yield from (_device(device), _nixl(backend), _network())
 
 
 def _unmet_requirements() -> Iterator[Finding]:
@@ -39,26 +39,27 @@ def _unmet_requirements() -> Iterator[Finding]:
                 yield Finding("error", "versions", text)
 
 
-def _device() -> Finding:
+def _device(device: str) -> Finding:
+    """`device` is the value of `--device`."""
     import torch
 
     from model_engine.cpu.library import builds
 
-    if torch.cuda.is_available():
+    if device != "cpu" and torch.cuda.is_available():
         gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
         text = ", ".join(f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus)
         if any(gpu.major < 8 for gpu in gpus):
             return Finding("warning", "devices", f"{text}: the fast kernels need Ampere or later")
         return Finding("ok", "devices", text)
-    if Path("/dev/nvidia0").exists():
-        text = (
-            f"torch {torch.__version__} cannot use the GPU: install a build for its driver's CUDA"
-        )
-        return Finding("warning", "devices", text)
+    if device != "cpu" and has_gpu():
+        return Finding("error", "devices", unusable_gpu_message())
+    if device == "cuda":
+        return Finding("error", "devices", "--device is cuda, but this machine has no GPU")
+    why = "--device is cpu" if device == "cpu" else "no GPU"
     if not builds():
-        text = "no GPU, and no CPU kernels: install kvrelay again with a C compiler present"
+        text = f"{why}, and no CPU kernels: install kvrelay again with a C compiler present"
         return Finding("warning", "devices", text)
-    return Finding("ok", "devices", f"no GPU; CPU kernels for {next(iter(builds()))}")
+    return Finding("ok", "devices", f"{why}; CPU kernels for {next(iter(builds()))}")
 
 
 def _nixl(backend: str) -> Finding:

@@ -1,5 +1,6 @@
 """Checks of a model's files, made before a worker is started from them."""
 
+import os
 from pathlib import Path
 
 import xxhash
@@ -10,13 +11,32 @@ from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Settings
 
 
+def is_fetched_by_workers(name: str, settings: Settings) -> bool:
+    """Whether each machine gets this model from Hugging Face, and not from the router's folder."""
+    is_folder = os.path.isdir(Path(name).expanduser())  # noqa: PTH112 (Path's raises on a long name)
+    return settings.address != "local" and not is_folder
+
+
+def find_for_router(name: str, settings: Settings) -> Path:
+    """A model's folder on this machine. It has the weights only if workers load them from it."""
+    return locate(name, _holds_weights(name, settings)).resolve()
+
+
+def _holds_weights(name: str, settings: Settings) -> bool:
+    return loads_weights(settings) and not is_fetched_by_workers(name, settings)
+
+
 class ModelFiles:
-    """The folders that a cluster serves from, and what they held when it started."""
+    """The folders that a cluster serves from, and what they held when it started.
+
+    Weights that workers fetch are not checked here, as a commit's files cannot change.
+    """
 
     def __init__(self, settings: Settings, model: Path, draft: Path | None = None) -> None:
         self.model, self.draft = model, draft
         self.config = ModelConfig.load(model)
-        self._weights = loads_weights(settings)
+        self._weights = _holds_weights(settings.model, settings)
+        self._draft_weights = _holds_weights(settings.draft_model or "", settings)
         self._at_start = self._fingerprints()
         self._check_draft()
 
@@ -41,7 +61,7 @@ class ModelFiles:
     def _check_draft(self) -> None:
         if self.draft is None:
             return
-        size = ModelConfig.load(locate(str(self.draft), self._weights)).vocab_size
+        size = ModelConfig.load(locate(str(self.draft), self._draft_weights)).vocab_size
         if size != self.config.vocab_size:
             raise SettingsError(
                 f"--draft-model has a vocabulary of {size} tokens, and the model"

@@ -110,6 +110,12 @@ def is_node_alive(node: str) -> bool:
     return any(each["Alive"] for each in nodes if each["NodeID"] == node)
 
 
+def largest_node(resource: str) -> float:
+    """The most of a resource that any one live machine has, whether it is free or not."""
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return float(max((n["Resources"].get(resource, 0) for n in nodes if n["Alive"]), default=0))
+
+
 def on_node(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=False)
 

@@ -11,6 +11,15 @@ _NEXT_TO_NOTHING: dict[str, float] = {"memory": 2**20}
 _FEW = 8  # ranks, that any machine may be asked to hold
 
 
+def aggregates_on_one_gpu(settings: Settings, gpus: int) -> bool:
+    """Whether to drop the default prefill worker, which would load the model on a GPU twice.
+
+    On a joined Ray, workers never share a GPU, and more GPUs may come.
+    """
+    alone = gpus == 1 and settings.address == "local" and _on_gpus(settings, gpus)
+    return alone and settings.prefill > 0 and not settings.asks_for_split
+
+
 def seat_for(settings: Settings, cores: int, gpus: int) -> Seat:
     """Every rank's share. Ray shows each its own GPU as device 0."""
     ranks = _most_ranks(settings)
@@ -18,8 +27,7 @@ def seat_for(settings: Settings, cores: int, gpus: int) -> Seat:
     private = settings.address == "local"
     if settings.device == "cuda" and not gpus and private:
         raise SettingsError("--device is cuda, but this machine has no GPU that Ray can see")
-    on_gpus = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
-    if settings.engine == "simulated" or not on_gpus:
+    if not _on_gpus(settings, gpus):
         return Seat(threads=threads)
     sharing = math.ceil(ranks / gpus) if private else 1  # elsewhere, more GPUs may come
     if sharing > 1 and _widest(settings) > 1:
@@ -47,6 +55,11 @@ def room_for(settings: Settings, seat: Seat, cores: int, gpus: int) -> float:
         return gpus * int(1 / seat.gpu_share)
     asked_for = (settings.max_workers or 0) * _widest(settings)
     return max(_most_ranks(settings), asked_for, cores, _FEW)
+
+
+def _on_gpus(settings: Settings, gpus: int) -> bool:
+    wanted = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
+    return wanted and settings.engine != "simulated"
 
 
 def _most_ranks(settings: Settings) -> int:

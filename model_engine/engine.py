@@ -34,7 +34,7 @@ def load_draft_engine(path: Path, settings: Settings, seat: Seat) -> Engine:
     plan = Plan.of(path, structs.replace(settings, kv_blocks=None, max_model_len=None), seat)
     budget = DEFAULT_POOL_BYTES
     if seat.gpu is not None:
-        budget = int(_DRAFT_POOL_SHARE * seat.gpu_share * Card(plan.device).capacity)
+        budget = int(_DRAFT_POOL_SHARE * plan.gpu_fraction * Card(plan.device).capacity)
     try:
         return _build(structs.replace(plan, kv_blocks=max(1, budget // plan.block_bytes)))
     except SettingsError as error:

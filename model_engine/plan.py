@@ -35,6 +35,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     max_context: int
     block_size: int
     kv_blocks: int | None  # None leaves it to the backend
+    gpu_memory_utilization: float
 
     @classmethod
     def of(cls, path: Path, settings: Settings, seat: Seat, ranks: Collective = ALONE) -> "Plan":
@@ -58,7 +59,13 @@ class Plan(Struct, frozen=True, kw_only=True):
             max_context=config.context(settings),
             block_size=settings.block_size,
             kv_blocks=settings.kv_blocks,
+            gpu_memory_utilization=settings.gpu_memory_utilization,
         )
+
+    @property
+    def gpu_fraction(self) -> float:
+        """The part of the GPU's whole memory that this rank's process may use."""
+        return self.seat.gpu_share * self.gpu_memory_utilization
 
     @property
     def block_shape(self) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Every setting of a cluster. Each field is a flag of `kvrelay serve` and a config key."""
+"""Every setting of a cluster. Each described field is a flag of `serve` and a config key."""
 
 from typing import Annotated, Literal
 
@@ -59,7 +59,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "local"
     detach: Annotated[bool, _doc("return once it serves, and leave it running")] = False
     prefill: Annotated[
-        int, Meta(ge=0, le=MAX_WORKERS), _doc("prefill workers; 0 is ordinary aggregated serving")
+        int,
+        Meta(ge=0, le=MAX_WORKERS),
+        _doc("prefill workers; 0 is aggregated serving, which a single GPU gets unless told"),
     ] = 1
     decode: Annotated[int, Meta(ge=1, le=MAX_WORKERS), _doc("decode workers")] = 1
     prefill_tp: Annotated[Ranks, _doc("ranks in a prefill worker")] = 1
@@ -75,6 +77,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     kv_blocks: Annotated[
         Count | None, _doc("KV blocks a worker; by default what the GPU has free, or 512 MiB")
     ] = None
+    gpu_memory_utilization: Annotated[
+        float,
+        Meta(gt=0, le=1),
+        _doc("fraction of each GPU's memory to use, divided among the workers that share it"),
+    ] = 1.0
 
     # Scaling
     planner: Annotated[bool, _doc("follow the traffic: change roles, add and drain workers")] = (
@@ -199,6 +206,20 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Annotated[str, Meta(pattern=r"\Ahttps?://\S+\Z")] | None,
         _doc("send OpenTelemetry spans to this OTLP/HTTP collector"),
     ] = None
+
+    # This is no flag: it records that the user gave `prefill` or `decode`.
+    counts_given: bool = False
+
+    @property
+    def asks_for_split(self) -> bool:
+        """Whether a setting calls for prefill workers, or for more than one worker."""
+        return (
+            self.counts_given
+            or self.planner
+            or self.prefill_tp > 1
+            or self.disagg not in ("auto", "never")
+            or max(self.min_workers or 1, self.max_workers or 1) > 1
+        )
 
     @property
     def model_name(self) -> str:

@@ -15,14 +15,16 @@ from relay_protocol.views import ClusterView, WorkerView
 
 def configure(parser: argparse.ArgumentParser) -> None:
     connect.add_flags(parser)
-    config.add_flags(parser, ["nixl_backend"])
+    config.add_flags(parser, ["device", "nixl_backend"])
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 
 
 def run(args: argparse.Namespace) -> None:
     findings = []
+    backend, device = getattr(args, "nixl_backend", "UCX"), getattr(args, "device", None)
+    machine = check_machine(backend, config.convert("device", device))
     with connect.client(args) as client:
-        for checks in (check_machine(getattr(args, "nixl_backend", "UCX")), check_cluster(client)):
+        for checks in (machine, check_cluster(client)):
             for finding in checks:
                 findings.append(finding)
                 if not args.json:

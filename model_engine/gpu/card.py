@@ -1,5 +1,6 @@
 """Every call to CUDA itself. Tests replace this one class, and run the rest on the CPU."""
 
+import gc
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -78,3 +79,9 @@ class Card:
         with torch.cuda.graph(graph, self._graph_memory, stream, "thread_local"):
             work()
         return graph.replay
+
+    def release_graphs(self) -> None:
+        """Call this once every replay has been dropped. `trim` then frees the graphs' memory."""
+        gc.collect()
+        # torch fails an assertion if a capture names a pool whose graphs have all gone.
+        self._graph_memory = torch.cuda.graph_pool_handle()

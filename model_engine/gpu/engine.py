@@ -3,6 +3,7 @@
 import logging
 
 import torch
+from torch import Tensor
 
 from model_engine.gpu.card import Card, Memory
 from model_engine.gpu.graphs import DecodeGraphs
@@ -19,9 +20,10 @@ from relay_protocol.requests import Sampling
 log = logging.getLogger(__name__)
 
 GIB = 2**30
-# What a process takes beside torch's allocator: its CUDA context, kernels' code, graphs and NIXL.
+# Memory outside torch's allocator that is not measured. About half is the CUDA context, which
+# exists before the first reading, and the rest is for NIXL, which starts after the last.
 OUTSIDE_ALLOCATOR = 5 * GIB // 4
-# Left unused within the allocator, for the graphs' activations and for fragmentation.
+# Left unused within the allocator, for fragmentation.
 SLACK = GIB // 2
 MAX_HEAD_DIM = 256  # attention's tiles for a wider head would not fit in shared memory
 
@@ -37,7 +39,7 @@ def gpu_engine(plan: Plan, card: Card) -> GpuRunner:
     if obstacle := _obstacle_to_triton(plan, card):
         log.warning("Serving with plain torch, which is several times slower: %s", obstacle)
     # A share of the whole card, not of what is free: it is the same whoever else is loading.
-    allowed = max(int(card.capacity * plan.seat.gpu_share) - OUTSIDE_ALLOCATOR, 0)
+    allowed = max(int(card.capacity * plan.gpu_fraction) - OUTSIDE_ALLOCATOR, 0)
     card.limit(allowed)
     try:
         return _start(plan, card, allowed, tuned=obstacle is None)
@@ -58,21 +60,29 @@ def _obstacle_to_triton(plan: Plan, card: Card) -> str | None:
 
 
 def _start(plan: Plan, card: Card, allowed: int, tuned: bool) -> GpuRunner:
+    before = card.memory()
     model, pick = _load(plan, card, tuned)
-    card.trim()
-    one_block = torch.zeros(1, *plan.block_shape, dtype=plan.dtype, device=plan.device)
-    _rehearse(GpuRunner(plan, card, model, one_block, pick))
-    budget = plan.ranks.least(max(_pool_budget(allowed, card.memory()), 0))
+
+    def warm_runner(pool: Tensor) -> GpuRunner:
+        runner = GpuRunner(plan, card, model, pool, pick)
+        if tuned:
+            runner.graphs = DecodeGraphs(plan, card, model, pool)
+        card.trim()  # the peak then counts the graphs and the largest step together
+        _rehearse(runner)
+        return runner
+
+    # A graph holds its pool's address, so graphs are captured twice: first to measure them.
+    trial = warm_runner(torch.zeros(1, *plan.block_shape, dtype=plan.dtype, device=plan.device))
+    after = card.memory()
+    del trial
+    card.release_graphs()
+    budget = plan.ranks.least(max(_pool_budget(plan, allowed, before, after), 0))
     if not tuned and plan.kv_blocks is None:
         budget //= 2  # plain attention's temporaries grow with the context, far past a rehearsal's
     if budget < (plan.kv_blocks or 1) * plan.block_bytes:
         raise _no_room(plan, card, budget)
     card.trim()
-    runner = GpuRunner(plan, card, model, plan.allocate_pool(budget), pick)
-    if tuned:
-        runner.graphs = DecodeGraphs(plan, card, model, runner.pool)
-    _rehearse(runner)  # the allocator's cache was emptied: take that memory back
-    return runner
+    return warm_runner(plan.allocate_pool(budget))
 
 
 def _load(plan: Plan, card: Card, tuned: bool) -> tuple[Model, Pick]:
@@ -97,20 +107,37 @@ def _rehearse(runner: GpuRunner) -> None:
     runner.launch(Step([Row(tokens, 0, 1, blocks, 1, _GREEDY, (0,), feed)], 0)).result()
 
 
-def _pool_budget(allowed: int, memory: Memory) -> int:
-    """Bytes left after the largest step: of this worker's share, or of the card if that is less."""
-    available = memory.held + memory.free - OUTSIDE_ALLOCATOR // 2  # the context exists already
-    return min(allowed, available) - memory.peak - SLACK
+def _pool_budget(plan: Plan, allowed: int, before: Memory, after: Memory) -> int:
+    """Bytes left for the pool: of this worker's share, or of the card if that is less.
+
+    `before` was read before the model was loaded, and `after` with the graphs still alive.
+    """
+    reachable = after.held + after.free
+    # NCCL's buffers, and the driver's memory for graphs and kernels, show only as a fall in what
+    # the allocator can reach. On a shared card that fall may be another worker's, so is ignored.
+    if plan.seat.gpu_share == 1:
+        allowed -= max(before.held + before.free - reachable, 0)
+    return min(allowed, reachable - OUTSIDE_ALLOCATOR // 2) - after.peak - SLACK
 
 
 def _no_room(plan: Plan, card: Card, left: int) -> SettingsError:
     share = (
-        f"this worker's {plan.seat.gpu_share:.0%} of a {card.capacity / GIB:.1f} GiB GPU "
+        f"this worker's {plan.gpu_fraction:.0%} of a {card.capacity / GIB:.1f} GiB GPU "
         f"({card.memory().free / GIB:.1f} GiB of which is free)"
     )
     if blocks := left // plan.block_bytes:
         return SettingsError(f"kv_blocks is {plan.kv_blocks}, but {share} has room for {blocks}")
+    remedies = []
+    if plan.seat.gpu_share < 1:
+        remedies.append(
+            "run fewer workers, as each loads its own copy of the model"
+            " (--prefill 0 --decode 1, with no --max-workers, loads it once)"
+        )
+    else:
+        remedies.append("spread it over more GPUs with --prefill-tp and --decode-tp")
+    if plan.gpu_memory_utilization < 1:
+        remedies.append("raise --gpu-memory-utilization")
+    remedies.append("lower --max-prefill-tokens and --max-batch-size")
     return SettingsError(
-        f"the model and its largest step do not fit in {share}: run fewer workers on each GPU, "
-        "or lower max_prefill_tokens and max_batch_size"
+        f"the model and its largest step do not fit in {share}: {', or '.join(remedies)}"
     )

@@ -1,11 +1,12 @@
 import subprocess
 import sys
 
+import msgspec
 import pytest
 
 from kvrelay.cli import main
 from kvrelay.config import make_settings, read_config
-from kvrelay.seats import claim_of, room_for, seat_for
+from kvrelay.seats import aggregates_on_one_gpu, claim_of, room_for, seat_for
 from model_engine.step import Seat
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Settings
@@ -117,6 +118,9 @@ def test_a_key_with_no_value_leaves_the_environments_api_key_alone(tmp_path):
         (["m", "--address", "ray://127.0.0.1:1"], "use local, auto or HOST:PORT"),
         ([MODEL, "--address", "127.0.0.1:1"], "cannot join Ray"),
         (["m", "--decode", "4", "--max-workers", "3"], "make 5 workers"),
+        (["m", "--prefill", "1", "--max-workers", "1"], "make 2 workers"),
+        (["m", "--gpu-memory-utilization", "90"], "--gpu-memory-utilization cannot be '90'"),
+        (["m", "--gpu-memory-utilization", "0"], "--gpu-memory-utilization cannot be '0'"),
         (["m", "--decode", "0"], "--decode cannot be"),
         (["m", "--http-port", "70000"], "--http-port cannot be"),
         (["m", "--config", "nowhere.yaml"], "No such file"),
@@ -164,3 +168,41 @@ def test_on_a_joined_cluster_each_rank_claims_a_whole_gpu_that_may_not_be_there_
     settings = Settings(model="m", address="auto", device="cuda", decode=7)
     assert claim_of(seat_for(settings, 4, 0), settings) == {"GPU": 1}
     assert room_for(settings, seat_for(settings, 4, 1), 4, 1) > 1000
+
+
+@pytest.mark.parametrize(
+    ("given", "gpus", "aggregated"),
+    [
+        ({}, 1, True),
+        ({"device": "cuda", "prefill": None, "disagg": "auto", "min_workers": 1}, 1, True),
+        ({}, 0, False),
+        ({}, 2, False),
+        ({"prefill": 1}, 1, False),
+        ({"decode": 2}, 1, False),
+        ({"prefill_tp": 2}, 1, False),
+        ({"disagg": "always"}, 1, False),
+        ({"planner": True}, 1, False),
+        ({"min_workers": 2}, 1, False),
+        ({"max_workers": 3}, 1, False),
+        ({"device": "cpu"}, 1, False),
+        ({"engine": "simulated"}, 1, False),
+        ({"address": "auto"}, 1, False),
+    ],
+    ids=str,
+)
+def test_one_gpu_serves_aggregated_unless_a_split_is_asked_for(given, gpus, aggregated):
+    sent = msgspec.json.encode(make_settings({"model": "m"} | given))  # as by Cluster and --detach
+    assert aggregates_on_one_gpu(msgspec.json.decode(sent, type=Settings), gpus) == aggregated
+
+
+def test_a_config_key_asks_for_a_split_as_a_flag_does(tmp_path):
+    (tmp_path / "a.yaml").write_text("model: m\nprefill: 1\ngpu-memory-utilization: 0.9")
+    settings = make_settings(read_config(tmp_path / "a.yaml"))
+    assert settings.asks_for_split and settings.gpu_memory_utilization == 0.9
+    with pytest.raises(SettingsError, match="no setting named"):
+        make_settings({"model": "m", "counts_given": True})
+
+
+def test_a_limit_of_one_worker_means_aggregated_serving():
+    settings = make_settings({"model": "m", "max_workers": 1})
+    assert (settings.prefill, settings.decode) == (0, 1)

@@ -6,7 +6,10 @@ from unittest.mock import Mock
 import pytest
 from ray.exceptions import ActorDiedError, RayTaskError
 
-from kvrelay import keepers, processes, staff
+from kvrelay import keepers, placement, processes, staff
+from kvrelay.actors import Post
+from model_engine.step import Seat
+from relay_protocol.errors import UnavailableError
 from relay_protocol.link import Pulse, Seen
 from relay_protocol.settings import Settings
 
@@ -125,3 +128,45 @@ def test_a_worker_that_changes_role_twice_between_pulses_is_kept(monkeypatch):
     router.pulse = Mock(seen={"it": Seen("prefill-1", attached=False)}, posts={"prefill-1": False})
     hired.tend()
     assert hired.keepers == {"prefill-1": keeper} and not keeper.dismiss.called
+
+
+@pytest.fixture
+def unplaced(router, monkeypatch):
+    """A worker of four ranks that Ray does not start. The largest live machine has two GPUs."""
+    nodes = [
+        {"Alive": True, "Resources": {"CPU": 8}},
+        {"Alive": True, "Resources": {"GPU": 2}},
+        {"Alive": True, "Resources": {"GPU": 2}},
+        {"Alive": False, "Resources": {"GPU": 8}},
+    ]
+    clock = Mock(now=0.0)
+    monkeypatch.setattr(processes.ray, "nodes", lambda: nodes)
+    monkeypatch.setattr(placement, "time", Mock(monotonic=lambda: clock.now))
+    monkeypatch.setattr(keepers.WorkerKeeper, "has_returned", lambda _: False)
+    keepers.Crew.placed.return_value = Mock(members=[Mock()], find=lambda: False)
+    post = Post("decode-0", "decode", None, Settings(model="m", decode_tp=4), Seat(gpu=0))
+    return keepers.WorkerKeeper(post, router), clock, nodes
+
+
+def test_a_worker_that_no_machine_can_hold_says_so_once_and_then_fails(unplaced, caplog):
+    worker, clock, _ = unplaced
+    cause = "it needs 4 GPU on one machine, and the most that any has is 2"
+    for clock.now, warnings in (19, 0), (21, 1), (1799, 1):
+        worker.tend()
+        assert [cause in message for message in caplog.messages] == [True] * warnings
+        assert worker.is_up and worker.failure is None
+    clock.now = 1801
+    with pytest.raises(UnavailableError, match=cause):  # which ends a cluster that is starting
+        worker.report_placement(print)
+    worker.tend()
+    assert cause in worker.failure and worker.failure.endswith("lower --decode-tp")
+
+
+def test_a_worker_waits_on_for_a_machine_that_is_only_busy(unplaced, caplog):
+    worker, clock, nodes = unplaced
+    nodes.append({"Alive": True, "Resources": {"GPU": 4}})
+    clock.now = 10_000
+    worker.tend()
+    assert worker.is_up and caplog.messages == [
+        "decode-0 is waiting for Ray to start it, on a machine with 4 GPU free"
+    ]

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from fnmatch import fnmatch
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from kvrelay.preflight import ModelFiles
+from kvrelay.actors import Source
+from kvrelay.preflight import ModelFiles, find_for_router
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Settings
 from tests.support.models import model_path
@@ -69,4 +71,43 @@ def test_a_draft_model_may_change_its_weights_but_not_its_vocabulary(model, tmp_
     files.check_unchanged()
     edit_config(draft, vocab_size=1000)
     with pytest.raises(SettingsError, match="--draft-model has a vocabulary of 1000"):
+        files.check_unchanged()
+
+
+@pytest.fixture
+def snapshot(model, tmp_path, monkeypatch):
+    """This machine's cache of a model on a stand-in for Hugging Face. It begins empty."""
+    (folder := tmp_path / "commit").mkdir()
+
+    def download(name, allow_patterns, local_files_only, **_):
+        for file in [] if local_files_only else model.iterdir():
+            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
+                shutil.copy(file, folder)
+        return folder
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    return folder
+
+
+def test_on_a_joined_ray_only_workers_download_weights(snapshot):
+    settings = Settings(model="org/name", draft_model="org/name", address="auto")
+    folder = find_for_router(settings.model, settings)
+    assert sorted(file.name for file in snapshot.iterdir()) == ["config.json", "tokenizer.json"]
+    files = ModelFiles(settings, folder, folder)
+    files.check_unchanged()
+
+    Source(settings.model, folder.name).find(settings)  # by a worker that shares this cache
+    assert (snapshot / "model.safetensors").is_file()
+    files.check_unchanged()
+    edit_config(snapshot, rope_theta=5)
+    with pytest.raises(SettingsError, match=r"config\.json in .* changed"):
+        files.check_unchanged()
+
+
+@pytest.mark.parametrize("address", ["local", "auto"])
+def test_weights_that_workers_load_from_the_routers_folder_are_checked(model, snapshot, address):
+    settings = Settings(model="org/name" if address == "local" else str(model), address=address)
+    files = ModelFiles(settings, find_for_router(settings.model, settings))
+    write_weights(files.model, 2)
+    with pytest.raises(SettingsError, match=r"the weights in .* changed"):
         files.check_unchanged()

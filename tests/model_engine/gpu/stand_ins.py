@@ -112,6 +112,9 @@ class HostCard:
     def capture(self, work):
         return work
 
+    def release_graphs(self):
+        pass
+
 
 class MetaCard(HostCard):
     """For torch's meta device, whose tensors take no memory and refuse to be read."""

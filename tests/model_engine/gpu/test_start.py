@@ -1,10 +1,13 @@
 """Warm-up and the pool's size, on torch's meta device: no value exists, and no memory is taken."""
 
+import weakref
+
 import pytest
 import torch
 import triton
 
 from model_engine.gpu import engine as gpu
+from model_engine.gpu.card import Memory
 from model_engine.gpu.engine import GIB, OUTSIDE_ALLOCATOR, SLACK, gpu_engine
 from model_engine.step import Step
 from relay_protocol.errors import SettingsError
@@ -86,3 +89,64 @@ def test_a_model_that_does_not_fit_is_refused(start, monkeypatch):
     monkeypatch.setattr(gpu, "_rehearse", exhaust)
     with pytest.raises(SettingsError, match="do not fit"):
         start(MetaCard())
+
+
+def test_a_model_that_does_not_fit_gets_the_remedies_that_apply(start):
+    with pytest.raises(SettingsError, match="--prefill 0 --decode 1") as shared:
+        start(MetaCard(peak=39 * GIB), share=0.5)
+    assert "--gpu-memory-utilization" not in str(shared.value)
+    with pytest.raises(SettingsError, match=r"50% of .* raise --gpu-memory-utilization") as alone:
+        start(MetaCard(peak=39 * GIB), gpu_memory_utilization=0.5)
+    assert "--prefill 0" not in str(alone.value)
+
+
+@pytest.mark.parametrize(("share", "gib"), [(1.0, 60), (0.5, 30)])
+def test_utilization_is_divided_among_the_workers_on_a_card(start, share, gib):
+    card = MetaCard(free=69 * GIB, peak=10 * GIB)
+    engine = start(card, share=share, gpu_memory_utilization=0.75, kv_blocks=None)
+    assert engine.pool.nbytes + 10 * GIB + SLACK == card.allowed == gib * GIB - OUTSIDE_ALLOCATOR
+
+
+class CardWithCostlyGraphs(MetaCard):
+    """While any graph is alive, the allocator holds 2 GiB more, and the driver 1 GiB."""
+
+    def __init__(self):
+        super().__init__()
+        self.graphs, self.alive_at_release = weakref.WeakSet(), None
+
+    def capture(self, work):
+        def replay():  # like a real graph, it keeps no reference to the work
+            pass
+
+        self.graphs.add(replay)
+        return replay
+
+    def release_graphs(self):
+        self.alive_at_release = len(self.graphs)
+
+    def memory(self):
+        held, driver = (2 * GIB, GIB) if self.graphs else (0, 0)
+        return Memory(80 * GIB - held - driver, held, peak=held)
+
+
+@pytest.mark.parametrize(
+    ("options", "gib"),
+    [({}, 80 - 3), ({"gpu_memory_utilization": 0.5}, 40 - 3), ({"share": 0.5}, 40 - 2)],
+)
+def test_graphs_are_measured_before_the_pool_is_sized(start, options, gib):
+    card = CardWithCostlyGraphs()
+    engine = start(card, kv_blocks=None, **options)
+    assert engine.pool.nbytes == gib * GIB - OUTSIDE_ALLOCATOR - SLACK
+    assert card.alive_at_release == 0 and card.graphs
+
+
+def test_buffers_that_the_first_all_reduce_allocates_count_against_utilization(start, monkeypatch):
+    card = MetaCard()
+
+    def all_reduce(_, part):
+        card._memory = Memory(free=78 * GIB, held=0, peak=0)
+        return part
+
+    monkeypatch.setattr("model_engine.collective.Collective.total", all_reduce)
+    engine = start(card, gpu_memory_utilization=0.5, kv_blocks=None)
+    assert engine.pool.nbytes == 38 * GIB - OUTSIDE_ALLOCATOR - SLACK

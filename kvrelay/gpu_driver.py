@@ -1,0 +1,75 @@
+"""Explains why torch cannot use a machine's NVIDIA GPU."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from relay_protocol.errors import SettingsError
+from relay_protocol.settings import Settings
+
+_DEVICES = Path("/dev")
+_OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
+
+
+def has_gpu() -> bool:
+    """Whether this process is meant to have a GPU, whatever torch makes of it."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return False
+    return any(_DEVICES.glob("nvidia[0-9]*")) or driver_version() is not None
+
+
+def driver_version() -> str | None:
+    """The version that NVML reports, if it finds a GPU. Ray counts GPUs in the same way."""
+    from ray._private.thirdparty import pynvml
+
+    nvml: Any = pynvml  # it has no annotations
+    with contextlib.suppress(nvml.NVMLError):
+        nvml.nvmlInit()
+        try:
+            return str(nvml.nvmlSystemGetDriverVersion()) if nvml.nvmlDeviceGetCount() else None
+        finally:
+            nvml.nvmlShutdown()
+    return None
+
+
+def check_driver_answers(settings: Settings) -> None:
+    """Refuse a GPU with no working driver. Ray would not count it, and the CPU would serve."""
+    wants_gpus = settings.engine == "torch" and settings.device != "cpu"
+    if wants_gpus and settings.address == "local" and has_gpu() and driver_version() is None:
+        raise SettingsError(unusable_gpu_message())
+
+
+def unusable_gpu_message() -> str:
+    """Call this when there is a GPU, and `torch.cuda.is_available()` is false."""
+    import torch
+
+    return (
+        f"torch {torch.__version__} cannot use the GPU: {_cause(torch.version.cuda)}."
+        " To serve on the CPU instead, pass --device cpu"
+    )
+
+
+def _cause(cuda: str | None) -> str:
+    driver = driver_version()
+    found = f"this machine has driver {driver}" if driver else "no NVIDIA driver answers"
+    if cuda is None:
+        return f"it is built without CUDA, and {found}. Install a CUDA build of torch"
+    oldest = _OLDEST_DRIVER.get(cuda.partition(".")[0])
+    needed = f"NVIDIA driver {oldest} or later" if oldest else "a driver that supports that version"
+    facts = f"it is built for CUDA {cuda}, which needs {needed}, and {found}"
+    if driver is None:
+        return f"{facts}. Install the driver, or put its libraries on LD_LIBRARY_PATH"
+    if oldest and int(driver.partition(".")[0]) < oldest:
+        return f"{facts}. Upgrade the driver, or install a torch that is built for an older CUDA"
+    return f"{facts}, but CUDA did not start{_cuda_error()}"
+
+
+def _cuda_error() -> str:
+    import torch
+
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        return f" ({' '.join(str(error).split())})"
+    return ""
