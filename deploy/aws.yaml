@@ -1,4 +1,5 @@
 # AWS: fill in the image and who may call, then `ray up deploy/aws.yaml`.
+# KV blocks cross between these machines by tcp. For RDMA, use aws-efa.yaml.
 cluster_name: kvrelay
 max_workers: 8 # machines
 idle_timeout_minutes: 5
@@ -27,7 +28,7 @@ available_node_types:
   gpus: # Ray starts as many as the workers need
     min_workers: 0
     max_workers: 8
-    resources: { CPU: 48, GPU: 4 }
+    resources: { CPU: 48, GPU: 4 } # a worker's ranks must all fit on one machine
     node_config:
       InstanceType: g6e.12xlarge
       ImageId: *image

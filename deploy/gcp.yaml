@@ -1,4 +1,5 @@
 # GCP: fill in the project, give the cluster a network of its own, then `ray up deploy/gcp.yaml`.
+# KV blocks cross between these machines by tcp. For RDMA, use gcp-rdma.yaml.
 #
 #   gcloud compute networks create kvrelay --subnet-mode custom
 #   gcloud compute networks subnets create kvrelay --network kvrelay --region us-central1 \
@@ -40,7 +41,7 @@ available_node_types:
   gpus: # Ray starts as many as the workers need
     min_workers: 0
     max_workers: 8
-    resources: { CPU: 24, GPU: 2 }
+    resources: { CPU: 24, GPU: 2 } # a worker's ranks must all fit on one machine
     node_config:
       machineType: a2-ultragpu-2g
       scheduling: { onHostMaintenance: TERMINATE }

@@ -14,11 +14,12 @@ from ray.scripts.scripts import start
 
 from kvrelay import config
 from kvrelay.cli import build_parser
+from router.http.inspection import NEED_NO_KEY
 from router.telemetry.metrics import Metrics
 from tests.support.virtual import VirtualCluster
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
-LAUNCHERS = ["aws.yaml", "gcp.yaml", "machines.yaml"]
+LAUNCHERS = ["aws.yaml", "aws-efa.yaml", "gcp.yaml", "gcp-rdma.yaml", "machines.yaml"]
 
 
 def commands_of(name):
@@ -51,6 +52,8 @@ def test_each_file_ends_by_serving_with_flags_that_exist(name):
     settings = config.make_settings(from_file | config.given_flags(last))
     assert (settings.host, settings.detach) == ("0.0.0.0", name in LAUNCHERS)
     assert settings.address == ("local" if name == "Dockerfile" else "auto")
+    assert settings.require_rdma == (name in ("aws-efa.yaml", "gcp-rdma.yaml"))
+    assert settings.nixl_backend == ("LIBFABRIC" if name == "aws-efa.yaml" else "UCX")
 
 
 @pytest.mark.parametrize("name", [*LAUNCHERS, "kuberay.yaml", "Dockerfile"])
@@ -66,13 +69,45 @@ def test_none_serves_without_a_key(name, tmp_path):
 def test_only_the_front_doors_are_opened():
     aws = yaml.safe_load((DEPLOY / "aws.yaml").read_text())
     rules = aws["provider"]["security_group"]["IpPermissions"]
-    _, service, policy = yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())
+    _, service, policy, _ = yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())
     opened = service["spec"]["ports"], policy["spec"]["ingress"][1]["ports"]
     doors = [getattr(config.make_settings({"model": "m"}), f"{d}_port") for d in ("http", "grpc")]
     assert [(rule["FromPort"], rule["ToPort"]) for rule in rules] == [
         (door, door) for door in doors
     ]
     assert [[entry["port"] for entry in ports] for ports in opened] == [doors, doors]
+
+
+def test_probes_ask_a_route_that_needs_no_key():
+    cluster = next(yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text()))
+    [router] = cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    probe, port = router["readinessProbe"]["httpGet"], config.convert("http_port", None)
+    assert probe["path"] in NEED_NO_KEY and probe["port"] == port
+    [check] = re.findall("^HEALTHCHECK .*", (DEPLOY / "Dockerfile").read_text(), re.M)
+    assert check.endswith(f":{port}{probe['path']}")
+
+
+def test_every_pod_has_the_token_and_can_write_the_images_model_cache():
+    cluster, *_, claim = yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())
+    [(uid, user)] = re.findall(r"useradd .*--uid (\d+) (\w+)", (DEPLOY / "Dockerfile").read_text())
+    for group in cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]:
+        pod = group["template"]["spec"]
+        [container] = pod["containers"]
+        mounts = {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
+        volume = {v["name"]: v for v in pod["volumes"]}[mounts[f"/home/{user}/.cache/huggingface"]]
+        assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+        assert pod["securityContext"]["fsGroup"] == int(uid)
+        assert "HF_TOKEN" in [variable["name"] for variable in container["env"]]
+
+
+def test_efa_machines_share_the_heads_subnet_and_group_on_every_card():
+    types = yaml.safe_load((DEPLOY / "aws-efa.yaml").read_text())["available_node_types"]
+    head, gpus = (types[name]["node_config"] for name in ("router", "gpus"))
+    cards = gpus["NetworkInterfaces"]
+    assert [card["NetworkCardIndex"] for card in cards] == list(range(16))
+    for card in cards:
+        assert ([card["SubnetId"]], card["Groups"]) == (head["SubnetIds"], head["SecurityGroupIds"])
+    assert not gpus.keys() & {"SubnetIds", "SecurityGroupIds"}  # Ray refuses these beside cards
 
 
 def test_the_grafana_dashboard_asks_only_for_metrics_that_exist():
