@@ -12,6 +12,7 @@ from kv_transfer.network import rdma_ports
 from kvrelay.gpu_driver import has_gpu, unusable_gpu_message
 from kvrelay.machine import software
 from relay_protocol.errors import KvRelayError
+from relay_protocol.views import SelfCheck
 
 
 class Finding(NamedTuple):
@@ -25,6 +26,13 @@ def check_machine(backend: str, device: str) -> Iterator[Finding]:
     if not unmet:
         yield Finding("ok", "versions", software())
         yield from (_device(device), _nixl(backend), _network())
+
+
+def self_check_findings(subject: str, check: SelfCheck) -> Iterator[Finding]:
+    if check.paths:
+        yield Finding("ok", subject, f"runs {check.summary()}")
+    for reason in check.fallbacks:
+        yield Finding("warning", subject, reason)
 
 
 def _unmet_requirements() -> Iterator[Finding]:

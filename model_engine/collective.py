@@ -1,4 +1,4 @@
-"""Sums across a worker's ranks, by torch.distributed: NCCL on GPUs, and gloo on the CPU."""
+"""Collectives across a worker's ranks, by torch.distributed: NCCL on GPUs, and gloo on the CPU."""
 
 import os
 from datetime import timedelta
@@ -12,7 +12,10 @@ from relay_protocol.shard import WHOLE, Shard
 
 
 class Collective:
-    """As it stands, that of a rank which is alone. Every rank must make the same calls in order."""
+    """The collective of a single rank: every operation returns its input.
+
+    Where there are several ranks, all must make the same calls in the same order.
+    """
 
     shard = WHOLE
 
@@ -22,6 +25,10 @@ class Collective:
 
     def least(self, number: int) -> int:
         return number
+
+    def all_gather(self, part: Tensor) -> Tensor:
+        """Every rank's `part`, joined in order along the last dimension."""
+        return part
 
 
 ALONE = Collective()
@@ -51,6 +58,11 @@ class Distributed(Collective):
         numbers = torch.tensor([number], device=self._device)
         self._all_reduce(numbers, dist.ReduceOp.MIN)
         return int(numbers)
+
+    def all_gather(self, part: Tensor) -> Tensor:
+        parts = [torch.empty_like(part) for _ in range(self.shard.ranks)]
+        self._group.allgather([parts], [part]).wait()  # On a GPU, only the stream waits.
+        return torch.cat(parts, dim=-1)
 
     def _all_reduce(self, tensor: Tensor, operation: Any) -> None:
         options = dist.AllreduceOptions()

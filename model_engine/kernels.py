@@ -1,64 +1,64 @@
-"""The operations that a model is made of, in plain torch: the reference for every faster path."""
+"""What a layer does between its matrix products, in plain torch: the reference for faster paths."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_engine.batch import Batch
-from model_engine.weights import Linear
+from model_engine.attention import AttentionBackend, TorchAttention
+
+Gains = tuple[Tensor | None, Tensor | None]  # of the norms of query heads and key heads, if any
+AddNorm = Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
+Gated = Callable[[Tensor], Tensor]
+RopeStore = Callable[[Tensor, Gains, float, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-class Kernels:
-    """A backend overrides what it does faster. Any input but a weight may be overwritten.
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The RMS norm of `x + residual` over the last dimension, and that sum."""
+    summed = x if residual is None else residual + x
+    wide = summed.float()
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return weight * normed.to(x.dtype), summed
 
-    `kv` is one layer's view of the pool: [block, KV head, K or V, token, dim], with strides.
-    """
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        return F.linear(x, linear.weight, linear.bias)
+def gated(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """RMS norm over the last dimension."""
-        wide = x.float()
-        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
-    def add_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor]:
-        """The norm of `x + residual`, and that sum."""
-        residual = residual + x
-        return self.norm(residual, weight, eps), residual
+def rope_store(
+    qkv: Tensor,
+    gains: Gains,
+    eps: float,
+    rope: Tensor,
+    kv: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+) -> Tensor:
+    """From the fused projection: norm and rotate q and k, store k and v in `kv`, and return q."""
+    _, kv_heads, _, block_size, dim = kv.shape
+    q, k, v = qkv.view(len(qkv), -1, dim).tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+    cos, sin = rope[positions].unsqueeze(1).chunk(2, dim=-1)
 
-    def gated(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return F.silu(gate) * up
+    def rotate(x: Tensor, gain: Tensor | None) -> Tensor:
+        normed = x if gain is None else add_norm(x, None, gain, eps)[0]
+        a, b = normed.float().chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
-    def rope_store(
-        self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, kv: Tensor, slots: Tensor
-    ) -> Tensor:
-        """Rotate q and k, store k and v in their slots, return q. All are [token, head, dim]."""
-        cos, sin = angles.unsqueeze(1).chunk(2, dim=-1)
+    blocks, offsets = slots // block_size, slots % block_size
+    kv[blocks, :, 0, offsets] = rotate(k, gains[1])
+    kv[blocks, :, 1, offsets] = v
+    return rotate(q, gains[0])
 
-        def rotate(x: Tensor) -> Tensor:
-            a, b = x.float().chunk(2, dim=-1)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
-        blocks, offsets = slots // kv.shape[3], slots % kv.shape[3]
-        kv[blocks, :, 0, offsets] = rotate(k)
-        kv[blocks, :, 1, offsets] = v
-        return rotate(q)
+class Kernels(NamedTuple):
+    """The operations that a model is given. None of them changes an input other than `kv`."""
 
-    def attention(self, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        """Causal attention of each row's queries over its blocks: [token, head, dim]."""
-        outputs = []
-        queries = torch.split(q, [stop - start for start, stop in batch.spans])
-        for query, table, (start, stop) in zip(queries, batch.tables, batch.spans, strict=True):
-            pages = kv[table[: -(-stop // kv.shape[3])]]
-            # Cut, not masked: what lies past `stop` may be NaN, and zero times NaN is NaN.
-            k, v = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :stop]
-            visible = torch.ones(stop - start, stop, dtype=torch.bool, device=q.device).tril(start)
-            output = F.scaled_dot_product_attention(
-                query.transpose(0, 1)[None], k, v, visible, enable_gqa=True
-            )
-            outputs.append(output[0].transpose(0, 1))
-        return torch.cat(outputs)
+    add_norm: AddNorm = add_norm
+    gated: Gated = gated
+    rope_store: RopeStore = rope_store
+    attention: AttentionBackend = TorchAttention()

@@ -3,7 +3,6 @@
 from itertools import zip_longest
 from typing import Protocol
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from model_engine.collective import ALONE, Collective
 from model_engine.kernels import Kernels
 from model_engine.rope import rope_table
 from model_engine.step import shallow_layers
-from model_engine.weights import Linear, Weights
+from model_engine.weights import Weights
 
 
 class Model(Protocol):
@@ -20,7 +19,7 @@ class Model(Protocol):
         """Store the batch's KV, and return the final hidden states of its wanted tokens."""
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Float32 [state, vocabulary], which the caller may overwrite."""
+        """Float32 [state, vocabulary], which the caller may overwrite. Every rank must call it."""
 
 
 class Transformer:
@@ -32,9 +31,8 @@ class Transformer:
         self.rope = rope_table(config, context).to(weights.device)
         self.layers = [weights.layer(index) for index in range(config.layers)]
         self.final_norm = weights.final_norm()
-        if ranks.shard.leads:
-            self.embedding, head = weights.embedding(), weights.head()
-            self.head = Linear(self.embedding if head is None else head)
+        self.embedding, head = weights.embedding(), weights.head()
+        self.head = self.embedding if head is None else head
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
         kept = shallow_layers(len(self.layers)) if batch.shallow else range(len(self.layers))
@@ -42,36 +40,27 @@ class Transformer:
         pools = pool.unbind(2)
         for index, following in zip_longest(kept, kept[1:]):
             queries = self.queries(x, index, pools[index], batch.positions, batch.slots)
-            attended = self.attention(queries, pools[index], batch)
+            attended = self.kernels.attention(queries, pools[index], batch)
             x, residual = self.after_attention(attended, residual, index, following)
         return x.index_select(0, batch.wanted)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.linear(hidden, self.head).float()
+        logits = self.ranks.all_gather(F.linear(hidden, self.head))
+        return logits[:, : self.config.vocab_size].float().contiguous()
 
     def embed(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The first layer's normed input, and the residual."""
-        if self.ranks.shard.leads:
-            residual = F.embedding(tokens, self.embedding)
-        else:  # The other ranks add nothing, so they need never learn a token.
-            residual = self.final_norm.new_zeros(len(tokens), self.config.hidden_size)
-        residual = self.ranks.total(residual)
-        weight, eps = self.layers[0].attention_norm, self.config.norm_eps
-        return self.kernels.norm(residual.clone(), weight, eps), residual
+        alone = self.ranks.shard.ranks == 1
+        x = F.embedding(tokens, self.embedding) if alone else self._embed_across_ranks(tokens)
+        return self.kernels.add_norm(x, None, self.layers[0].attention_norm, self.config.norm_eps)
 
     def queries(
         self, x: Tensor, index: int, kv: Tensor, positions: Tensor, slots: Tensor
     ) -> Tensor:
         """Store a layer's keys and values, and return its rotated queries."""
-        ops, c, layer = self.kernels, self.config, self.layers[index]
-        heads = ops.linear(x, layer.qkv).view(len(x), -1, c.head_dim)
-        q, k, v = torch.split(heads, [c.heads, c.kv_heads, c.kv_heads], dim=1)
-        if layer.q_norm is not None and layer.k_norm is not None:
-            q, k = ops.norm(q, layer.q_norm, c.norm_eps), ops.norm(k, layer.k_norm, c.norm_eps)
-        return ops.rope_store(q, k, v, self.rope[positions], kv, slots)
-
-    def attention(self, queries: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        return self.kernels.attention(queries, kv, batch)
+        layer, eps = self.layers[index], self.config.norm_eps
+        qkv, gains = F.linear(x, *layer.qkv), (layer.q_norm, layer.k_norm)
+        return self.kernels.rope_store(qkv, gains, eps, self.rope, kv, positions, slots)
 
     def after_attention(
         self, attended: Tensor, residual: Tensor, index: int, following: int | None
@@ -79,8 +68,20 @@ class Transformer:
         """The rest of a layer, normed for the `following` one or for the head; and the residual."""
         ops, eps, total = self.kernels, self.config.norm_eps, self.ranks.total
         layer = self.layers[index]
-        x = total(ops.linear(attended.flatten(1), layer.out))
+        x = total(F.linear(attended.flatten(1), *layer.out))
         x, residual = ops.add_norm(x, residual, layer.mlp_norm, eps)
-        x = total(ops.linear(ops.gated(ops.linear(x, layer.gate_up)), layer.down))
+        x = total(F.linear(ops.gated(F.linear(x, *layer.gate_up)), *layer.down))
         weight = self.final_norm if following is None else self.layers[following].attention_norm
         return ops.add_norm(x, residual, weight, eps)
+
+    def _embed_across_ranks(self, tokens: Tensor) -> Tensor:
+        """Each rank looks up the tokens in its part of the vocabulary.
+
+        Only the first rank knows the tokens, and some are still on its device, so the others
+        learn them by an all-reduce.
+        """
+        shard, size = self.ranks.shard, len(self.embedding)
+        rows = self.ranks.total(tokens * int(shard.leads)) - shard.rank * size
+        own = rows.clamp(0, size - 1)
+        found = F.embedding(own, self.embedding)
+        return self.ranks.total(found.masked_fill_((own != rows)[:, None], 0))

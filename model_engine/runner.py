@@ -17,6 +17,7 @@ from model_engine.sampler import Ranking, SamplingKernels, entropies, sample
 from model_engine.step import Launched, Row, Step, StepResult
 from model_engine.upload import upload_ints
 from relay_protocol.requests import Logprobs
+from relay_protocol.views import SelfCheck
 
 _SCORED_LOGITS = 2**23  # held at once while a prompt is scored
 
@@ -56,6 +57,13 @@ class Outputs(Struct):
         return StepResult(self.tokens.tolist(), logprobs, scores, spreads)
 
 
+class _Head(Struct):
+    """What the model's head gave for a step."""
+
+    logits: Tensor | None  # for the last token of each row that draws, if any does
+    scores: dict[int, list[Ranking]]
+
+
 class _Undrawn(Struct):
     draw: Callable[[], Launched]  # It draws only the first time.
 
@@ -70,6 +78,7 @@ class Runner:
         self.plan, self.model, self.pool, self.kernels = plan, model, pool, kernels
         self.limits, self.max_context = plan.limits, plan.max_context
         self.format, self.kv_heads = plan.format, plan.weights.whole.kv_heads
+        self.self_check = SelfCheck()  # Whoever chose the model and the kernels fills this in.
         sequences = plan.limits.max_batch_size
         self.tables = BlockTables(sequences, plan.max_context, plan.block_size, plan.device)
         self._counts = TokenCounts(sequences, plan.config.vocab_size, plan.device)
@@ -82,10 +91,10 @@ class Runner:
         with self._launching():
             for source, destination in step.copies:
                 self.pool[destination] = self.pool[source]
-            hidden = self.compute(step) if step.rows else None
+            head = self._run_head(step.rows, self.compute(step)) if step.rows else _Head(None, {})
         if not step.steered_late:
-            return self._draw(step.rows, hidden)
-        self._draw_late = cache(partial(self._draw, step.rows, hidden))
+            return self._draw(step.rows, head)
+        self._draw_late = cache(partial(self._draw, step.rows, head))
         return _Undrawn(self._draw_late)
 
     def compute(self, step: Step) -> Tensor:
@@ -110,31 +119,41 @@ class Runner:
             self._counts.slots.forget_copies()
             raise
 
-    def _draw(self, rows: list[Row], hidden: Tensor | None) -> Launched:
+    def _run_head(self, rows: list[Row], hidden: Tensor) -> _Head:
+        """Every rank does this, because each has a part of the vocabulary."""
+        scores = {}
+        last_states, end = [], 0
+        for index, row in enumerate(rows):
+            if row.scored:
+                start, end = end, end + states_wanted(row)
+                scores[index] = self._score(row, hidden[start:end])
+            elif row.choices:
+                end += 1
+            if row.choices:
+                last_states.append(end - 1)
+        if len(last_states) < len(hidden):
+            hidden = _select(hidden, last_states)
+        return _Head(self.model.logits(hidden) if last_states else None, scores)
+
+    def _draw(self, rows: list[Row], head: _Head) -> Launched:
         self._draw_late = None
         with self._launching():
-            if hidden is None or not self.plan.ranks.shard.leads:
-                outputs = Outputs(self._drawn[:0], {}, [], {})
-            else:
-                outputs = self._read_out(rows, hidden)
+            outputs = Outputs(self._drawn[:0], {}, [], head.scores)
+            if head.logits is not None and self.plan.ranks.shard.leads:
+                self._sample(rows, head.logits, outputs)
             self._drawn = outputs.tokens
             return self.finish(outputs)
 
-    def _read_out(self, rows: list[Row], hidden: Tensor) -> Outputs:
-        scores = {}
-        states: list[int] = []  # by draw
-        end = 0
-        for index, row in enumerate(rows):
-            start, end = end, end + states_wanted(row)
-            states += [end - 1] * len(row.choices)
-            if row.scored:
-                scores[index] = self._score(row, hidden[start:end])
+    def _sample(self, rows: list[Row], by_row: Tensor, outputs: Outputs) -> None:
         draws = [(row, choice) for row in rows for choice in row.choices]
-        outputs = Outputs(self._drawn[:0], {}, [], scores)
+        sources = None
+        if len(draws) > len(by_row):
+            drawing = [row for row in rows if row.choices]
+            sources = [index for index, row in enumerate(drawing) for _ in row.choices]
         # Choices can far outnumber rows, and a GPU keeps room for only a batch's logits.
         for first in range(0, len(draws), self.limits.max_batch_size):
             part = slice(first, first + self.limits.max_batch_size)
-            logits = self.model.logits(_select(hidden, states[part]))
+            logits = by_row[part] if sources is None else _select(by_row, sources[part])
             if spread := entropies(logits, draws[part]):
                 outputs.entropies.append(([first + draw for draw in spread[0]], spread[1]))
             tokens, asked, ranking = sample(
@@ -143,7 +162,6 @@ class Runner:
             outputs.tokens = torch.cat([outputs.tokens, tokens]) if first else tokens
             outputs.asked |= {first + draw: count for draw, count in asked.items()}
             outputs.rankings += [ranking] if ranking else []
-        return outputs
 
     def _score(self, row: Row, hidden: Tensor) -> list[Ranking]:
         following = row.tokens[row.start + 1 : min(row.stop + 1, row.prompt_length)]
@@ -160,7 +178,5 @@ class Runner:
         ]
 
 
-def _select(hidden: Tensor, states: list[int]) -> Tensor:
-    if states == list(range(len(hidden))):
-        return hidden
-    return hidden[upload_ints(hidden.device, states)[0]]
+def _select(matrix: Tensor, rows: list[int]) -> Tensor:
+    return matrix[upload_ints(matrix.device, rows)[0]]

@@ -16,6 +16,7 @@ from relay_protocol.messages import KvFormat
 from relay_protocol.requests import Logprobs
 from relay_protocol.settings import Settings, StepLimits
 from relay_protocol.step_time import TYPICAL_ON_GPU
+from relay_protocol.views import SelfCheck
 
 _POOL_TOKENS = 2**20
 
@@ -39,7 +40,7 @@ class SimulatedEngine:
         config, size = ModelConfig.load(path), settings.block_size
         self.pool = torch.zeros(settings.kv_blocks or _POOL_TOKENS // size, size, dtype=torch.uint8)
         self.format = KvFormat("simulated", "uint8", size, "simulated", size)
-        self.kv_heads = 1
+        self.kv_heads, self.self_check = 1, SelfCheck()
         self.limits = StepLimits.of(settings, gpu=True)
         self.max_context = config.context(settings)
         self._time_scale = settings.simulated_time_scale

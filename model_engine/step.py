@@ -9,6 +9,7 @@ from relay_protocol.messages import KvFormat
 from relay_protocol.requests import Logprobs, Sampling
 from relay_protocol.settings import StepLimits
 from relay_protocol.step_time import Work
+from relay_protocol.views import SelfCheck
 
 if TYPE_CHECKING:
     import torch
@@ -90,6 +91,7 @@ class Engine(Protocol):
     kv_heads: int  # on all ranks together
     limits: StepLimits
     max_context: int
+    self_check: SelfCheck
 
     def launch(self, step: Step) -> Launched: ...
 

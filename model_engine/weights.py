@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -54,15 +55,11 @@ class Weights:
         self.whole, self._source = whole, source
 
     def embedding(self) -> Tensor:
-        c = self.config
-        return self._read("model.embed_tokens.weight", _Axis(c.vocab_size), _Axis(c.hidden_size))
+        return self._read_vocabulary("model.embed_tokens.weight")
 
     def head(self) -> Tensor | None:
         """None where the embedding serves as the head too."""
-        c = self.config
-        if c.tied_embeddings:
-            return None
-        return self._read("lm_head.weight", _Axis(c.vocab_size), _Axis(c.hidden_size))
+        return None if self.config.tied_embeddings else self._read_vocabulary("lm_head.weight")
 
     def final_norm(self) -> Tensor:
         return self._read("model.norm.weight", _Axis(self.config.hidden_size))
@@ -93,6 +90,14 @@ class Weights:
             gate_up=fused("mlp", hidden, c.mlp_bias, gate=mlp, up=mlp),
             down=fused("mlp", mlp, c.mlp_bias and leads, down=hidden),
         )
+
+    def _read_vocabulary(self, name: str) -> Tensor:
+        """Every rank gets as many rows. The last rank's are padded with zeros if need be."""
+        c, (rank, ranks) = self.config, self.shard
+        size = -(-c.vocab_size // ranks)
+        tokens = _Axis(c.vocab_size, slice(rank * size, (rank + 1) * size))
+        rows = self._read(name, tokens, _Axis(c.hidden_size))
+        return F.pad(rows, (0, 0, 0, size - len(rows))) if len(rows) < size else rows
 
     def _split(self, count: int, width: int) -> _Axis:
         part = self.shard.part(count)

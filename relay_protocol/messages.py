@@ -15,7 +15,7 @@ from msgspec import Struct, structs
 from relay_protocol.requests import Logprobs, Request, Token
 from relay_protocol.settings import Levers, StepLimits
 from relay_protocol.step_time import Timing
-from relay_protocol.views import Load, Machine, Role
+from relay_protocol.views import Load, Machine, Role, SelfCheck
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
@@ -68,6 +68,7 @@ class Hello(Message, frozen=True):
     format: KvFormat
     endpoint: Endpoint
     machine: Machine = Machine()
+    self_check: SelfCheck = SelfCheck()
 
 
 # The transfer of one job's blocks. These start at one worker, and the router passes them on.

@@ -10,7 +10,7 @@ class Shard(NamedTuple):
 
     @property
     def leads(self) -> bool:
-        """Rank 0 also has the embedding, the head and the sampler, and speaks for the worker."""
+        """Rank 0 also draws the tokens, and speaks for the worker."""
         return self.rank == 0
 
     def part(self, whole: int) -> range:

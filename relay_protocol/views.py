@@ -68,6 +68,21 @@ class Link(Struct, frozen=True):
     transport: str  # shared-memory, cuda-ipc, rdma or tcp
 
 
+class SelfCheck(Struct, frozen=True):
+    """What a worker found when it compared its fast paths with plain torch."""
+
+    paths: dict[str, str] = {}  # what serves, by part of the engine
+    fallbacks: list[str] = []  # why any part is not on its fastest path
+    seconds: float = 0.0  # On a GPU, this includes compiling the kernels and capturing the graphs.
+
+    def summary(self) -> str:
+        """Such as "triton for norm, rope; full graphs for decode steps"."""
+        parts: dict[str, list[str]] = {}
+        for part, path in sorted(self.paths.items()):
+            parts.setdefault(path, []).append(part)
+        return "; ".join(f"{path} for {', '.join(names)}" for path, names in parts.items())
+
+
 class WorkerView(Struct, frozen=True, kw_only=True):
     id: str
     role: Role
@@ -99,6 +114,7 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     restored: int = 0
     tokens_per_second: float = 0.0  # over the last second or two
     restarts: int = 0  # processes that have served under its name before this one
+    self_check: SelfCheck = SelfCheck()
 
 
 class StartingWorker(Struct, frozen=True):

@@ -217,6 +217,7 @@ class Fleet:
             links=[Link(peer.hello.worker, way) for peer, way in member.transports.items()],
             tokens_per_second=member.tokens_per_second(now) if load.decoding else 0.0,
             restarts=member.restarts,
+            self_check=hello.self_check,
             **structs.asdict(load),
         )
 

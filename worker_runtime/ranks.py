@@ -27,11 +27,13 @@ _UNSAMPLED = Sampling(max_tokens=1)
 
 
 class _StepOrder(Struct, array_like=True):
-    """A step, for ranks that see no token and that keep the block tables they were sent."""
+    """A step, for ranks that draw no token and that keep the block tables they were sent."""
 
-    starts: list[int]  # by row, like the next two
+    starts: list[int]  # by row, like the next three
     stops: list[int]
     tables: list[int]  # their slots
+    choices: list[tuple[int, ...]]
+    scored: dict[int, int]  # the prompt's length, by row that is scored
     grown: list[Growth]
     num_extends: int
     copies: list[tuple[int, int]]
@@ -93,21 +95,32 @@ class LeadingEngine:
         self._own, self._followers = own, followers.steps
         self.pool, self.format, self.kv_heads = own.pool, own.format, own.kv_heads
         self.limits, self.max_context = own.limits, own.max_context
+        self.self_check = own.self_check
         self._tables = Slots(own.limits.max_batch_size)
 
     def launch(self, step: Step) -> Launched:
         try:
-            slots, grown = self._tables.follow([row.blocks for row in step.rows])
-            starts, stops = [row.start for row in step.rows], [row.stop for row in step.rows]
-            order = _StepOrder(
-                starts, stops, slots, grown, step.num_extends, step.copies, step.shallow
-            )
-            message = msgpack.encode(order)
+            message = msgpack.encode(self._order(step))
             for follower in self._followers:
                 follower.send_bytes(message)
             return self._own.launch(step)
         except Exception as error:
             raise EngineLostError(f"the ranks are out of step: {error!r}") from error
+
+    def _order(self, step: Step) -> _StepOrder:
+        rows = step.rows
+        slots, grown = self._tables.follow([row.blocks for row in rows])
+        return _StepOrder(
+            [row.start for row in rows],
+            [row.stop for row in rows],
+            slots,
+            [row.choices for row in rows],
+            {index: row.prompt_length for index, row in enumerate(rows) if row.scored},
+            grown,
+            step.num_extends,
+            step.copies,
+            step.shallow,
+        )
 
 
 class Follower:
@@ -142,10 +155,13 @@ class Follower:
                     tables[slot] += blocks
                 else:
                     tables[slot] = blocks
+            columns = zip(order.starts, order.stops, order.tables, order.choices, strict=True)
             rows = [
-                Row(tokens, start, stop, tables[slot], 0, _UNSAMPLED, ())
-                for start, stop, slot in zip(order.starts, order.stops, order.tables, strict=True)
+                Row(tokens, start, stop, tables[slot], 0, _UNSAMPLED, choices)
+                for start, stop, slot, choices in columns
             ]
+            for index, prompt_length in order.scored.items():
+                rows[index].scored, rows[index].prompt_length = True, prompt_length
             engine.launch(Step(rows, order.num_extends, order.copies, order.shallow))
 
     def _carry(self, shelf: Shelf) -> None:

@@ -16,7 +16,7 @@ from relay_protocol.link import LinkAddress
 from relay_protocol.messages import Hello
 from relay_protocol.settings import Settings
 from relay_protocol.shard import Shard
-from relay_protocol.views import Machine, Role
+from relay_protocol.views import Machine, Role, SelfCheck
 from steering.lexicon import Lexicon
 from worker_runtime.aids import Aids
 from worker_runtime.calibration import calibrate, time_step
@@ -47,6 +47,17 @@ def _open_swap(engine: Engine, settings: Settings, followers: Followers | None) 
     return Swap(sizes, partial(followers.carry, carry) if followers else carry)
 
 
+def _self_check(engine: Engine, draft_engine: Engine | None) -> SelfCheck:
+    if draft_engine is None:
+        return engine.self_check
+    own, draft = engine.self_check, draft_engine.self_check
+    return SelfCheck(
+        own.paths | {f"draft {part}": path for part, path in draft.paths.items()},
+        own.fallbacks + [f"in the draft model, {reason}" for reason in draft.fallbacks],
+        own.seconds + draft.seconds,
+    )
+
+
 class Worker:
     def __init__(
         self,
@@ -74,6 +85,7 @@ class Worker:
             format=engine.format,
             endpoint=agents.endpoint,
             machine=me.machine,
+            self_check=_self_check(engine, draft_engine),
         )
         whole = LeadingEngine(engine, followers) if followers else engine
         drafters: dict[str, Proposer] = {"self": SelfDrafter(whole)}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kvrelay import config, link_checks
 from kvrelay.commands import connect
-from kvrelay.machine_checks import Finding, check_machine
+from kvrelay.machine_checks import Finding, check_machine, self_check_findings
 from load_test.table import printable
 from relay_protocol.client import Client
 from relay_protocol.errors import KvRelayError, SettingsError, UnavailableError
@@ -59,6 +59,7 @@ def check_cluster(client: Client) -> Iterator[Finding]:
         machine = worker.machine
         text = f"{worker.state} on {worker.device} at {machine.address}, with {machine.net_devices}"
         yield Finding("ok" if worker.state == "ready" else "warning", worker.id, text)
+        yield from self_check_findings(worker.id, worker.self_check)
     if view.in_flight:
         yield Finding(
             "warning", "cluster", "it is serving, so a link's figure includes other links'"

@@ -82,7 +82,19 @@ def _render(view: ClusterView) -> Group:
         state_line += (
             f", waiting to have {view.wanted_prefill} prefill and {view.wanted_decode} decode"
         )
-    return Group(Text(f"{view.model}: {state_line}", "bold"), table, *notes)
+    return Group(Text(f"{view.model}: {state_line}", "bold"), table, *_paths(view), *notes)
+
+
+def _paths(view: ClusterView) -> Iterator[Text]:
+    """What the engines run on. Workers that are alike share a line."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for worker in view.workers:
+        if (check := worker.self_check).paths:
+            groups.setdefault((check.summary(), *check.fallbacks), []).append(worker.id)
+    for (summary, *fallbacks), names in groups.items():
+        who = "Every worker" if len(names) == len(view.workers) else ", ".join(names)
+        yield Text(f"{who}: {summary}")
+        yield from (Text(f"  {reason}", "yellow") for reason in fallbacks)
 
 
 def _note(worker: StartingWorker) -> Text:

@@ -1,23 +1,19 @@
 """Loads a model onto a GPU, warms it up, and gives the KV pool the memory that is left."""
 
-import logging
-
 import torch
 from torch import Tensor
 
+from model_engine.attention import TorchAttention
 from model_engine.gpu.card import Card, Memory
-from model_engine.gpu.graphs import DecodeGraphs
-from model_engine.gpu.piecewise import PiecewiseGraphs
+from model_engine.gpu.paths import capture_graphs, choose_kernels
 from model_engine.gpu.runner import GpuRunner
-from model_engine.kernels import Kernels
 from model_engine.model import Transformer
 from model_engine.plan import Plan
-from model_engine.sampler import SamplingKernels
+from model_engine.self_check.checker import Checker
+from model_engine.self_check.ranks import require_collectives
 from model_engine.step import Row, Step
 from relay_protocol.errors import SettingsError
 from relay_protocol.requests import Sampling
-
-log = logging.getLogger(__name__)
 
 GIB = 2**30
 # Memory outside torch's allocator that is not measured. About half is the CUDA context, which
@@ -25,7 +21,6 @@ GIB = 2**30
 OUTSIDE_ALLOCATOR = 5 * GIB // 4
 # Left unused within the allocator, for fragmentation.
 SLACK = GIB // 2
-MAX_HEAD_DIM = 256  # attention's tiles for a wider head would not fit in shared memory
 
 _GREEDY = Sampling(max_tokens=1)
 _COSTLIEST = Sampling(
@@ -36,38 +31,25 @@ _COSTLIEST = Sampling(
 def gpu_engine(plan: Plan, card: Card) -> GpuRunner:
     """An engine that is warm: serving compiles nothing, and its largest step has already run."""
     torch.set_num_threads(plan.seat.threads)
-    if obstacle := _obstacle_to_triton(plan, card):
-        log.warning("Serving with plain torch, which is several times slower: %s", obstacle)
     # A share of the whole card, not of what is free: it is the same whoever else is loading.
     allowed = max(int(card.capacity * plan.gpu_fraction) - OUTSIDE_ALLOCATOR, 0)
     card.limit(allowed)
     try:
-        return _start(plan, card, allowed, tuned=obstacle is None)
+        return _start(plan, card, allowed)
     except torch.OutOfMemoryError as error:
         raise _no_room(plan, card, 0) from error
 
 
-def _obstacle_to_triton(plan: Plan, card: Card) -> str | None:
-    if card.capability < (8, 0):
-        return "the Triton kernels need a GPU of compute capability 8.0 (Ampere) or later"
-    if plan.config.head_dim > MAX_HEAD_DIM:
-        return f"the Triton kernels take a head_dim of at most {MAX_HEAD_DIM}"
-    try:
-        card.start_triton()
-    except Exception as error:  # what Triton raises depends on which part is missing
-        return f"Triton, which needs a C compiler and Python's headers, did not start: {error!r}"
-    return None
-
-
-def _start(plan: Plan, card: Card, allowed: int, tuned: bool) -> GpuRunner:
-    before = card.memory()
-    model, kernels = _load(plan, card, tuned)
+def _start(plan: Plan, card: Card, allowed: int) -> GpuRunner:
+    before, checker = card.memory(), Checker(plan)
+    require_collectives(plan, checker)
+    kernels, sampling = choose_kernels(plan, card, checker)
+    model = Transformer(plan.weights, plan.max_context, kernels, plan.ranks)
 
     def warm_runner(pool: Tensor) -> GpuRunner:
-        runner = GpuRunner(plan, card, model, pool, kernels)
-        if tuned:
-            runner.graphs = DecodeGraphs(plan, card, model, pool, runner.tables)
-            runner.pieces = PiecewiseGraphs(plan, card, model, pool)
+        runner = GpuRunner(plan, card, model, pool, sampling)
+        capture_graphs(runner, model, checker)
+        runner.self_check = checker.report()
         card.trim()  # the peak then counts the graphs and the largest step together
         _rehearse(runner)
         return runner
@@ -78,7 +60,7 @@ def _start(plan: Plan, card: Card, allowed: int, tuned: bool) -> GpuRunner:
     del trial
     card.release_graphs()
     budget = plan.ranks.least(max(_pool_budget(plan, allowed, before, after), 0))
-    if not tuned and plan.kv_blocks is None:
+    if isinstance(kernels.attention, TorchAttention) and plan.kv_blocks is None:
         budget //= 2  # plain attention's temporaries grow with the context, far past a rehearsal's
     if budget < (plan.kv_blocks or 1) * plan.block_bytes:
         raise _no_room(plan, card, budget)
@@ -86,24 +68,13 @@ def _start(plan: Plan, card: Card, allowed: int, tuned: bool) -> GpuRunner:
     return warm_runner(plan.allocate_pool(budget))
 
 
-def _load(plan: Plan, card: Card, tuned: bool) -> tuple[Transformer, SamplingKernels]:
-    if not tuned:
-        return Transformer(plan.weights, plan.max_context, Kernels(), plan.ranks), SamplingKernels()
-    from model_engine.gpu import gumbel, model, penalties  # these import Triton
-
-    kernels = SamplingKernels(gumbel.gumbel_max, penalties.penalize)
-    return model.TritonTransformer(plan, card.processors), kernels
-
-
 def _rehearse(runner: GpuRunner) -> None:
     """Run the step that needs the most memory, then the commonest. All their KV goes to block 0."""
     rows = runner.limits.max_batch_size
     length = min(-(-runner.limits.max_batch_tokens // rows), runner.max_context)
     tokens, blocks = [0] * length, [0] * length
-    largest = [
-        Row(tokens, 0, length, blocks, length, _COSTLIEST, (0,), scored=index == 0)
-        for index in range(rows)
-    ]
+    largest = [Row(tokens, 0, length, blocks, length, _COSTLIEST, (0,)) for _ in range(rows)]
+    largest[0].scored, largest[0].choices = True, (0, 1)
     runner.launch(Step(largest, rows)).result()
     feed = 0 if runner.plan.ranks.shard.leads else None
     runner.launch(Step([Row(tokens, 0, 1, blocks, 1, _GREEDY, (0,), feed)], 0)).result()

@@ -51,7 +51,7 @@ class PiecewiseGraphs:
         queries, attended = self._queries[:count], self._attended[:count]
         first()
         for kv, replay in zip(self._pools, rest, strict=True):
-            attended.copy_(self._model.attention(queries, kv, batch))
+            attended.copy_(self._model.kernels.attention(queries, kv, batch))
             replay()
         return self._hidden.index_select(0, batch.wanted)
 

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.kernels import Gains
+
 
 @triton.jit
 def _add_norm(
@@ -108,7 +110,7 @@ def _rope_store(
 
 def rope_store(
     qkv: Tensor,
-    gains: tuple[Tensor | None, Tensor | None],
+    gains: Gains,
     eps: float,
     rope: Tensor,
     kv: Tensor,

@@ -1418,6 +1418,7 @@ class Worker(_message.Message):
     RESTORED_FIELD_NUMBER: _builtins.int
     TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     RESTARTS_FIELD_NUMBER: _builtins.int
+    SELF_CHECK_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode" """
@@ -1474,6 +1475,8 @@ class Worker(_message.Message):
     def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___Link]:
         """to the workers that it writes to"""
 
+    @_builtins.property
+    def self_check(self) -> Global___SelfCheck: ...
     def __init__(
         self,
         *,
@@ -1507,16 +1510,71 @@ class Worker(_message.Message):
         restored: _builtins.int = ...,
         tokens_per_second: _builtins.float = ...,
         restarts: _builtins.int = ...,
+        self_check: Global___SelfCheck | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "machine", b"machine", "profile", b"profile"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "machine", b"machine", "profile", b"profile", "self_check", b"self_check"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "accepted", b"accepted", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "drafted", b"drafted", "generated", b"generated", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "restarts", b"restarts", "restored", b"restored", "role", b"role", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "swapped", b"swapped", "tokens_per_second", b"tokens_per_second", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "accepted", b"accepted", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "drafted", b"drafted", "generated", b"generated", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "restarts", b"restarts", "restored", b"restored", "role", b"role", "self_check", b"self_check", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "swapped", b"swapped", "tokens_per_second", b"tokens_per_second", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__profile: _TypeAlias = _typing.Literal["profile"]  # noqa: Y015
     _WhichOneofArgType__profile: _TypeAlias = _typing.Literal["_profile", b"_profile"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__profile) -> _WhichOneofReturnType__profile | None: ...
 
 Global___Worker: _TypeAlias = Worker  # noqa: Y015
+
+@_typing.final
+class SelfCheck(_message.Message):
+    """What a worker found when it compared its fast paths with plain torch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PathsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PATHS_FIELD_NUMBER: _builtins.int
+    FALLBACKS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    seconds: _builtins.float
+    """On a GPU, this includes compiling the kernels and capturing the graphs."""
+    @_builtins.property
+    def paths(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """what serves, by part of the engine"""
+
+    @_builtins.property
+    def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """why any part is not on its fastest path"""
+
+    def __init__(
+        self,
+        *,
+        paths: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        fallbacks: _abc.Iterable[_builtins.str] | None = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "paths", b"paths", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SelfCheck: _TypeAlias = SelfCheck  # noqa: Y015
 
 @_typing.final
 class Machine(_message.Message):

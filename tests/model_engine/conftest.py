@@ -2,9 +2,9 @@ from functools import partial
 
 import pytest
 
+from model_engine.cpu.engine import reference_engine
 from model_engine.cpu.library import Library, builds
 from model_engine.cpu.native import native_engine
-from model_engine.engine import reference_engine
 from model_engine.gumbel import gumbel_max
 from tests.model_engine.tiny import write_model
 

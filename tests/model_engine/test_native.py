@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from model_engine import engine as engines
+from model_engine.cpu import engine as engines
 from model_engine.cpu import library
 from model_engine.cpu.native import NativeModel, native_engine
 from model_engine.model import Transformer

@@ -4,7 +4,7 @@ import torch
 
 from model_engine.batch import Batch
 from model_engine.block_tables import BlockTables
-from model_engine.engine import reference_engine
+from model_engine.cpu.engine import reference_engine
 from model_engine.plan import Plan
 from model_engine.step import Row, Seat, Step
 from relay_protocol.requests import Sampling

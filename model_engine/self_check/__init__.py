@@ -1,0 +1,1 @@
+"""Compares each fast path with plain torch when a worker starts, on its own device."""
