@@ -102,7 +102,7 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     preemptions: int
     sent_bytes: int
     send_seconds: float
-    profile: Profile | None  # once it has run a step
+    profile: Profile | None = None  # once it has run a step
     mismatches: int = 0
     ranks: int = 1
     machine: Machine = Machine()

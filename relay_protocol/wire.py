@@ -1,5 +1,6 @@
 """Between kvrelay.v1 messages and the vocabulary's structs, whose fields have the same names."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import grpc
@@ -43,9 +44,13 @@ def _fields(message: Message) -> dict[str, Any]:
     fields = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
-        if field.is_repeated:
+        if isinstance(value, Mapping):
+            value = dict(value)
+        elif field.is_repeated:
             value = list(map(_fields, value) if field.message_type else value)
         elif field.has_presence and not message.HasField(field.name):
+            if field.message_type:
+                continue  # The struct's default stands in, as for a field that a server predates.
             value = None
         elif field.message_type:
             value = _fields(value)

@@ -43,7 +43,7 @@ class Checker:
         return plain
 
     def passes(self, part: str, path: str, check: Callable[[], None]) -> bool:
-        """If `check` returns, the part takes this path. A path that has failed is not tried again."""
+        """If `check` returns, the part takes this path. One that has failed is not retried."""
         if (part, path) in self._failed:
             return False
         fault = self._run(check)

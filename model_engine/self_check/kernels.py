@@ -112,5 +112,5 @@ def check_penalties(plan: Plan, kernel: Penalize) -> None:
 
 
 def _last_layer(pool: Tensor) -> Tensor:
-    """This view has the real pool's strides, so the kernels that are checked are those that serve."""
+    """Kernels are compiled for their strides, and this view has those of the real pool."""
     return pool[:, :, -1]
