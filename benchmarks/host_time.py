@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.figures import print_header, print_row, spread
-from decode_worker.scheduler import DecodeScheduler
+from kvrelay.diagnostics.offline import decode_loop
 from model_engine.batch import Batch
 from model_engine.gpu.card import Card
 from model_engine.gpu.graphs import DecodeGraphs
@@ -31,14 +31,11 @@ from model_engine.gpu.runner import GpuRunner
 from model_engine.plan import Plan
 from model_engine.sampler import SamplingKernels
 from model_engine.step import Engine, Seat
-from relay_protocol.messages import Endpoint, Hello, Report, Serve
+from relay_protocol.messages import Report, Serve
 from relay_protocol.requests import Request, Sampling
 from relay_protocol.settings import Settings
-from worker_runtime.core import WorkerCore
 from worker_runtime.packing import packed
 from worker_runtime.ranks import Followers, LeadingEngine
-from worker_runtime.state import WorkerState
-from worker_runtime.step_loop import StepLoop
 
 CASES = [(256, 2048), (256, 20_480), (64, 2048), (1024, 2048), (2560, 2048)]  # rows, context
 BLOCK, VOCAB, STEPS, WARM_UP = 16, 32, 64, 16
@@ -102,21 +99,7 @@ def step_milliseconds(folder: Path, rows: int, context: int) -> float:
         max_prefill_tokens=2**20,
         kv_blocks=rows * (context + 4 * STEPS) // BLOCK,
     )
-    engine = stubbed_engine(folder, settings)
-    hello = Hello(
-        worker="decode-0",
-        incarnation="decode-0",
-        role="decode",
-        pid=0,
-        device="cuda:0",
-        blocks=len(engine.pool),
-        max_context=engine.max_context,
-        limits=engine.limits,
-        format=engine.format,
-        endpoint=Endpoint("", len(engine.pool)),
-    )
-    core = WorkerCore(WorkerState(hello, settings, engine.limits), {"decode": DecodeScheduler})
-    loop, times = StepLoop(core, engine, overlap=True), list[float]()
+    loop, times = decode_loop(stubbed_engine(folder, settings), settings), list[float]()
 
     def hear(report: Report) -> None:
         list(packed([report]))

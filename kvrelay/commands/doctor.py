@@ -2,39 +2,76 @@
 
 import argparse
 import json
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
 
 from kvrelay import config, link_checks
 from kvrelay.commands import connect
+from kvrelay.diagnostics.cases import workload_for
+from kvrelay.diagnostics.report import FloorTable
+from kvrelay.diagnostics.stages import run_stages
 from kvrelay.machine_checks import Finding, check_machine, self_check_findings
 from load_test.table import printable
 from relay_protocol.client import Client
 from relay_protocol.errors import KvRelayError, SettingsError, UnavailableError
 from relay_protocol.views import ClusterView, WorkerView
 
+_BENCHMARK_SECONDS = 15 * 60
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     connect.add_flags(parser)
     config.add_flags(parser, ["device", "nixl_backend"])
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument(
+        "--benchmark",
+        action="store_true",
+        help="in place of a running cluster, check answers and measure speed on this machine",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    findings = []
-    backend, device = getattr(args, "nixl_backend", "UCX"), getattr(args, "device", None)
-    machine = check_machine(backend, config.convert("device", device))
-    with connect.client(args) as client:
-        for checks in (machine, check_cluster(client)):
-            for finding in checks:
-                findings.append(finding)
-                if not args.json:
-                    print(
-                        printable(f"{finding.level:8}{finding.subject}: {finding.text}"), flush=True
-                    )
+    device = config.convert("device", getattr(args, "device", None))
+    machine = check_machine(getattr(args, "nixl_backend", "UCX"), device)
+    findings = _collect(machine, args.json)
+    report: dict[str, object] = {}
+    if not args.benchmark:
+        with connect.client(args) as client:
+            findings += _collect(check_cluster(client), args.json)
+    elif not any(finding.level == "error" for finding in findings):
+        with tempfile.TemporaryDirectory(prefix="kvrelay-benchmark-") as name:
+            folder, workload = Path(name), workload_for(_gpu_bytes(device))
+            findings += _collect(run_stages(folder, workload, _BENCHMARK_SECONDS), args.json)
+            report["benchmark"] = table = FloorTable.load(folder, workload)
+        if not args.json:
+            print(f"\n{table.markdown()}")
     if args.json:
-        print(json.dumps({"findings": [finding._asdict() for finding in findings]}))
+        report = {"version": 1, "findings": [each._asdict() for each in findings]} | report
+        print(json.dumps(msgspec.to_builtins(report)))
     if errors := sum(finding.level == "error" for finding in findings):
         raise KvRelayError(f"{errors} of {len(findings)} checks failed")
+
+
+def _collect(checks: Iterator[Finding], is_quiet: bool) -> list[Finding]:
+    """Print each finding as soon as it is made."""
+    findings = []
+    for finding in checks:
+        findings.append(finding)
+        if not is_quiet:
+            lines = f"{finding.level:8}{finding.subject}: {finding.text}".split("\n")
+            print(*map(printable, lines), sep="\n" + 8 * " ", flush=True)
+    return findings
+
+
+def _gpu_bytes(device: str) -> int | None:
+    import torch
+
+    if device == "cpu" or not torch.cuda.is_available():
+        return None
+    return int(torch.cuda.get_device_properties(0).total_memory)
 
 
 def check_cluster(client: Client) -> Iterator[Finding]:

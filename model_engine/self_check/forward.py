@@ -16,9 +16,14 @@ from model_engine.step import Row
 from model_engine.weights import Index, Weights
 
 _MOST_VOCAB = 1001
-# Each step is its rows' spans and its number of extends. Their sizes take different code paths.
-_STEPS = [([(0, 19), (19, 36), (36, 37)], 2), ([(37, 38)], 0), ([(38, 39), (39, 40), (40, 41)], 0)]
-_CONTEXT = 41
+_CONTEXT = 600
+# Each step is its rows' spans and its number of extends. Their sizes take different code paths, and
+# the last row is long enough for its attention to be split.
+_STEPS = [
+    ([(0, 19), (19, 36), (36, 37)], 2),
+    ([(37, 38)], 0),
+    ([(38, 39), (39, 40), (_CONTEXT - 1, _CONTEXT)], 0),
+]
 _REPLAYED_TOKENS, _REPLAYED_DECODES = 16, 2  # Graphs exist for these sizes, so neither is padded.
 
 
@@ -44,7 +49,8 @@ def check_forward(plan: Plan, build: Callable[[Weights, int], Model]) -> None:
     logits = torch.cat([run(model, pool, *step) for step in _STEPS])
     del model
     model = Transformer(Weights(config, _made_up, torch.float32, plan.device), _CONTEXT, Kernels())
-    expected = run(model, expected_pool, [(0, _CONTEXT)], 1)
+    spans = [span for spans, _ in _STEPS for span in spans]
+    expected = run(model, expected_pool, spans, len(spans))
     require_close("the stored KV", pool, expected_pool, TOLERANCES[plan.dtype])
     require_close("a row of logits", logits, expected, TOLERANCES[plan.dtype])
 

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay import InvalidRequestError, SettingsError
 from kvrelay.cli import main
+from model_engine.cpu.library import builds
 from relay_protocol.outputs import joined
 from tests.cluster.rig import REMOTE, rigged, tokens
 from tests.cluster.test_recovery import paused_in_mid_reply
@@ -49,6 +50,7 @@ def test_scaling_out_changing_roles_and_scaling_in_fail_no_request(tiny_model, c
         capsys.readouterr()
         assert command(rig, "doctor", "--json") == 0
         found = {f["subject"]: f["text"] for f in json.loads(capsys.readouterr().out)["findings"]}
+        assert found["decode-0"] == f"runs {next(iter(builds()))} for forward, penalties, sampling"
         assert "torch" in found["versions"] and "2 workers agree" in found["cluster"]
         assert found["prefill-0 to decode-0"].startswith("shared-memory, 2.1 MB at ")
 

@@ -8,7 +8,7 @@ import os
 import pytest
 import torch
 
-from tests.gpu.serving import write_tokenizer
+from kvrelay.diagnostics.offline import write_tokenizer
 from tests.model_engine.tiny import write_model
 
 

@@ -22,6 +22,7 @@ from worker_runtime.worker import Identity, Worker, open_agent
 
 SETTINGS = {"dtype": "float32", "kv_blocks": 32, "max_prefill_tokens": 32, "bypass_ratio": 2}
 SAMPLED = {"temperature": 1, "seed": 3, "n": 3, "max_tokens": 12, "repetition_penalty": 1.2}
+VOCAB = 49151
 REMOTE = {"prefill_worker": "prefill-0"}
 
 
@@ -72,9 +73,9 @@ def answers(cluster, **pins):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Two KV heads, every bias, and an MLP that splits unevenly. With its tokens on one rank."""
+    """Two KV heads, every bias, an MLP and a vocabulary that split unevenly; and its tokens."""
     folder = tmp_path_factory.mktemp("ranks")
-    shape = {"num_attention_heads": 8, "intermediate_size": 135, "vocab_size": 49152}
+    shape = {"num_attention_heads": 8, "intermediate_size": 135, "vocab_size": VOCAB}
     write_model(folder, attention_bias=True, mlp_bias=True, **shape)
     with RankedCluster(folder, prefill=0) as cluster:
         return folder, answers(cluster)
@@ -87,6 +88,21 @@ def test_any_two_sizes_give_the_tokens_of_one_rank(model, prefill, decode):
         folder, prefill_tp=prefill, decode_tp=decode, overlap=decode == 2
     ) as cluster:
         assert answers(cluster, **REMOTE) == answers(cluster) == wanted
+
+
+def test_ranks_share_the_head_for_prompt_logprobs_and_grammars(model):
+    def ask(**sizes):
+        cluster = RankedCluster(model[0], prefill=0, overlap=True, **sizes)
+        with cluster, cluster.client() as client:
+            options = {"max_tokens": 6, "temperature": 0, "logprobs": 0, "prompt_logprobs": 0}
+            prompt = [VOCAB - 1, *random_tokens(40, vocab=VOCAB)]
+            output = client.generate(prompt, regex="[a-z ]{40}", **options)
+        entries = [*output.prompt_logprobs, *output.choices[0].logprobs]
+        return output.token_ids, [entry.logprob for entry in entries if entry]
+
+    (tokens, logprobs), wanted = ask(decode_tp=2), ask()
+    assert tokens == wanted[0] and len(logprobs) == 46
+    assert logprobs == pytest.approx(wanted[1], abs=1e-4)
 
 
 def test_ranks_draft_and_swap_together(model):
@@ -109,7 +125,7 @@ def test_a_rank_holds_only_its_shard(model):
     with RankedCluster(model[0], prefill_tp=4) as cluster:
         whole, follower = cluster.engines["decode-0", 0], cluster.engines["prefill-0", 3]
     assert follower.model.layers[0].out.weight.shape == (96, 2 * 32)
-    assert not hasattr(follower.model, "embedding")
+    assert follower.model.embedding.shape == follower.model.head.shape == (VOCAB // 4 + 1, 96)
     assert follower.pool.nbytes * 2 == whole.pool.nbytes and follower.format == whole.format
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from kvrelay.diagnostics.offline import serve
 from model_engine.gpu.card import Card
 from model_engine.gpu.engine import gpu_engine
 from relay_protocol.requests import Request
 from relay_protocol.settings import Settings
-from tests.gpu.serving import serve
 from tests.model_engine.gpu.script import SAMPLINGS, SMALL, overlapped, plan_on
 from tests.model_engine.tiny import generate, load, random_tokens, write_model
 
@@ -27,16 +27,16 @@ def assert_same_as_reference(engine, folder):
     torch.testing.assert_close(engine.pool.cpu(), reference.pool, atol=2e-4, rtol=0, equal_nan=True)
 
 
-def test_overlapped_steps_match_the_reference(tmp_path, device, card, caplog):
+def test_overlapped_steps_match_the_reference(tmp_path, device, card):
     write_model(tmp_path, "qwen3", attention_bias=True)
     engine = gpu_engine(plan_on(device, tmp_path), card)
+    assert not engine.self_check.fallbacks
     run, replayed = engine.graphs.run, []
     engine.graphs.run = lambda rows, drawn: replayed.append(len(rows)) or run(rows, drawn)
     run_pieces, mixed = engine.pieces.run, []
     engine.pieces.run = lambda batch: mixed.append(len(batch.tokens)) or run_pieces(batch)
     assert_same_as_reference(engine, tmp_path)
     assert (replayed, mixed) == ([2, 5, 3, 1, 1], [12, 16, 17])
-    assert "plain torch" not in caplog.text
 
 
 def test_under_the_decode_scheduler_with_too_few_blocks(llama, device, card):

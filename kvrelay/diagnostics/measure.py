@@ -1,36 +1,44 @@
-"""One of `gpu.py`'s measurements, in a process of its own so that it has the whole card.
+"""Times the machine itself, and then the same cases on kvrelay and on transformers."""
 
-Each figure is written as soon as it is known, so a run that is cut short keeps what it has.
-"""
-
-import argparse
 import asyncio
 import contextlib
-import json
+import os
+import platform
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.gpu_cases import DRY_RUN, FULL, Case, Machine, Timing, Workload
+from kvrelay.cluster import Cluster
+from kvrelay.diagnostics.cases import Case, Machine, Timing, Workload
+from kvrelay.diagnostics.offline import serve, write_tokenizer
 from model_engine.engine import load_engine
 from model_engine.step import Seat
 from relay_protocol.requests import Request, Sampling
 from relay_protocol.settings import Settings
-from tests.gpu.serving import serve, write_tokenizer
+from relay_protocol.views import SelfCheck
 
 # From prompts and how many tokens each gets, to the seconds after which each token came.
 Generate = Callable[[list[list[int]], int], list[list[float]]]
 
-OPTIONS = {"dtype": "bfloat16", "load_format": "dummy"}
+OPTIONS: dict[str, Any] = {"dtype": "bfloat16", "load_format": "dummy"}
 PREFILL_REPEATS = 5
+_CORES = len(os.sched_getaffinity(0))
+
+
+class System(NamedTuple):
+    generate: Generate
+    self_check: SelfCheck | None = None
 
 
 def measure_machine(workload: Workload) -> Machine:
     on_gpu = workload.device == "cuda"
+    torch.set_num_threads(_CORES)
 
     def seconds(work: Callable[[], object]) -> float:
         """The best of three bursts of ten."""
@@ -45,32 +53,43 @@ def measure_machine(workload: Workload) -> Machine:
         return min(bursts)
 
     source, target = torch.randn(2, workload.probe_bytes // 4, device=workload.device)
-    side = workload.probe_side
-    a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device=workload.device)
+    matrix, side = source.view(-1, 4096), workload.probe_side
+    reads = source.sum, lambda: matrix @ matrix[0]
+    once = min(*map(seconds, reads), seconds(lambda: target.copy_(source)) / 2)
+
+    def multiply(dtype: torch.dtype) -> float:
+        a, b = torch.randn(2, side, side, dtype=dtype, device=workload.device)
+        return seconds(lambda: a @ b.T)
+
     return Machine(
-        torch.cuda.get_device_name() if on_gpu else "CPU",
-        source.nbytes / min(seconds(source.sum), seconds(lambda: target.copy_(source)) / 2),
-        2 * side**3 / seconds(lambda: a @ b.T),
+        torch.cuda.get_device_name() if on_gpu else _cpu_name(),
+        source.nbytes / once,
+        2 * side**3 / min(multiply(torch.bfloat16), multiply(torch.float32)),
     )
 
 
+def _cpu_name() -> str:
+    named = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return f"{named[1] if named else platform.machine()}, {_CORES} cores"
+
+
 @contextlib.contextmanager
-def worker(folder: Path, workload: Workload) -> Iterator[Generate]:
+def worker(folder: Path, workload: Workload) -> Iterator[System]:
     """A decode worker's scheduler, step loop and engine, in this process."""
     settings = Settings(model=str(folder), **OPTIONS)
-    engine = load_engine(folder, settings, Seat(gpu=0 if workload.device == "cuda" else None))
+    seat = Seat(gpu=0) if workload.device == "cuda" else Seat(threads=_CORES)
+    engine = load_engine(folder, settings, seat)
 
     def generate(prompts: list[list[int]], outputs: int) -> list[list[float]]:
         requests = [Request("", prompt, Sampling(max_tokens=outputs)) for prompt in prompts]
         return serve(engine, settings, requests).times
 
-    yield generate
+    yield System(generate, engine.self_check)
 
 
 @contextlib.contextmanager
-def cluster(folder: Path, workload: Workload) -> Iterator[Generate]:
+def cluster(folder: Path, workload: Workload) -> Iterator[System]:
     """That worker behind the router, as a gRPC client sees it."""
-    import kvrelay
 
     async def generate(prompts: list[list[int]], outputs: int) -> list[list[float]]:
         async def time_tokens(prompt: list[int]) -> list[float]:
@@ -88,12 +107,12 @@ def cluster(folder: Path, workload: Workload) -> Iterator[Generate]:
             return await asyncio.gather(*map(time_tokens, prompts))
 
     write_tokenizer(folder)
-    with kvrelay.Cluster(folder, prefill=0, device=workload.device, **OPTIONS) as running:
-        yield lambda prompts, outputs: asyncio.run(generate(prompts, outputs))
+    with Cluster(folder, prefill=0, device=workload.device, **OPTIONS) as running:
+        yield System(lambda prompts, outputs: asyncio.run(generate(prompts, outputs)))
 
 
 @contextlib.contextmanager
-def continuous_batching(folder: Path, workload: Workload) -> Iterator[Generate]:
+def continuous_batching(folder: Path, workload: Workload) -> Iterator[System]:
     """Transformers, with the attention that it chooses, and steps that hold any prefill case."""
     import transformers
 
@@ -120,7 +139,7 @@ def continuous_batching(folder: Path, workload: Workload) -> Iterator[Generate]:
     with model.continuous_batching_context_manager(
         greedy, continuous_batching_config=batching
     ) as manager:
-        yield generate
+        yield System(generate)
 
 
 SYSTEMS = {"worker": worker, "cluster": cluster, "transformers": continuous_batching}
@@ -138,25 +157,3 @@ def time_cases(generate: Generate, workload: Workload) -> Iterator[tuple[Case, T
     for case in workload.cases:
         repeats = PREFILL_REPEATS if case.is_prefill else 1  # a decode is many steps already
         yield case, statistics.median_low(run(case) for _ in range(repeats))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("subject", choices=["machine", *SYSTEMS])
-    parser.add_argument("folder", type=Path, help="holds config.json, and takes SUBJECT.json")
-    parser.add_argument("--dry-run", action="store_true")
-    arguments = parser.parse_args()
-    workload = DRY_RUN if arguments.dry_run else FULL
-    file = arguments.folder / f"{arguments.subject}.json"
-    if arguments.subject == "machine":
-        file.write_text(json.dumps(measure_machine(workload)))
-        return
-    timings = {}
-    with SYSTEMS[arguments.subject](arguments.folder, workload) as generate:
-        for case, timing in time_cases(generate, workload):
-            timings[case.name] = timing
-            file.write_text(json.dumps(timings))
-
-
-if __name__ == "__main__":
-    main()

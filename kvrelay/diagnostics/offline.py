@@ -1,18 +1,28 @@
 """Serving with nothing downloaded: a tokenizer for any model, and a worker with no network."""
 
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import tokenizers
 
 from decode_worker.scheduler import DecodeScheduler
-from relay_protocol.messages import Endpoint, Failed, Hello, Prefilled, Serve
+from model_engine.step import Engine
+from relay_protocol.messages import Endpoint, Failed, Hello, Prefilled, Report, Serve
+from relay_protocol.requests import Request
+from relay_protocol.settings import Settings
 from worker_runtime.core import WorkerCore
 from worker_runtime.state import WorkerState
 from worker_runtime.step_loop import StepLoop
 
 
-def write_tokenizer(folder):
+class Served(NamedTuple):
+    tokens: list[list[int]]  # by request
+    times: list[list[float]]  # of each token, in seconds since the requests were made
+    preemptions: int
+
+
+def write_tokenizer(folder: Path) -> None:
     """One token a byte. A model's further tokens have no text."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {character: token for token, character in enumerate(alphabet)}
@@ -22,14 +32,8 @@ def write_tokenizer(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-class Served(NamedTuple):
-    tokens: list[list[int]]  # by request
-    times: list[list[float]]  # of each token, in seconds since the requests were made
-    preemptions: int
-
-
-def serve(engine, settings, requests):
-    """Run requests of one choice each through a decode worker's scheduler and overlapped loop."""
+def decode_loop(engine: Engine, settings: Settings) -> StepLoop:
+    """A decode worker's scheduler and overlapped step loop, with no router and no peers."""
     blocks = len(engine.pool)
     hello = Hello(
         worker="decode-0",
@@ -44,11 +48,16 @@ def serve(engine, settings, requests):
         endpoint=Endpoint("", blocks),
     )
     core = WorkerCore(WorkerState(hello, settings, engine.limits), {"decode": DecodeScheduler})
-    loop = StepLoop(core, engine, overlap=True)
-    tokens, times = [[] for _ in requests], [[] for _ in requests]
-    running = set(range(len(requests)))
+    return StepLoop(core, engine, overlap=True)
 
-    def hear(report):
+
+def serve(engine: Engine, settings: Settings, requests: list[Request]) -> Served:
+    """Run requests of one choice each to their ends."""
+    loop, running = decode_loop(engine, settings), set(range(len(requests)))
+    tokens: list[list[int]] = [[] for _ in requests]
+    times: list[list[float]] = [[] for _ in requests]
+
+    def hear(report: Report) -> None:
         now = time.perf_counter() - began
         if failures := [event for event in report.events if isinstance(event, Failed)]:
             raise RuntimeError(failures[0].error)
@@ -64,4 +73,4 @@ def serve(engine, settings, requests):
     loop.tell([Serve(job, request) for job, request in enumerate(requests)])
     began = time.perf_counter()
     loop.run(hear, order=lambda _: None)
-    return Served(tokens, times, core.role.census().preemptions)
+    return Served(tokens, times, loop.core.role.census().preemptions)

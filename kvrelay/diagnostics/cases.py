@@ -1,6 +1,8 @@
-"""What `gpu.py` times, and the least time in which a machine could do it."""
+"""What the benchmark times, and the least time in which a machine could do it."""
 
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from model_engine.config import ModelConfig
 
@@ -15,6 +17,15 @@ LLAMA_3_8B = {
     "max_position_embeddings": 8192,
     "rope_theta": 500000.0,
     "rms_norm_eps": 1e-5,
+}
+_LLAMA_3_1B = LLAMA_3_8B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+_SMOLLM2_360M = LLAMA_3_8B | {
+    "vocab_size": 49152,
+    "hidden_size": 960,
+    "intermediate_size": 2560,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
+    "tie_word_embeddings": True,
 }
 
 
@@ -36,6 +47,7 @@ class Case(NamedTuple):
 
 
 class Workload(NamedTuple):
+    model: str  # whose shape `config` has
     device: str
     config: dict[str, Any]
     cases: list[Case]
@@ -43,27 +55,23 @@ class Workload(NamedTuple):
     probe_side: int  # of the matrices that find the peak
 
 
-FULL = Workload(
-    "cuda",
-    LLAMA_3_8B,
-    [Case(1, 1024, 128), Case(64, 1024, 128), Case(1, 2048, 1), Case(4, 2048, 1)],
-    probe_bytes=2**32,
-    probe_side=8192,
-)
-DRY_RUN = Workload(
-    "cpu",
-    LLAMA_3_8B
-    | {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 2},
-    [Case(1, 32, 128), Case(4, 32, 128), Case(1, 64, 1), Case(4, 64, 1)],
-    probe_bytes=2**28,
-    probe_side=512,
-)
+_GPU_CASES = [Case(1, 1024, 128), Case(64, 1024, 128), Case(1, 2048, 1), Case(4, 2048, 1)]
+_CPU_CASES = [Case(1, 64, 32), Case(8, 16, 32), Case(1, 256, 1)]
 
 
-class Machine(NamedTuple):
+def workload_for(gpu_bytes: int | None) -> Workload:
+    """The largest workload that a GPU of this size holds. Without a GPU, one for the CPU."""
+    if gpu_bytes is None:
+        return Workload("SmolLM2-360M", "cpu", _SMOLLM2_360M, _CPU_CASES, 2**30, 512)
+    if gpu_bytes < 36 * 2**30:
+        return Workload("Llama-3.2-1B", "cuda", _LLAMA_3_1B, _GPU_CASES, 2**30, 8192)
+    return Workload("Llama-3-8B", "cuda", LLAMA_3_8B, _GPU_CASES, 2**32, 8192)
+
+
+class Machine(Struct, frozen=True):
     name: str
     bandwidth: float  # bytes a second
-    peak: float  # bfloat16 operations a second
+    peak: float  # operations a second, in bfloat16 or float32, whichever is faster
 
 
 class Timing(NamedTuple):

@@ -1,0 +1,1 @@
+"""What `kvrelay doctor --benchmark` runs: checks of answers, and speed against the floor."""

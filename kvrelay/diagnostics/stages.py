@@ -1,0 +1,75 @@
+"""Runs a benchmark's stages one after another, each in a process that has the whole device.
+
+A stage that fails or overruns is reported, and the others still run.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import psutil
+from msgspec import json
+
+from kvrelay.diagnostics.cases import Workload
+from kvrelay.diagnostics.report import Results
+from kvrelay.machine_checks import Finding
+
+# Each stage has this share of the time limit, and whatever the stages before it have not used.
+STAGES = {"answers": 0.3, "machine": 0.05, "worker": 0.25, "cluster": 0.2, "transformers": 0.2}
+_LOG_LINES = 8
+
+
+def run_stages(folder: Path, workload: Workload, seconds: float) -> Iterator[Finding]:
+    """The stages leave their `Results` in `folder`."""
+    (folder / "config.json").write_bytes(json.encode(workload.config))
+    (folder / "workload.json").write_bytes(json.encode(workload))
+    deadline = time.monotonic()
+    for stage, share in STAGES.items():
+        print(f"Running the {stage} stage", file=sys.stderr, flush=True)
+        deadline += share * seconds
+        command = ["-m", "kvrelay.diagnostics.run_stage", stage, str(folder)]
+        failure = run_python({folder / f"{stage}.log": command}, deadline)
+        yield from Results.load(folder, stage).findings
+        if failure:
+            # transformers is there only for comparison, so its failure is not a fault of ours.
+            yield Finding("warning" if stage == "transformers" else "error", stage, failure)
+
+
+def run_python(commands: Mapping[Path, list[str]], deadline: float) -> str | None:
+    """Run Python once for each log file, side by side. Returns what failed, if anything did."""
+    children: dict[Path, subprocess.Popen[bytes]] = {}
+    try:
+        for log, arguments in commands.items():
+            with log.open("w") as output:
+                children[log] = subprocess.Popen(
+                    [sys.executable, "-u", *arguments],
+                    env=os.environ | {"HF_HUB_OFFLINE": "1"},
+                    stdout=output,
+                    stderr=output,
+                )
+        failed = [log for log, child in children.items() if child.wait(deadline - time.monotonic())]
+    except subprocess.TimeoutExpired:
+        return "it ran out of time"
+    finally:
+        for child in children.values():
+            _stop(child)
+    if not failed:
+        return None
+    last_lines = failed[0].read_text(errors="replace").splitlines()[-_LOG_LINES:]
+    return "\n".join([f"it failed with status {children[failed[0]].returncode}:", *last_lines])
+
+
+def _stop(child: subprocess.Popen[bytes]) -> None:
+    """Its descendants end too, or Ray's workers would keep the GPU's memory from the next stage."""
+    if child.poll() is None:
+        descendants = psutil.Process(child.pid).children(recursive=True)
+        child.kill()
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        child.wait()
+        psutil.wait_procs(descendants, timeout=3)

@@ -1,0 +1,147 @@
+"""The self-check on the CPU, against a build of the C code with faults planted in its source."""
+
+import ctypes
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from model_engine.collective import Distributed
+from model_engine.cpu import engine as cpu
+from model_engine.cpu import library
+from model_engine.engine import load_engine
+from model_engine.model import Transformer
+from model_engine.plan import Plan
+from model_engine.self_check.checker import Checker
+from model_engine.self_check.compare import MismatchError
+from model_engine.step import Seat
+from relay_protocol.errors import SettingsError
+from relay_protocol.settings import Settings
+from relay_protocol.shard import Shard
+from tests.model_engine.tiny import generate, load, plan_of
+
+# Each fault replaces an expression of the source with a wrong one, in the part that is named.
+FAULTS = {
+    "norm": ("forward", "sqrtf(sum / size + eps)", "sqrtf(sum / size * 1.25f + eps)"),
+    "rope": ("forward", "(size_t)s->positions[token] * dim", "(size_t)token * dim"),
+    "attention's scale": ("forward", "LOG2_E / sqrtf(dim)", "1 / sqrtf(dim)"),
+    "the block table": ("forward", "*block++", "*block"),
+    "long decodes": ("forward", "exp2f(partial[dim] - peak)", "(float)(s == 0)"),
+    "the stored value": ("forward", "x + m->kv_heads * dim", "x"),
+    "activation": ("forward", "silu(sum[r][0])", "silu(-sum[r][0])"),
+    "NaN": ("forward", "fade * partial[dim + 1]", "NAN"),
+    "temperature": ("sampling", "(logits[t] - peak) / temperature", "logits[t] - peak"),
+    "top-k": ("sampling", "d->top_k[i] < row.vocab", "false"),
+    "top-p": ("sampling", "d->top_p[i] < 1", "false"),
+    "min-p": ("sampling", "fmaxf(least, d->log_min_p[i])", "least"),
+    "noise": ("sampling", "d->keys + 2 * i", "d->keys"),
+}
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    """The build's file, and its variable that says which fault is on."""
+    folder = tmp_path_factory.mktemp("planted") / "src"
+    shutil.copytree(Path(library.__file__).with_name("src"), folder)
+    for number, (_, right, wrong) in enumerate(FAULTS.values(), 1):
+        [file] = [file for file in folder.iterdir() if right in file.read_text()]
+        switched = f"(fault == {number} ? {wrong} : {right})"
+        file.write_text(file.read_text().replace(right, switched))
+    (folder / "fault.h").write_text("extern int fault;")
+    (folder / "fault.c").write_text("int fault;")
+    flags = ["-std=gnu11", "-pthread", "-shared", "-fPIC", "-include", "fault.h"]
+    sources = sorted(file.name for file in folder.glob("*.c"))
+    subprocess.run(["cc", *flags, *sources, "-lm", "-o", "planted.so"], cwd=folder, check=True)
+    file = str(folder / "planted.so")
+    return file, ctypes.c_int.in_dll(ctypes.CDLL(file), "fault")
+
+
+@pytest.fixture
+def plant(planted, monkeypatch):
+    """Offers the planted build first, with a fault on, and then the real builds that are named."""
+    file, switch = planted
+
+    def offer(fault, *others):
+        switch.value = list(FAULTS).index(fault) + 1 if fault else 0
+        real = {name: library.builds()[name] for name in others}
+        monkeypatch.setattr(cpu, "builds", lambda: {"planted": file} | real)
+
+    return offer
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_with_no_fault_on_the_planted_build_passes(llama, plant, dtype):
+    plant(None)
+    check = cpu.cpu_engine(plan_of(llama[0], dtype=dtype)).self_check
+    assert check.summary() == "planted for forward, penalties, sampling" and not check.fallbacks
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_named_and_the_next_build_serves(llama, plant, caplog, fault, dtype):
+    plant(fault, "portable")
+    check = cpu.cpu_engine(plan_of(llama[0], dtype=dtype)).self_check
+    [reason] = check.fallbacks
+    assert reason.startswith(f"{FAULTS[fault][0]} (planted) failed the self-check: ")
+    assert "raised" not in reason and reason in caplog.text
+    assert check.summary() == "portable for forward, penalties, sampling"
+
+
+def test_with_no_sound_build_plain_torch_gives_the_right_tokens(llama, plant):
+    plant("top-p")
+    engine = load(llama[0], cpu.cpu_engine)
+    assert isinstance(engine.model, Transformer)
+    assert engine.self_check.summary() == "torch for forward, penalties, sampling"
+    assert generate(engine, [1, 2, 3], 8) == generate(load(llama[0]), [1, 2, 3], 8)
+
+
+def test_wrong_penalties_are_caught(llama, monkeypatch):
+    def without_presence(logits, draws, counts, penalties, right=cpu.penalize_sparsely):
+        right(logits, draws, counts, penalties * penalties.new_tensor([1, 1, 0]))
+
+    monkeypatch.setattr(cpu, "penalize_sparsely", without_presence)
+    check = cpu.cpu_engine(plan_of(llama[0])).self_check
+    assert check.paths["penalties"] == "torch" and check.fallbacks[0].startswith("penalties (")
+
+
+def on_two_ranks(tmp_path, work):
+    """The futures of `work`, which each rank calls with its collective."""
+
+    def run(rank):
+        return work(Distributed(Shard(rank, 2), str(tmp_path / "meeting"), None, 20))
+
+    with ThreadPoolExecutor(2) as threads:
+        return [threads.submit(run, rank) for rank in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("operation", "spoil", "name"),
+    [("total", lambda x: x * 0.5, "all-reduce"), ("all_gather", lambda x: x.flip(1), "all-gather")],
+)
+def test_a_wrong_collective_stops_the_start(llama, tmp_path, monkeypatch, operation, spoil, name):
+    right = getattr(Distributed, operation)
+    monkeypatch.setattr(Distributed, operation, lambda self, part: spoil(right(self, part)))
+    settings = Settings(model=str(llama[0]), kv_blocks=4)
+    for rank in on_two_ranks(
+        tmp_path, lambda ranks: load_engine(llama[0], settings, Seat(), ranks)
+    ):
+        with pytest.raises(SettingsError, match=rf"collectives \(gloo\) failed .* an {name} has"):
+            rank.result()
+
+
+def test_a_path_that_fails_on_one_rank_is_dropped_on_all(llama, tmp_path):
+    def check(plan, candidate):
+        if (candidate, plan.ranks.shard.rank) == ("fastest", 1):
+            raise MismatchError("it is off")
+
+    def choose(ranks):
+        checker = Checker(Plan.of(llama[0], Settings(model=str(llama[0])), Seat(), ranks))
+        chosen = checker.choose("norm", {"a": "fastest", "b": "fast"}, "plain", check)
+        return chosen, checker.report().fallbacks
+
+    assert [rank.result() for rank in on_two_ranks(tmp_path, choose)] == [
+        ("fast", ["norm (a) failed the self-check: it was wrong on another rank"]),
+        ("fast", ["norm (a) failed the self-check: it is off"]),
+    ]

@@ -1,0 +1,169 @@
+"""The self-check of a GPU engine. Plain torch stands in for each Triton kernel, with one fault.
+
+The real kernels pass the same checks in the GPU engine's own tests.
+"""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from model_engine import gumbel, kernels, penalties
+from model_engine.attention import TorchAttention
+from model_engine.gpu import attention_backends
+from model_engine.gpu.engine import gpu_engine
+from model_engine.self_check import checker
+from relay_protocol.errors import SettingsError
+from tests.model_engine.gpu.script import SMALL, overlapped, plan_on
+from tests.model_engine.gpu.stand_ins import HostCard
+from tests.model_engine.tiny import load
+
+FASTEST = {
+    **dict.fromkeys(["norm", "activation", "rope", "attention", "sampling", "penalties"], "triton"),
+    "mixed steps": "piecewise graphs",
+    "decode steps": "full graphs",
+}
+EAGER = {"mixed steps": "eager", "decode steps": "eager"}
+
+
+def rope_store(qkv, gains, eps, rope, kv, positions, slots):
+    real, scratch = slots >= 0, torch.empty_like(kv[:1])
+    if real.any():
+        kernels.rope_store(qkv[real], gains, eps, rope, kv, positions[real], slots[real])
+    return kernels.rope_store(qkv, gains, eps, rope, scratch, positions, slots * 0)
+
+
+class Attention:
+    """Like a capturable kernel, it reads the rows' extents from the batch's tensors."""
+
+    capturable = True
+
+    def __init__(self, longer=0, scale=1):
+        self._longer, self._scale = longer, scale
+
+    def __call__(self, q, kv, batch):
+        sizes, stops = batch.offsets.diff().tolist(), batch.lengths.clamp(min=1).tolist()
+        stops = [stop + self._longer * (stop % kv.shape[3] > 0) for stop in stops]
+        spans = [(stop - size, stop) for size, stop in zip(sizes, stops, strict=True)]
+        return TorchAttention()(q * self._scale, kv, batch._replace(spans=spans))
+
+
+def does_not_compile(*_):
+    raise RuntimeError("ptxas fatal\nand many more lines")
+
+
+SOUND = {
+    "pointwise.add_norm": lambda *arguments: kernels.add_norm(*arguments),
+    "pointwise.gated": lambda gate_up: kernels.gated(gate_up),
+    "pointwise.rope_store": rope_store,
+    "gumbel.gumbel_max": lambda *arguments: gumbel.gumbel_max(*arguments),
+    "penalties.penalize": lambda *arguments: penalties.penalize(*arguments),
+}
+
+
+@pytest.fixture
+def start(llama, monkeypatch):
+    def start(faults=None, attention=None, card=None):
+        for name, kernel in (SOUND | (faults or {})).items():
+            monkeypatch.setattr(f"model_engine.gpu.{name}", kernel)
+        backends = attention or {"triton": Attention()}
+        monkeypatch.setattr(attention_backends, "attention_backends", lambda *_: backends)
+        return gpu_engine(plan_on(torch.device("cpu"), llama[0]), card or HostCard())
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def right_tokens(llama):
+    return tokens_of(load(llama[0], **SMALL))
+
+
+def tokens_of(engine):
+    engine.pool.fill_(torch.nan)
+    return [result.tokens for result in overlapped(engine)]
+
+
+def test_sound_kernels_and_graphs_all_serve(start, right_tokens):
+    engine = start()
+    assert (engine.self_check.paths, engine.self_check.fallbacks) == (FASTEST, [])
+    assert tokens_of(engine) == right_tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "part", "cause", "also"),
+    [
+        (
+            "pointwise.add_norm",
+            lambda x, residual, *rest: (kernels.add_norm(x, residual, *rest)[0], x),
+            "norm",
+            "the residual has a relative error",
+            {},
+        ),
+        ("pointwise.gated", lambda x: kernels.gated(x.flip(1)), "activation", "the output", {}),
+        ("pointwise.gated", does_not_compile, "activation", "raised RuntimeError: ptxas fatal", {}),
+        # Plain torch stores a padding token's KV in the last slot.
+        ("pointwise.rope_store", lambda *a: kernels.rope_store(*a), "rope", "the stored KV", EAGER),
+        ("pointwise.rope_store", lambda *a: rope_store(*a).flip(1), "rope", "a query", EAGER),
+        ("gumbel.gumbel_max", lambda logits, _: logits.argmax(1), "sampling", "draws gave", {}),
+        ("penalties.penalize", lambda *_: None, "penalties", "a row of logits", {}),
+    ],
+)
+def test_a_wrong_kernel_gives_way_to_torch(start, right_tokens, name, kernel, part, cause, also):
+    engine = start({name: kernel})
+    [reason] = engine.self_check.fallbacks
+    assert reason.startswith(f"{part} (triton) failed") and cause in reason and "\n" not in reason
+    assert engine.self_check.paths == FASTEST | {part: "torch"} | also
+    assert tokens_of(engine) == right_tokens
+
+
+@pytest.mark.parametrize("wrong", [Attention(scale=1.01), Attention(longer=1)])
+def test_wrong_attention_gives_way_to_the_next_backend_or_to_torch(
+    start, right_tokens, wrong
+):
+    check = start(attention={"flash-attn": wrong, "triton": Attention()}).self_check
+    assert check.paths == FASTEST and check.fallbacks[0].startswith("attention (flash-attn) failed")
+    engine = start(attention={"triton": wrong})
+    slower = {"attention": "torch", "decode steps": "piecewise graphs"}
+    assert engine.self_check.paths == FASTEST | slower
+    assert tokens_of(engine) == right_tokens
+
+
+class FaultyCard(HostCard):
+    """The graphs of one class either cannot be captured, or do nothing when they are replayed."""
+
+    def __init__(self, graphs, can_capture):
+        super().__init__()
+        self._graphs, self._can_capture = graphs, can_capture
+
+    def capture(self, work):
+        if not work.func.__qualname__.startswith(self._graphs):
+            return work
+        if not self._can_capture:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        work()
+        return lambda: None
+
+
+@pytest.mark.parametrize("can_capture", [True, False])
+@pytest.mark.parametrize(
+    ("graphs", "part", "path"),
+    [
+        ("DecodeGraphs", "decode steps", "piecewise graphs"),
+        ("PiecewiseGraphs", "mixed steps", "eager"),
+    ],
+)
+def test_graphs_that_fail_are_not_replayed(start, right_tokens, graphs, part, path, can_capture):
+    engine = start(card=FaultyCard(graphs, can_capture))
+    [reason] = engine.self_check.fallbacks
+    assert reason.startswith(part) and ("hidden state" if can_capture else "capturing") in reason
+    assert engine.self_check.paths == FASTEST | {part: path}
+    assert tokens_of(engine) == right_tokens
+
+
+def test_a_kernel_that_kills_the_device_stops_the_start_and_is_named(start, monkeypatch):
+    def illegal_address(*_, **__):
+        monkeypatch.setattr(checker.torch, "ones", illegal_address)
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    with pytest.raises(SettingsError, match=r"activation \(triton\) .* illegal memory .* unusable"):
+        start({"pointwise.gated": illegal_address})
