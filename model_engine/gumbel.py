@@ -36,20 +36,25 @@ class Dice(NamedTuple):
         """`draws` are (sampling, choice, position)."""
         keys = [xxhash.xxh3_64_intdigest(struct.pack("<QQQ", s.seed, c, p)) for s, c, p in draws]
         samplings = [sampling for sampling, _, _ in draws]
-        reals = [
-            [s.temperature and min(max(s.temperature, TINY), HUGE) for s in samplings],
-            [max(s.top_p, TINY) for s in samplings],
-            [math.log(s.min_p) if s.min_p else -math.inf for s in samplings],
-        ]
+        reals = np.array(
+            [
+                [s.temperature for s in samplings],
+                [s.top_p for s in samplings],
+                [math.log(s.min_p) if s.min_p else -math.inf for s in samplings],
+            ],
+            np.float64,
+        )
+        reals[0] = np.where(reals[0] > 0, reals[0].clip(TINY, HUGE), 0)
+        reals[1] = reals[1].clip(min=TINY)
         top_k = [s.top_k if 0 < s.top_k < vocab else vocab for s in samplings]
-        temperature, top_p, log_min_p = upload(device, np.array(reals, np.float32))
+        temperature, top_p, log_min_p = upload(device, reals.astype(np.float32))
         return cls(
             upload(device, np.array(keys, "<u8").view("<i4").reshape(-1, 2)),
             temperature,
             top_p,
             log_min_p,
             upload(device, np.array(top_k, np.int32)),
-            ranked=min(top_k) < vocab or min(reals[1]) < 1,
+            ranked=min(top_k) < vocab or bool(reals[1].min() < 1),
         )
 
 

@@ -31,23 +31,27 @@ class TokenCounts:
         """
         lists = [row.undrafted or row.tokens for row in rows]
         slots, counted = self.slots.assign(lists), self.slots.copied
-        kept, drafted, fed, updated = _Occurrences(), _Occurrences(), _Occurrences(), set[int]()
+        kept, drafted, updated = _Occurrences(), _Occurrences(), set[int]()
         for index, (row, tokens, slot) in enumerate(zip(rows, lists, slots, strict=True)):
-            known = row.stop
-            if row.feed is not None:
-                known -= 1
-                fed.add(index, [row.feed])
+            known, done = row.stop - (row.feed is not None), counted[slot]
             if slot not in updated:  # A sequence's first row is its shortest.
                 updated.add(slot)
+                if row.prompt_length <= done == known - 1 < len(tokens):  # It has one new token.
+                    kept.rows.append(slot)
+                    kept.tokens.append(tokens[done])
+                    counted[slot] = known
+                    continue
                 stop = min(known, len(tokens))
-                if not row.prompt_length <= counted[slot] <= stop:
+                if not row.prompt_length <= done <= stop:
                     self._start_over(slot, tokens[: min(row.prompt_length, stop)])
                 kept.add(slot, tokens[counted[slot] : stop])
-                counted[slot] = stop
-            if counted[slot] < known:
-                drafted.add(index, row.tokens[counted[slot] : known])
+                done = counted[slot] = stop
+            if done < known:
+                drafted.add(index, row.tokens[done:known])
 
-        arrays = (part for each in (kept, drafted, fed) for part in (each.rows, each.tokens))
+        fed_at = [index for index, row in enumerate(rows) if row.feed is not None]
+        fed_from = [row.feed for row in rows if row.feed is not None]
+        arrays = kept.rows, kept.tokens, drafted.rows, drafted.tokens, fed_at, fed_from
         at, *uploaded, fed_rows, feeds = upload_ints(self._counts.device, slots, *arrays)
         _count_outputs(self._counts, *uploaded[:2])
         counts = self._counts.index_select(0, at)

@@ -106,8 +106,8 @@ def _mask(logits: Tensor, rows: list[Row]) -> None:
 
 
 def _bias(logits: Tensor, rows: list[Row]) -> None:
-    entries = [(i, *item) for i, row in enumerate(rows) for item in row.sampling.logit_bias.items()]
-    if entries:
+    biased = [(i, row.sampling.logit_bias) for i, row in enumerate(rows) if row.sampling.logit_bias]
+    if entries := [(i, *item) for i, bias in biased for item in bias.items()]:
         draws, tokens, biases = zip(*entries, strict=True)
         at = tuple(upload_ints(logits.device, draws, tokens))
         logits[at] += upload(logits.device, np.clip(biases, -HUGE, HUGE).astype(np.float32))

@@ -52,6 +52,8 @@ class Checker:
         if self._plan.ranks.least(int(fault is None)):
             self.use(part, path)
             return True
+        if fault and not self._plan.ranks.shard.leads:
+            log.warning("On this rank, %s", _failure(part, path, fault))
         self._failed.add((part, path))
         self.fall_back(_failure(part, path, fault or "it was wrong on another rank"))
         return False
@@ -67,7 +69,8 @@ class Checker:
 
     def fall_back(self, reason: str) -> None:
         self._fallbacks.append(reason)
-        log.warning("Falling back to a slower path: %s", reason)
+        if self._plan.ranks.shard.leads:
+            log.warning("Falling back to a slower path: %s", reason)
 
     def _run(self, check: Callable[[], None]) -> str | None:
         """What went wrong, if anything did."""

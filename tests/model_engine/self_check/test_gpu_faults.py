@@ -117,9 +117,7 @@ def test_a_wrong_kernel_gives_way_to_torch(start, right_tokens, name, kernel, pa
 
 
 @pytest.mark.parametrize("wrong", [Attention(scale=1.01), Attention(longer=1)])
-def test_wrong_attention_gives_way_to_the_next_backend_or_to_torch(
-    start, right_tokens, wrong
-):
+def test_wrong_attention_gives_way_to_the_next_backend_or_to_torch(start, right_tokens, wrong):
     check = start(attention={"flash-attn": wrong, "triton": Attention()}).self_check
     assert check.paths == FASTEST and check.fallbacks[0].startswith("attention (flash-attn) failed")
     engine = start(attention={"triton": wrong})
