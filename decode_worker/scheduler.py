@@ -67,7 +67,7 @@ class DecodeScheduler:
         self._absorb_decodes(plan, result, now)
         self._absorb_drafts(plan, result, now)
         for following in self._state.in_flight:
-            if following.step.steered_late:
+            if following.step.defers_draws:
                 _steer_fed_rows(following)
 
     def drop(self, job: int) -> None:
@@ -200,7 +200,7 @@ class DecodeScheduler:
                 )
             )
             if s.guides and feed is not None:
-                plan.step.steered_late = True
+                plan.step.defers_draws = True
             elif s.guides:
                 rows[-1].steer = s.steer()
             s.planned, s.draw = at + 1, draw

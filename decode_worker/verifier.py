@@ -14,7 +14,7 @@ def draft_rows(stream: Stream, drafts: list[int]) -> list[Row]:
     tokens, blocks = stream.tokens + drafts, stream.table.blocks
     given = blocks, stream.prompt_length, stream.sampling, stream.choices
     return [
-        Row(tokens, position, position + 1, *given, steer=steer, undrafted=stream.tokens)
+        Row(tokens, position, position + 1, *given, steer=steer, own_tokens=stream.tokens)
         for position, steer in enumerate(steers, at)
     ]
 

@@ -53,11 +53,12 @@ class Batch(NamedTuple):
         lengths = [row.stop for row in step.rows]
         arrays = tokens, positions, slots, offsets, lengths, tables.update(step.rows), wanted
         *tensors, feeds = upload_ints(drawn.device, *arrays, decodes.feeds)
-        if decodes.are_fed:
-            feed(tensors[0][first:], feeds, drawn)
-        tensors[5] = tables.gather(tensors[5], max(lengths))
         spans = [(row.start, row.stop) for row in step.rows]
-        return cls._make([*tensors, spans, step.num_extends, step.shallow])
+        batch = cls._make([*tensors, spans, step.num_extends, step.shallow])
+        if decodes.are_fed:
+            feed(batch.tokens[first:], feeds, drawn)
+        # So far `tables` says only which of the resident tables each row has.
+        return batch._replace(tables=tables.gather(batch.tables, max(lengths)))
 
 
 class Decodes(NamedTuple):

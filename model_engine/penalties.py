@@ -29,14 +29,15 @@ class TokenCounts:
 
         Only a sequence's own tokens are kept. Drafts and tokens in flight go into the result alone.
         """
-        lists = [row.undrafted or row.tokens for row in rows]
+        lists = [row.own_tokens or row.tokens for row in rows]
         slots, counted = self.slots.assign(lists), self.slots.copied
         kept, drafted, updated = _Occurrences(), _Occurrences(), set[int]()
         for index, (row, tokens, slot) in enumerate(zip(rows, lists, slots, strict=True)):
             known, done = row.stop - (row.feed is not None), counted[slot]
             if slot not in updated:  # A sequence's first row is its shortest.
                 updated.add(slot)
-                if row.prompt_length <= done == known - 1 < len(tokens):  # It has one new token.
+                has_one_new_output = row.prompt_length <= done == known - 1 < len(tokens)
+                if has_one_new_output:
                     kept.rows.append(slot)
                     kept.tokens.append(tokens[done])
                     counted[slot] = known

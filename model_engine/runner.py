@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 
 import torch
 from msgspec import Struct
@@ -64,11 +64,24 @@ class _Head(Struct):
     scores: dict[int, list[Ranking]]
 
 
-class _Undrawn(Struct):
-    draw: Callable[[], Launched]  # It draws only the first time.
+class _DeferredDraw:
+    """A launched step whose tokens are drawn once, when they are first needed."""
+
+    def __init__(self, draw: Callable[[], Launched]) -> None:
+        self._draw: Callable[[], Launched] | None = draw
+        self._drawn: Launched | None = None
+
+    def start(self) -> None:
+        # A draw changes the logits, so one that has failed must not be tried again.
+        draw, self._draw = self._draw, None
+        if draw:
+            self._drawn = draw()
 
     def result(self) -> StepResult:
-        return self.draw().result()
+        self.start()
+        if self._drawn is None:
+            raise RuntimeError("this step's draws failed when the next step was launched")
+        return self._drawn.result()
 
 
 class Runner:
@@ -83,19 +96,20 @@ class Runner:
         self.tables = BlockTables(sequences, plan.max_context, plan.block_size, plan.device)
         self._counts = TokenCounts(sequences, plan.config.vocab_size, plan.device)
         self._drawn = torch.empty(0, dtype=torch.int64, device=plan.device)
-        self._draw_late: Callable[[], Launched] | None = None  # for the last step, if it waits
+        self._deferred: _DeferredDraw | None = None  # of the last step
 
     def launch(self, step: Step) -> Launched:
-        if self._draw_late:
-            self._draw_late()
+        deferred, self._deferred = self._deferred, None
+        if deferred:
+            deferred.start()
         with self._launching():
             for source, destination in step.copies:
                 self.pool[destination] = self.pool[source]
             head = self._run_head(step.rows, self.compute(step)) if step.rows else _Head(None, {})
-        if not step.steered_late:
+        if not step.defers_draws:
             return self._draw(step.rows, head)
-        self._draw_late = cache(partial(self._draw, step.rows, head))
-        return _Undrawn(self._draw_late)
+        self._deferred = _DeferredDraw(partial(self._draw, step.rows, head))
+        return self._deferred
 
     def compute(self, step: Step) -> Tensor:
         """The final hidden states that the step's rows want."""
@@ -136,7 +150,6 @@ class Runner:
         return _Head(self.model.logits(hidden) if last_states else None, scores)
 
     def _draw(self, rows: list[Row], head: _Head) -> Launched:
-        self._draw_late = None
         with self._launching():
             outputs = Outputs(self._drawn[:0], {}, [], head.scores)
             if head.logits is not None and self.plan.ranks.shard.leads:

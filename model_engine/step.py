@@ -38,7 +38,7 @@ class Row(Struct, gc=False):
     feed: int | None = None
     scored: bool = False  # report logprobs of tokens[start + 1 : min(stop + 1, prompt_length)]
     steer: Steer | None = None
-    undrafted: list[int] | None = None  # the sequence's own list, if `tokens` is that plus drafts
+    own_tokens: list[int] | None = None  # the sequence's own list, if `tokens` is that plus drafts
 
 
 class Step(Struct):
@@ -48,7 +48,7 @@ class Step(Struct):
     shallow: bool = False  # run only the `shallow_layers`: a draft, whose KV is to be overwritten
     # Some rows get their `steer` only when the step before has been read. The engine starts the
     # forward pass, and puts off the draws until its next launch, or until this step is read.
-    steered_late: bool = False
+    defers_draws: bool = False
 
     @property
     def work(self) -> Work:

@@ -82,6 +82,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Meta(gt=0, le=1),
         _doc("fraction of each GPU's memory to use, divided among the workers that share it"),
     ] = 1.0
+    enforce_eager: Annotated[bool, _doc("capture no CUDA graphs, which is slower")] = False
 
     # Scaling
     planner: Annotated[bool, _doc("follow the traffic: change roles, add and drain workers")] = (

@@ -73,7 +73,7 @@ class SelfCheck(Struct, frozen=True):
 
     paths: dict[str, str] = {}  # what serves, by part of the engine
     fallbacks: list[str] = []  # why any part is not on its fastest path
-    seconds: float = 0.0  # On a GPU, this includes compiling the kernels and capturing the graphs.
+    seconds: float = 0.0  # On a GPU, this includes compiling the kernels.
 
     def summary(self) -> str:
         """Such as "triton for norm, rope; full graphs for decode steps"."""

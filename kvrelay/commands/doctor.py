@@ -3,7 +3,7 @@
 import argparse
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -35,15 +35,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     device = config.convert("device", getattr(args, "device", None))
-    machine = check_machine(getattr(args, "nixl_backend", "UCX"), device)
-    findings = _collect(machine, args.json)
+    backend = getattr(args, "nixl_backend", "UCX")
+    findings = _collect(check_machine(backend, device), args.json)
     report: dict[str, object] = {}
     if not args.benchmark:
         with connect.client(args) as client:
             findings += _collect(check_cluster(client), args.json)
-    elif not any(finding.level == "error" for finding in findings):
+    elif any(finding.level == "error" for finding in findings):
+        skipped = Finding("warning", "benchmark", "it runs only once the errors above are fixed")
+        findings += _collect([skipped], args.json)
+    else:
+        workload = workload_for(_gpu_bytes(device))._replace(nixl_backend=backend)
         with tempfile.TemporaryDirectory(prefix="kvrelay-benchmark-") as name:
-            folder, workload = Path(name), workload_for(_gpu_bytes(device))
+            folder = Path(name)
             findings += _collect(run_stages(folder, workload, _BENCHMARK_SECONDS), args.json)
             report["benchmark"] = table = FloorTable.load(folder, workload)
         if not args.json:
@@ -55,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
         raise KvRelayError(f"{errors} of {len(findings)} checks failed")
 
 
-def _collect(checks: Iterator[Finding], is_quiet: bool) -> list[Finding]:
+def _collect(checks: Iterable[Finding], is_quiet: bool) -> list[Finding]:
     """Print each finding as soon as it is made."""
     findings = []
     for finding in checks:

@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from kvrelay.cluster import Cluster
+from kvrelay.diagnostics.cases import Workload
 from kvrelay.diagnostics.offline import write_tokenizer
 from kvrelay.machine_checks import Finding
 from relay_protocol.client import Client
@@ -43,10 +44,11 @@ class WrongAnswerError(KvRelayError):
     pass
 
 
-def check_answers(folder: Path, device: str) -> Iterator[Finding]:
+def check_answers(folder: Path, workload: Workload) -> Iterator[Finding]:
     """The model is written into `folder`."""
     model = _write_model(folder)
-    with Cluster(folder, device=device, **_SETTINGS) as cluster, cluster.client() as client:
+    settings = _SETTINGS | {"device": workload.device, "nixl_backend": workload.nixl_backend}
+    with Cluster(folder, **settings) as cluster, cluster.client() as client:
         checks: dict[str, Callable[[], str]] = {
             "local prefill": partial(_check_greedy, client, model, "local"),
             "remote prefill": partial(_check_greedy, client, model, "remote"),

@@ -53,6 +53,7 @@ class Workload(NamedTuple):
     cases: list[Case]
     probe_bytes: int  # far more than any cache
     probe_side: int  # of the matrices that find the peak
+    nixl_backend: str = "UCX"
 
 
 _GPU_CASES = [Case(1, 1024, 128), Case(64, 1024, 128), Case(1, 2048, 1), Case(4, 2048, 1)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import os
 import platform
 import random
@@ -26,7 +27,8 @@ from relay_protocol.views import SelfCheck
 # From prompts and how many tokens each gets, to the seconds after which each token came.
 Generate = Callable[[list[list[int]], int], list[list[float]]]
 
-OPTIONS: dict[str, Any] = {"dtype": "bfloat16", "load_format": "dummy"}
+# Under fifo, prompts are not sliced, so even on a slow GPU all streams get to decode together.
+OPTIONS: dict[str, Any] = {"dtype": "bfloat16", "load_format": "dummy", "scheduler": "fifo"}
 PREFILL_REPEATS = 5
 _CORES = len(os.sched_getaffinity(0))
 
@@ -114,7 +116,7 @@ def cluster(folder: Path, workload: Workload) -> Iterator[System]:
 @contextlib.contextmanager
 def continuous_batching(folder: Path, workload: Workload) -> Iterator[System]:
     """Transformers, with the attention that it chooses, and steps that hold any prefill case."""
-    import transformers
+    transformers: Any = importlib.import_module("transformers")  # It is slow to import.
 
     with torch.device(workload.device):
         config = transformers.AutoConfig.from_pretrained(folder)

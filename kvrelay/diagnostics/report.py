@@ -78,5 +78,9 @@ class FloorTable(Struct):
 
 
 def _cell(figure: Figure) -> str:
-    share = "" if figure.share_of_floor is None else f", {figure.share_of_floor:.0%} of the floor"
+    share = (
+        ""
+        if figure.share_of_floor is None
+        else f", {figure.share_of_floor:.0%} of the floor's speed"
+    )
     return f"{1e3 * figure.seconds:,.2f} ms{share}"

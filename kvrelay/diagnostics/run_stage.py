@@ -24,7 +24,7 @@ def main(stage: str, folder: Path) -> None:
     elif stage == "answers":
         from kvrelay.diagnostics.answers import check_answers  # It imports transformers.
 
-        for finding in check_answers(folder / "small", workload.device):
+        for finding in check_answers(folder / "small", workload):
             note(finding)
     else:
         with measure.SYSTEMS[stage](folder, workload) as system:

@@ -42,25 +42,33 @@ def run_stages(folder: Path, workload: Workload, seconds: float) -> Iterator[Fin
 def run_python(commands: Mapping[Path, list[str]], deadline: float) -> str | None:
     """Run Python once for each log file, side by side. Returns what failed, if anything did."""
     children: dict[Path, subprocess.Popen[bytes]] = {}
+    failures: dict[Path, str] = {}
     try:
         for log, arguments in commands.items():
             with log.open("w") as output:
                 children[log] = subprocess.Popen(
-                    [sys.executable, "-u", *arguments],
+                    [sys.executable, "-u", "-P", *arguments],
                     env=os.environ | {"HF_HUB_OFFLINE": "1"},
                     stdout=output,
                     stderr=output,
                 )
-        failed = [log for log, child in children.items() if child.wait(deadline - time.monotonic())]
-    except subprocess.TimeoutExpired:
-        return "it ran out of time"
+        for log, child in children.items():
+            try:
+                status = child.wait(deadline - time.monotonic())
+            except subprocess.TimeoutExpired:
+                failures[log] = "it ran out of time"
+            else:
+                if status:
+                    failures[log] = f"it failed with status {status}"
     finally:
         for child in children.values():
             _stop(child)
-    if not failed:
-        return None
-    last_lines = failed[0].read_text(errors="replace").splitlines()[-_LOG_LINES:]
-    return "\n".join([f"it failed with status {children[failed[0]].returncode}:", *last_lines])
+    return "\n".join(f"{what}{_last_lines(log)}" for log, what in failures.items()) or None
+
+
+def _last_lines(log: Path) -> str:
+    lines = log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+    return "".join(f"\n{line}" for line in lines)
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:

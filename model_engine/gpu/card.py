@@ -29,6 +29,8 @@ class Card:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
         self._capture_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._graph_memory = torch.cuda.graph_pool_handle()
+        # Destroying a graph frees its stream's cuBLAS workspace, which the other graphs still use.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def select(self) -> None:
         """Triton launches on the calling thread's current device."""
@@ -73,6 +75,7 @@ class Card:
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """A call that replays the kernels that `work` launches, on the same addresses."""
         stream, graph = self._capture_stream, torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             work()  # compiling, and cuBLAS's set-up for this stream, cannot be captured
@@ -82,6 +85,7 @@ class Card:
 
     def release_graphs(self) -> None:
         """Call this once every replay has been dropped. `trim` then frees the graphs' memory."""
+        self._graphs.clear()
         gc.collect()
         # torch fails an assertion if a capture names a pool whose graphs have all gone.
         self._graph_memory = torch.cuda.graph_pool_handle()

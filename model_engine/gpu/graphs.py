@@ -13,8 +13,8 @@ from model_engine.model import Model
 from model_engine.plan import Plan
 from model_engine.step import Row, padded_rows
 
-_MAX_ROWS = 512  # a larger step takes the device longer than it takes the host to launch
-# Token, feed, position, KV slot, length, table: such a row stores and reads no KV.
+_MAX_ROWS = 512  # A larger step runs as a mixed step does.
+# A padding row's token, feed, position, KV slot, length and table. It stores and reads no KV.
 _PADDING = (0, -1, 0, -1, 0, 0)
 
 

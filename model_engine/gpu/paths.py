@@ -1,5 +1,11 @@
 """Chooses a GPU engine's kernels and graphs. Each serves only if it passes the self-check."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
 from model_engine.gpu.card import Card
 from model_engine.gpu.graphs import DecodeGraphs
 from model_engine.gpu.piecewise import PiecewiseGraphs
@@ -10,8 +16,9 @@ from model_engine.plan import Plan
 from model_engine.sampler import SamplingKernels
 from model_engine.self_check import kernels as checks
 from model_engine.self_check.checker import PLAIN, Checker
-from model_engine.self_check.forward import check_replay
-from model_engine.self_check.inputs import batch_of
+from model_engine.self_check.compare import MismatchError
+from model_engine.self_check.graphs import check_decode_replay, check_mixed_replay
+from relay_protocol.errors import SettingsError
 
 MAX_HEAD_DIM = 256  # attention's tiles for a wider head would not fit in shared memory
 _PARTS = "norm", "activation", "rope", "attention", "sampling", "penalties"
@@ -48,25 +55,38 @@ def choose_kernels(plan: Plan, card: Card, checker: Checker) -> tuple[Kernels, S
 def capture_graphs(runner: GpuRunner, model: Transformer, checker: Checker) -> None:
     """Give the runner each kind of graph that its kernels allow, and that replays correctly."""
     plan, card, pool = runner.plan, runner.card, runner.pool
-    checker.use("mixed steps", "eager")
     # Graphs are padded, and plain torch would store the padding's KV.
-    can_pad = model.kernels.rope_store is not _PLAIN_KERNELS.rope_store
+    wanted = not plan.enforce_eager and model.kernels.rope_store is not _PLAIN_KERNELS.rope_store
 
-    def capture_piecewise() -> None:
-        runner.pieces = pieces = PiecewiseGraphs(plan, card, model, pool)
-        check_replay(plan, model, pool, lambda rows: pieces.run(batch_of(plan, rows, 1)), False)
+    def replays(part: str, path: str, check: Callable[[], None]) -> bool:
+        return checker.passes(part, path, _refusing_on_errors(part)(check))
 
-    def capture_decodes() -> None:
-        runner.graphs = graphs = DecodeGraphs(plan, card, model, pool, runner.tables)
-        check_replay(plan, model, pool, lambda rows: graphs.run(rows, pool[:0]), True)
+    checker.use("mixed steps", "eager")
+    if wanted:
+        with _refusing_on_errors("mixed steps"):
+            pieces = PiecewiseGraphs(plan, card, model, pool)
+        check = partial(check_mixed_replay, plan, model, pool, pieces.run)
+        runner.pieces = pieces if replays("mixed steps", "piecewise graphs", check) else None
 
-    if can_pad and not checker.passes("mixed steps", "piecewise graphs", capture_piecewise):
-        runner.pieces = None
-        card.release_graphs()
     checker.use("decode steps", "piecewise graphs" if runner.pieces else "eager")
-    can_capture = can_pad and model.kernels.attention.capturable
-    if can_capture and not checker.passes("decode steps", "full graphs", capture_decodes):
-        runner.graphs = None
+    if wanted and model.kernels.attention.capturable:
+        with _refusing_on_errors("decode steps"):
+            graphs = DecodeGraphs(plan, card, model, pool, runner.tables)
+        check = partial(check_decode_replay, plan, model, pool, graphs.run)
+        runner.graphs = graphs if replays("decode steps", "full graphs", check) else None
+
+
+@contextmanager
+def _refusing_on_errors(part: str) -> Iterator[None]:
+    """A broken capture leaves CUDA in an unknown state, and other ranks inside a collective."""
+    try:
+        yield
+    except (MismatchError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise SettingsError(
+            f"the CUDA graphs for {part} failed ({error!r}). --enforce-eager serves without graphs"
+        ) from error
 
 
 def _obstacle_to_triton(plan: Plan, card: Card) -> str | None:

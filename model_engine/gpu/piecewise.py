@@ -15,7 +15,7 @@ from model_engine.gpu.card import Card
 from model_engine.model import Transformer
 from model_engine.plan import Plan
 
-# A step of more tokens takes the device longer than it takes the host to launch it.
+# A larger step is launched kernel by kernel, because the device then takes longer than the host.
 _SIZES = (16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 _NO_SLOT = -1  # A token with this KV slot is padding, and stores nothing.
 

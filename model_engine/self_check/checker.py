@@ -77,7 +77,7 @@ class Checker:
         began = time.monotonic()
         try:
             check()
-        except torch.OutOfMemoryError:
+        except (SettingsError, torch.OutOfMemoryError):
             raise
         except MismatchError as error:
             return str(error)

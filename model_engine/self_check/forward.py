@@ -1,4 +1,4 @@
-"""Whole forward passes: one that is a single call into C, and those that replay graphs."""
+"""A forward pass that is one call into C, against the same pass in plain torch."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ import xxhash
 from msgspec import structs
 from torch import Tensor
 
+from kv_cache.hashes import blocks_for
 from model_engine.kernels import Kernels
 from model_engine.model import Model, Transformer
 from model_engine.plan import Plan
@@ -24,7 +25,6 @@ _STEPS = [
     ([(37, 38)], 0),
     ([(38, 39), (39, 40), (_CONTEXT - 1, _CONTEXT)], 0),
 ]
-_REPLAYED_TOKENS, _REPLAYED_DECODES = 16, 2  # Graphs exist for these sizes, so neither is padded.
 
 
 def check_forward(plan: Plan, build: Callable[[Weights, int], Model]) -> None:
@@ -36,7 +36,7 @@ def check_forward(plan: Plan, build: Callable[[Weights, int], Model]) -> None:
     config = structs.replace(plan.config, layers=1, vocab_size=vocab)
     plan, inputs = structs.replace(plan, config=config), RandomInputs(plan)
     tokens = inputs.integers(vocab, _CONTEXT).tolist()
-    blocks = inputs.shuffled(-(-_CONTEXT // plan.block_size))
+    blocks = inputs.shuffled(blocks_for(_CONTEXT, plan.block_size))
     pool = inputs.normal(len(blocks), *plan.block_shape)
     expected_pool = pool.to(torch.float32, copy=True)
 
@@ -53,35 +53,6 @@ def check_forward(plan: Plan, build: Callable[[Weights, int], Model]) -> None:
     expected = run(model, expected_pool, spans, len(spans))
     require_close("the stored KV", pool, expected_pool, TOLERANCES[plan.dtype])
     require_close("a row of logits", logits, expected, TOLERANCES[plan.dtype])
-
-
-def check_replay(
-    plan: Plan, model: Model, pool: Tensor, replay: Callable[[list[Row]], Tensor], decodes: bool
-) -> None:
-    """Compare a replayed step with the same step launched kernel by kernel, in the real pool.
-
-    The kernels themselves have been compared with plain torch by then.
-    """
-    inputs = RandomInputs(plan)
-    length = min(_REPLAYED_TOKENS, plan.max_context, len(pool) * plan.block_size)
-    tokens = inputs.integers(plan.config.vocab_size, length).tolist()
-    blocks = list(range(len(pool) - -(-length // plan.block_size), len(pool)))
-    if decodes:
-        count = min(_REPLAYED_DECODES, plan.limits.max_batch_size, length)
-        rows = [row(tokens, at, at + 1, blocks) for at in range(length - count, length)]
-    else:
-        rows = [row(tokens, 0, length, blocks)]
-
-    used = pool[blocks[0] :]
-    context = inputs.normal(*used.shape) / 2
-    used.copy_(context)
-    expected = model.forward(batch_of(plan, rows, 0 if decodes else 1), pool)
-    expected_kv = used.clone()
-    used.copy_(context)
-    # Many layers amplify any difference in rounding. A wrong replay has an error of about 1.
-    tolerance = 10 * TOLERANCES[plan.dtype]
-    require_close("a hidden state", replay(rows), expected, tolerance)
-    require_close("the stored KV", used, expected_kv, tolerance)
 
 
 def _made_up(name: str, shape: tuple[int, ...], index: Index) -> Tensor:

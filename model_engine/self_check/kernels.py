@@ -5,6 +5,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from kv_cache.hashes import blocks_for
 from model_engine import kernels
 from model_engine.attention import AttentionBackend, TorchAttention
 from model_engine.gumbel import Dice, gumbel_max
@@ -17,9 +18,11 @@ from model_engine.self_check.inputs import RandomInputs, batch_of, row
 from relay_protocol.requests import Sampling
 
 _TOKENS = 5
-# These spans start and stop inside blocks, and the longest cross several tiles of keys.
-_EXTENDS = [(0, 37), (131, 150)]
-_DECODES = [(0, 1), (63, 64), (200, 201)]
+# These spans start and stop inside blocks. Each is a sequence of its own.
+_EXTENDS = [(0, 37), (70, 75)]
+_DECODES = [(0, 1), (63, 64)]
+# A long row alone is split into many pieces, and in a full batch each piece has many tiles of keys.
+_LONG, _MOST_LONG_ROWS = 1100, 256
 _SAMPLINGS = [
     Sampling(max_tokens=1, temperature=0),
     Sampling(max_tokens=1, temperature=0.7),
@@ -67,8 +70,9 @@ def check_rope_store(plan: Plan, kernel: kernels.RopeStore) -> None:
 
 def check_attention(plan: Plan, backend: AttentionBackend) -> None:
     """Rows lie in shuffled blocks. Every other slot is NaN, as it may be in a new pool."""
-    inputs, c, spans = RandomInputs(plan), plan.config, _EXTENDS + _DECODES
-    counts = [-(-stop // plan.block_size) for _, stop in spans]
+    inputs, c, long = RandomInputs(plan), plan.config, min(_LONG, plan.max_context)
+    spans = [(max(0, long - 9), long), *_EXTENDS, *_DECODES]
+    counts = [blocks_for(stop, plan.block_size) for _, stop in spans]
     blocks = iter(inputs.shuffled(sum(counts)))
     rows = [
         row([0] * stop, start, stop, list(islice(blocks, count)))
@@ -80,9 +84,13 @@ def check_attention(plan: Plan, backend: AttentionBackend) -> None:
     in_block, offsets = whole.slots // plan.block_size, whole.slots % plan.block_size
     kv[in_block, :, :, offsets] = inputs.normal(len(offsets), c.kv_heads, 2, c.head_dim)
 
+    longest = rows[0]
+    stops = range(long, 0, -1)[: min(plan.limits.max_batch_size, _MOST_LONG_ROWS)]
+    decodes = [row(longest.tokens, stop - 1, stop, longest.blocks) for stop in stops]
     for what, batch in (
-        ("a mixed step's output", batch_of(plan, rows, len(_EXTENDS))),
-        ("a decode step's output", batch_of(plan, rows[len(_EXTENDS) :], 0)),
+        ("a mixed step's output", batch_of(plan, rows, len(rows) - len(_DECODES))),
+        ("a lone decode's output", batch_of(plan, decodes[:1], 0)),
+        ("a full decode step's output", batch_of(plan, decodes, 0)),
     ):
         q = 2 * inputs.normal(len(batch.tokens), c.heads, c.head_dim)
         expected = TorchAttention()(q.float(), kv.float(), batch)

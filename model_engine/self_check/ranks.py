@@ -22,6 +22,6 @@ def _check_collectives(plan: Plan) -> None:
     for tokens in (1, 512):  # NCCL picks its protocol by the size.
         parts = inputs.normal(ranks, tokens, plan.config.hidden_size)
         total = plan.ranks.total(parts[rank].clone())
-        require_close("an all-reduce", total, parts.float().sum(0), TOLERANCES[plan.dtype])
         gathered = plan.ranks.all_gather(parts[rank])
+        require_close("an all-reduce", total, parts.float().sum(0), TOLERANCES[plan.dtype])
         require_close("an all-gather", gathered, torch.cat(parts.unbind(), dim=1), 0)

@@ -33,6 +33,7 @@ ISOLATED = (
 )
 
 
+@pytest.mark.slow
 def test_from_start_to_ctrl_c(tmp_path):
     (tmp_path / "kvrelay.yaml").write_text(
         "served-model-name: smol\ndecode: 5\ndisagg: isl-bounding\n"

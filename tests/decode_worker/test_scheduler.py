@@ -177,7 +177,7 @@ def test_steps_with_a_grammar_overlap_and_get_their_masks_late():
     bench.launch()
     for _ in range(10):
         step = bench.launch()
-        assert step.steered_late and step.rows[0].steer is None
+        assert step.defers_draws and step.rows[0].steer is None
         bench.read()
         assert step.rows[0].steer.allowed
     bench.read()

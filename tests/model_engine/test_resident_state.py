@@ -6,10 +6,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from model_engine import block_tables, penalties
+from model_engine import block_tables, penalties, sampler
 from model_engine.block_tables import BlockTables
 from model_engine.penalties import TokenCounts
 from model_engine.slots import Slots
+from model_engine.step import Step
 from tests.model_engine.tiny import GREEDY, load, random_tokens, row, run
 
 CPU, VOCAB = torch.device("cpu"), 9
@@ -74,7 +75,7 @@ def test_counts_are_right_through_drafts_unread_draws_and_evictions(seed):
             if with_own_row := rng.random() < 0.7:  # A drafter's later passes have none.
                 rows.append(row(tokens, at - 1, **given))
             rows += [
-                row(guessed, p, p + 1, undrafted=tokens, **given) for p in range(at, len(guessed))
+                row(guessed, p, p + 1, own_tokens=tokens, **given) for p in range(at, len(guessed))
             ]
             stops = range(at + 1 - with_own_row, len(guessed) + 1)
             expected += [counted_afresh(guessed[:stop], prompt) for stop in stops]
@@ -100,3 +101,13 @@ def test_an_upload_that_fails_is_made_again(llama, monkeypatch, module):
 
     after_failing = second_draw(fails=True)
     assert after_failing == second_draw(fails=False) and after_failing.tokens == [7]
+
+
+def test_a_deferred_draw_that_fails_is_not_made_again_on_the_logits_it_changed(llama, monkeypatch):
+    engine = load(llama[0])
+    launched = engine.launch(Step([row([1, 2, 3])], 1, defers_draws=True))
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(sampler, "_mask", None)
+        run(engine, row([4]))
+    with pytest.raises(RuntimeError, match="draws failed"):
+        launched.result()

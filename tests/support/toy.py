@@ -92,12 +92,12 @@ class ToyDevice:
 
     def launch(self, step):
         for row in step.rows:
-            assert row.undrafted is None or row.undrafted == row.tokens[: len(row.undrafted)]
-            for items in (row.undrafted or row.tokens, row.blocks):
+            assert row.own_tokens is None or row.own_tokens == row.tokens[: len(row.own_tokens)]
+            for items in (row.own_tokens or row.tokens, row.blocks):
                 _, before = self._seen.get(id(items), (items, []))
                 assert items[: len(before)] == before, "a list that an engine follows was changed"
                 self._seen[id(items)] = items, list(items)
-        rows = step.rows if step.steered_late else map(copy.copy, step.rows)
+        rows = step.rows if step.defers_draws else map(copy.copy, step.rows)
         inputs = [(row, row.tokens[: row.stop], list(row.blocks)) for row in rows]
         self.queued.append((step.copies, inputs))
 

@@ -152,5 +152,5 @@ def _row(sequence: Sequence, start: int, stop: int, blocks: list[int]) -> Row:
 
 
 def _after(row: Row, token: int) -> Row:
-    tokens, own = [*row.tokens, token], row.undrafted or row.tokens
-    return structs.replace(row, tokens=tokens, undrafted=own, start=row.stop, stop=row.stop + 1)
+    tokens, own = [*row.tokens, token], row.own_tokens or row.tokens
+    return structs.replace(row, tokens=tokens, own_tokens=own, start=row.stop, stop=row.stop + 1)

@@ -39,6 +39,7 @@ def test_overlapped_steps_match_the_reference(tmp_path, device, card):
     assert (replayed, mixed) == ([2, 5, 3, 1, 1], [12, 16, 17])
 
 
+@pytest.mark.slow
 def test_under_the_decode_scheduler_with_too_few_blocks(llama, device, card):
     folder, options = (
         llama[0],

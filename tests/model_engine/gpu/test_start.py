@@ -35,7 +35,7 @@ def variants(monkeypatch):
 def start(llama, variants, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     monkeypatch.setattr(Checker, "choose", lambda _, part, fast, *rest: fast["triton"])
-    monkeypatch.setattr("model_engine.gpu.paths.check_replay", lambda *_: None)  # It reads values.
+    monkeypatch.setattr(Checker, "passes", lambda *_: True)  # The checks read values.
     meta = torch.device("meta")
     return lambda card, **options: gpu_engine(plan_on(meta, llama[0], **options), card)
 

@@ -63,12 +63,12 @@ SOUND = {
 
 @pytest.fixture
 def start(llama, monkeypatch):
-    def start(faults=None, attention=None, card=None):
+    def start(faults=None, attention=None, card=None, **options):
         for name, kernel in (SOUND | (faults or {})).items():
             monkeypatch.setattr(f"model_engine.gpu.{name}", kernel)
         backends = attention or {"triton": Attention()}
         monkeypatch.setattr(attention_backends, "attention_backends", lambda *_: backends)
-        return gpu_engine(plan_on(torch.device("cpu"), llama[0]), card or HostCard())
+        return gpu_engine(plan_on(torch.device("cpu"), llama[0], **options), card or HostCard())
 
     return start
 
@@ -127,22 +127,38 @@ def test_wrong_attention_gives_way_to_the_next_backend_or_to_torch(start, right_
 
 
 class FaultyCard(HostCard):
-    """The graphs of one class either cannot be captured, or do nothing when they are replayed."""
+    """It captures the graphs of one class with `capture`."""
 
-    def __init__(self, graphs, can_capture):
+    def __init__(self, graphs, capture):
         super().__init__()
-        self._graphs, self._can_capture = graphs, can_capture
+        self._graphs, self._capture = graphs, capture
 
     def capture(self, work):
-        if not work.func.__qualname__.startswith(self._graphs):
-            return work
-        if not self._can_capture:
-            raise RuntimeError("operation not permitted when stream is capturing")
+        return self._capture(work) if work.func.__qualname__.startswith(self._graphs) else work
+
+
+def never_replayed(work):
+    work()
+    return lambda: None
+
+
+def with_stale_padding(work):
+    """Padding keeps the inputs of the replay before."""
+    graphs, last = work.func.__self__, None
+    slots = graphs._inputs[3 if len(graphs._inputs) > 3 else 2]
+
+    def replay():
+        nonlocal last
+        last = slots.copy_(torch.where(slots < 0, slots if last is None else last, slots)).clone()
         work()
-        return lambda: None
+
+    return replay
 
 
-@pytest.mark.parametrize("can_capture", [True, False])
+@pytest.mark.parametrize(
+    ("capture", "cause"),
+    [(never_replayed, "a hidden state"), (with_stale_padding, "the stored KV")],
+)
 @pytest.mark.parametrize(
     ("graphs", "part", "path"),
     [
@@ -150,12 +166,20 @@ class FaultyCard(HostCard):
         ("PiecewiseGraphs", "mixed steps", "eager"),
     ],
 )
-def test_graphs_that_fail_are_not_replayed(start, right_tokens, graphs, part, path, can_capture):
-    engine = start(card=FaultyCard(graphs, can_capture))
+def test_wrong_graphs_are_not_replayed(start, right_tokens, graphs, part, path, capture, cause):
+    engine = start(card=FaultyCard(graphs, capture))
     [reason] = engine.self_check.fallbacks
-    assert reason.startswith(part) and ("hidden state" if can_capture else "capturing") in reason
+    assert reason.startswith(part) and cause in reason
     assert engine.self_check.paths == FASTEST | {part: path}
     assert tokens_of(engine) == right_tokens
+
+
+def test_a_broken_capture_stops_the_start_and_enforce_eager_avoids_it(start, right_tokens):
+    card = FaultyCard("DecodeGraphs", does_not_compile)
+    with pytest.raises(SettingsError, match=r"graphs for decode steps failed .* --enforce-eager"):
+        start(card=card)
+    engine = start(card=card, enforce_eager=True)
+    assert engine.self_check.paths == FASTEST | EAGER and tokens_of(engine) == right_tokens
 
 
 def test_a_kernel_that_kills_the_device_stops_the_start_and_is_named(start, monkeypatch):
