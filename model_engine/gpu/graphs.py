@@ -25,20 +25,16 @@ class DecodeGraphs:
         self, plan: Plan, card: Card, model: Model, pool: Tensor, tables: BlockTables
     ) -> None:
         self.max_rows = min(plan.limits.max_batch_size, _MAX_ROWS)
-        self._card, self._tables = card, tables
+        self._card, self._model, self._pool, self._tables = card, model, pool, tables
         # A multiple of four columns keeps each field aligned as `Batch.of` aligns it.
         columns = padded_rows(max(self.max_rows, 4))
         self._host = np.array([[field] * columns for field in _PADDING], np.int32)
         self._inputs = torch.tensor(self._host, device=plan.device)
         self._counting = torch.arange(columns + 1, dtype=torch.int32, device=plan.device)
         self._hidden = pool.new_empty((columns, plan.config.hidden_size))
-
-        def forward(size: int) -> None:
-            self._hidden[:size] = model.forward(self._batch(size), pool)
-
         # Largest first: the others then fit in the memory that it leaves.
         sizes = sorted({padded_rows(rows + 1) for rows in range(self.max_rows)}, reverse=True)
-        self._replays = {size: card.capture(partial(forward, size)) for size in sizes}
+        self._replays = {size: card.capture(partial(self._forward, size)) for size in sizes}
 
     def run(self, rows: list[Row], drawn: Tensor) -> Tensor:
         """The rows' hidden states, which the next run overwrites."""
@@ -52,9 +48,10 @@ class DecodeGraphs:
         self._replays[size]()
         return self._hidden[:count]
 
-    def _batch(self, size: int) -> Batch:
+    def _forward(self, size: int) -> None:
         tokens, _, positions, slots, lengths, table_slots = self._inputs[:, :size]
         offsets, wanted = self._counting[: size + 1], self._counting[:size]
         tables = self._tables.gather(table_slots)
         spans = [(0, 0)] * size  # the kernels only count them
-        return Batch(tokens, positions, slots, offsets, lengths, tables, wanted, spans, 0)
+        batch = Batch(tokens, positions, slots, offsets, lengths, tables, wanted, spans, 0)
+        self._hidden[:size] = self._model.forward(batch, self._pool)

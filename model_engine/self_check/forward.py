@@ -13,7 +13,6 @@ from model_engine.model import Model, Transformer
 from model_engine.plan import Plan
 from model_engine.self_check.compare import TOLERANCES, require_close
 from model_engine.self_check.inputs import RandomInputs, batch_of, row
-from model_engine.step import Row
 from model_engine.weights import Index, Weights
 
 _MOST_VOCAB = 1001

@@ -6,6 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 from model_engine.gpu.card import Card
+from model_engine.self_check.checker import Checker
 from tests.model_engine.gpu.stand_ins import HostCard, interpreting
 
 
@@ -21,3 +22,9 @@ def device():
 @pytest.fixture
 def card(device):
     return Card(device) if device.type == "cuda" else HostCard()
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Every fast path serves with no self-check, which is slow under the interpreter."""
+    monkeypatch.setattr(Checker, "passes", lambda *_: True)

@@ -27,10 +27,9 @@ def assert_same_as_reference(engine, folder):
     torch.testing.assert_close(engine.pool.cpu(), reference.pool, atol=2e-4, rtol=0, equal_nan=True)
 
 
-def test_overlapped_steps_match_the_reference(tmp_path, device, card):
+def test_overlapped_steps_match_the_reference(tmp_path, device, card, unchecked):
     write_model(tmp_path, "qwen3", attention_bias=True)
     engine = gpu_engine(plan_on(device, tmp_path), card)
-    assert not engine.self_check.fallbacks
     run, replayed = engine.graphs.run, []
     engine.graphs.run = lambda rows, drawn: replayed.append(len(rows)) or run(rows, drawn)
     run_pieces, mixed = engine.pieces.run, []
@@ -40,7 +39,7 @@ def test_overlapped_steps_match_the_reference(tmp_path, device, card):
 
 
 @pytest.mark.slow
-def test_under_the_decode_scheduler_with_too_few_blocks(llama, device, card):
+def test_it_passes_the_self_check_and_serves_a_scheduler_with_too_few_blocks(llama, device, card):
     folder, options = (
         llama[0],
         SMALL | {"kv_blocks": 6, "max_batch_size": 3, "max_prefill_tokens": 8},
@@ -50,6 +49,7 @@ def test_under_the_decode_scheduler_with_too_few_blocks(llama, device, card):
         for seed, sampling in enumerate(SAMPLINGS[1:4])
     ]
     engine = gpu_engine(plan_on(device, folder, **options), card)
+    assert engine.self_check.paths["attention"] == "triton" and not engine.self_check.fallbacks
     served = serve(engine, Settings(model=str(folder), scheduler="fifo"), requests)
     reference = load(folder)
     assert served.tokens == [generate(reference, r.prompt, 9, r.sampling) for r in requests]

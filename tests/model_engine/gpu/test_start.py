@@ -9,7 +9,6 @@ import triton
 from model_engine.gpu import engine as gpu
 from model_engine.gpu.card import Memory
 from model_engine.gpu.engine import GIB, OUTSIDE_ALLOCATOR, SLACK, gpu_engine
-from model_engine.self_check.checker import Checker
 from model_engine.step import Step
 from relay_protocol.errors import SettingsError
 from tests.model_engine.gpu.script import HOT, overlapped, plan_on
@@ -32,10 +31,8 @@ def variants(monkeypatch):
 
 
 @pytest.fixture
-def start(llama, variants, monkeypatch):
+def start(llama, variants, unchecked, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    monkeypatch.setattr(Checker, "choose", lambda _, part, fast, *rest: fast["triton"])
-    monkeypatch.setattr(Checker, "passes", lambda *_: True)  # The checks read values.
     meta = torch.device("meta")
     return lambda card, **options: gpu_engine(plan_on(meta, llama[0], **options), card)
 
