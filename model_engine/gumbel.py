@@ -6,7 +6,6 @@ nor any earlier draw affects it.
 """
 
 import math
-import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from model_engine.sampling_params import SamplingParams, sampling_params
 from model_engine.upload import upload
 from relay_protocol.requests import Sampling
 
@@ -34,27 +34,26 @@ class Dice(NamedTuple):
     @classmethod
     def of(cls, draws: list[tuple[Sampling, int, int]], vocab: int, device: torch.device) -> "Dice":
         """`draws` are (sampling, choice, position)."""
-        keys = [xxhash.xxh3_64_intdigest(struct.pack("<QQQ", s.seed, c, p)) for s, c, p in draws]
-        samplings = [sampling for sampling, _, _ in draws]
-        reals = np.array(
-            [
-                [s.temperature for s in samplings],
-                [s.top_p for s in samplings],
-                [math.log(s.min_p) if s.min_p else -math.inf for s in samplings],
-            ],
-            np.float64,
-        )
-        reals[0] = np.where(reals[0] > 0, reals[0].clip(TINY, HUGE), 0)
-        reals[1] = reals[1].clip(min=TINY)
-        top_k = [s.top_k if 0 < s.top_k < vocab else vocab for s in samplings]
-        temperature, top_p, log_min_p = upload(device, reals.astype(np.float32))
+        return cls.from_params(sampling_params(draws), vocab, device)
+
+    @classmethod
+    def from_params(cls, params: SamplingParams, vocab: int, device: torch.device) -> "Dice":
+        digests = map(xxhash.xxh3_64_intdigest, params["noise_key"].tolist())
+        keys = np.fromiter(digests, "<u8", len(params)).view("<i4").reshape(-1, 2)
+        reals = np.full((3, len(params)), -math.inf, np.float32)
+        temperature, min_p, top_k = params["temperature"], params["min_p"], params["top_k"]
+        reals[0] = np.minimum(np.maximum(temperature, TINY), HUGE) * (temperature > 0)
+        reals[1] = np.maximum(params["top_p"], TINY)
+        np.log(min_p, out=reals[2], where=min_p > 0)
+        has_top_k = (top_k > 0) & (top_k < vocab)
+        on_device = upload(device, reals)
         return cls(
-            upload(device, np.array(keys, "<u8").view("<i4").reshape(-1, 2)),
-            temperature,
-            top_p,
-            log_min_p,
-            upload(device, np.array(top_k, np.int32)),
-            ranked=min(top_k) < vocab or bool(reals[1].min() < 1),
+            upload(device, keys),
+            temperature=on_device[0],
+            top_p=on_device[1],
+            log_min_p=on_device[2],
+            top_k=upload(device, np.where(has_top_k, top_k, vocab).astype(np.int32)),
+            ranked=bool((has_top_k | (params["top_p"] < 1)).any()),
         )
 
 

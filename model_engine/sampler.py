@@ -5,20 +5,21 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
-from msgspec import structs
 from torch import Tensor
 
 from model_engine.gumbel import HUGE, Dice, gumbel_max
 from model_engine.penalties import Penalize, TokenCounts, penalize
+from model_engine.sampling_params import SamplingParams, sampling_params
 from model_engine.step import Row
 from model_engine.upload import upload, upload_ints
-from relay_protocol.requests import Logprobs, Sampling
+from relay_protocol.requests import Logprobs
 
 Draw = tuple[Row, int]  # a row, and one of its choices
 Pick = Callable[[Tensor, Dice], Tensor]  # `gumbel_max`, or a faster equal
 
-_NO_PENALTIES = 1, 0, 0
+_NO_PENALTIES = np.array([1.0, 0.0, 0.0])
 
 
 class SamplingKernels(NamedTuple):
@@ -57,18 +58,21 @@ def sample(
     `logits` has a row a draw, and is overwritten. `previous` is the step before's tokens.
     """
     rows, device = [row for row, _ in draws], logits.device
-    asked = {i: n for i, row in enumerate(rows) if (n := row.sampling.logprobs) is not None}
+    params = sampling_params((row.sampling, choice, row.stop) for row, choice in draws)
+    asked = {i: rows[i].sampling.logprobs or 0 for i in _where(params["logprobs"] >= 0)}
     if asked:
         (asking,) = upload_ints(device, list(asked))
         logprobs = logits[asking].log_softmax(dim=1)
 
-    _bias(logits, rows)
-    _penalize(logits, rows, previous, counts, kernels.penalize)
-    _forbid_endings(logits, rows)
-    _mask(logits, rows)
-    if any(row.sampling.temperature for row in rows):
-        dice = [(_steered(row), choice, row.stop) for row, choice in draws]
-        tokens = kernels.pick(logits, Dice.of(dice, logits.shape[1], device))
+    _bias(logits, rows, params)
+    _penalize(logits, rows, params, previous, counts, kernels.penalize)
+    _forbid_endings(logits, rows, params)
+    steers = {i: row.steer for i, row in enumerate(rows) if row.steer is not None}
+    _mask(logits, {i: steer.allowed for i, steer in steers.items() if steer.allowed})
+    if params["temperature"].any():
+        for i, steer in steers.items():
+            params["temperature"][i] = steer.temperature
+        tokens = kernels.pick(logits, Dice.from_params(params, logits.shape[1], device))
     elif device.type == "cpu":
         tokens = torch.from_numpy(logits.numpy().argmax(axis=1))  # torch's is not vectorized
     else:
@@ -86,15 +90,13 @@ def entropies(logits: Tensor, draws: list[Draw]) -> tuple[list[int], Tensor] | N
     return asking, torch.special.entr(chances).sum(dim=1)
 
 
-def _steered(row: Row) -> Sampling:
-    if row.steer is None:
-        return row.sampling
-    return structs.replace(row.sampling, temperature=row.steer.temperature)
+def _where(column: npt.NDArray[np.generic]) -> list[int]:
+    draws: list[int] = column.nonzero()[0].tolist()
+    return draws
 
 
-def _mask(logits: Tensor, rows: list[Row]) -> None:
-    """It wins over `min_tokens`: if it allows only an ending, that is drawn."""
-    masks = {i: row.steer.allowed for i, row in enumerate(rows) if row.steer and row.steer.allowed}
+def _mask(logits: Tensor, masks: dict[int, bytes]) -> None:
+    """A mask wins over `min_tokens`: if it allows only an ending, that is drawn."""
     if not masks:
         return
     device = logits.device
@@ -105,39 +107,38 @@ def _mask(logits: Tensor, rows: list[Row]) -> None:
     logits[at] = logits[at].clamp_(min=-HUGE).masked_fill_(barred, -math.inf)
 
 
-def _bias(logits: Tensor, rows: list[Row]) -> None:
-    biased = [(i, row.sampling.logit_bias) for i, row in enumerate(rows) if row.sampling.logit_bias]
-    if entries := [(i, *item) for i, bias in biased for item in bias.items()]:
+def _bias(logits: Tensor, rows: list[Row], params: SamplingParams) -> None:
+    biased = _where(params["biases"])
+    if entries := [(i, *item) for i in biased for item in rows[i].sampling.logit_bias.items()]:
         draws, tokens, biases = zip(*entries, strict=True)
         at = tuple(upload_ints(logits.device, draws, tokens))
         logits[at] += upload(logits.device, np.clip(biases, -HUGE, HUGE).astype(np.float32))
 
 
 def _penalize(
-    logits: Tensor, rows: list[Row], previous: Tensor, counts: TokenCounts, kernel: Penalize
+    logits: Tensor,
+    rows: list[Row],
+    params: SamplingParams,
+    previous: Tensor,
+    counts: TokenCounts,
+    kernel: Penalize,
 ) -> None:
-    draws: list[int] = []
-    penalties: list[float] = []
-    for draw, row in enumerate(rows):
-        s = row.sampling
-        if (
-            own := (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
-        ) != _NO_PENALTIES:
-            draws.append(draw)
-            penalties += own
-    if draws:
-        table = np.clip(penalties, -HUGE, HUGE).astype(np.float32).reshape(-1, 3)
-        (at,) = upload_ints(logits.device, draws)
-        occurred = counts.of([rows[draw] for draw in draws], previous)
-        kernel(logits, at, occurred, upload(logits.device, table))
+    (draws,) = (params["penalties"] != _NO_PENALTIES).any(axis=1).nonzero()
+    if len(draws):
+        penalties = params["penalties"][draws].clip(-HUGE, HUGE).astype(np.float32)
+        penalized = rows if len(draws) == len(rows) else [rows[i] for i in draws.tolist()]
+        at, device = draws.astype(np.int32), logits.device
+        kernel(
+            logits, upload(device, at), counts.of(penalized, previous), upload(device, penalties)
+        )
 
 
-def _forbid_endings(logits: Tensor, rows: list[Row]) -> None:
+def _forbid_endings(logits: Tensor, rows: list[Row], params: SamplingParams) -> None:
     vocab = logits.shape[1]
     cells = [
         i * vocab + token
-        for i, row in enumerate(rows)
-        if row.stop - row.prompt_length < row.sampling.min_tokens
+        for i in _where(params["min_tokens"])
+        if (row := rows[i]).stop - row.prompt_length < row.sampling.min_tokens
         for token in row.sampling.eos_token_ids | row.sampling.stop_token_ids
         if 0 <= token < vocab
     ]

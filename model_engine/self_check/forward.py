@@ -15,7 +15,9 @@ from model_engine.self_check.compare import TOLERANCES, require_close
 from model_engine.self_check.inputs import RandomInputs, batch_of, row
 from model_engine.weights import Index, Weights
 
-_MOST_VOCAB = 1001
+# The vocabulary and the MLP are cut short, because filling their weights would take seconds. The
+# MLP keeps its remainder, so its last panel is as ragged as the real one.
+_MOST_VOCAB, _MLP_STEP = 1001, 1024
 _CONTEXT = 600
 # Each step is its rows' spans and its number of extends. Their sizes take different code paths, and
 # the last row is long enough for its attention to be split.
@@ -27,12 +29,13 @@ _STEPS = [
 
 
 def check_forward(plan: Plan, build: Callable[[Weights, int], Model]) -> None:
-    """Compare one layer of the served shape, with made-up weights, with plain torch in float32.
+    """Compare one layer of the served widths, with made-up weights, with plain torch in float32.
 
     `build` takes the weights and the length of the context.
     """
     vocab = min(plan.config.vocab_size, _MOST_VOCAB)
-    config = structs.replace(plan.config, layers=1, vocab_size=vocab)
+    mlp = min(plan.config.mlp_size, _MLP_STEP + plan.config.mlp_size % _MLP_STEP)
+    config = structs.replace(plan.config, layers=1, vocab_size=vocab, mlp_size=mlp)
     plan, inputs = structs.replace(plan, config=config), RandomInputs(plan)
     tokens = inputs.integers(vocab, _CONTEXT).tolist()
     blocks = inputs.shuffled(blocks_for(_CONTEXT, plan.block_size))
