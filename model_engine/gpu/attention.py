@@ -45,22 +45,29 @@ def _find(counts, item, MAX_ROWS: tl.constexpr):
 
 
 @triton.jit
+def _block_ids(table, entry_stride, first, stop, G: tl.constexpr):
+    """The block of each key in the tile that starts at `first`. Keys from `stop` on get block 0."""
+    keys = first + tl.arange(0, G.keys)
+    return tl.load(table + keys // G.block_size * entry_stride, keys < stop, 0)
+
+
+@triton.jit
 def _absorb(
     q, acc, peak, total, kv, table, entry_stride, start, stop, last_seen,
     G: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Fold keys [start, stop) into a running softmax. Unless MASKED, they are whole tiles."""
     dims = tl.arange(0, G.padded_dim)[None, :]
+    # Each tile's block ids are loaded an iteration early. When an address depends on a load of the
+    # same iteration, Triton divides its stages between the two loads, and KV gets only one buffer.
+    upcoming = _block_ids(table, entry_stride, start, stop, G)
     for first in range(start, stop, G.keys):
         keys = first + tl.arange(0, G.keys)
-        entries = table + keys // G.block_size * entry_stride
+        blocks, upcoming = upcoming, _block_ids(table, entry_stride, first + G.keys, stop, G)
+        present = dims < G.dim
         if MASKED:
             # What lies past `stop` may be NaN, and zero times NaN is NaN: it is never loaded.
-            blocks = tl.load(entries, keys < stop, 0)
-            present = (keys < stop)[:, None] & (dims < G.dim)
-        else:
-            blocks = tl.load(entries)
-            present = dims < G.dim
+            present &= (keys < stop)[:, None]
         slots = blocks.to(tl.int64) * G.block_stride + keys % G.block_size * G.dim
         at = kv + slots[:, None] + dims
         scores = tl.dot(q, tl.trans(tl.load(at, present, 0.0)), input_precision="ieee")
@@ -136,7 +143,8 @@ def _decode(
     if row >= rows:
         return
 
-    members, dims = tl.arange(0, QUERIES), tl.arange(0, G.padded_dim)[None, :]
+    members = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
+    dims = tl.arange(0, G.padded_dim)[None, :]
     real = (members < G.group)[:, None] & (dims < G.dim)
     heads = ((first_token + row).to(tl.int64) * G.kv_heads + head) * G.group + members
     queries = tl.load(q + heads[:, None] * G.dim + dims, real, 0.0)
@@ -204,10 +212,12 @@ def attention(q: Tensor, kv: Tensor, batch: Batch, max_rows: int, processors: in
         parts = q.new_empty((items, *q.shape[1:]), dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:2])
         extents = batch.lengths.new_empty((decodes, 2))
-        _decode[(items * g.kv_heads,)](
+        # A group too large for shared memory is divided among several programs.
+        queries = min(_tile_side(g.group), g.keys)
+        _decode[items * g.kv_heads, -(-g.group // queries)](
             parts, log_totals, extents, q, kv, batch.tables, batch.lengths,
             *batch.tables.stride(), extends, first_token, decodes, spare,
-            g, _tile_side(g.group), num_warps=4, num_stages=3,
+            g, queries, num_warps=4, num_stages=3,
         )  # fmt: skip
         _merge[decodes, q.shape[1]](out, parts, log_totals, extents, first_token, g, 16)
     return out

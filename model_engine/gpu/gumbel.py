@@ -1,7 +1,12 @@
 """`model_engine.gumbel.gumbel_max` as one kernel, with the same noise and no sort.
 
-It works on depths: how far a token's scaled logit lies below the row's peak. They are never
-negative, so their bit patterns order as integers, and bisecting those finds a filter's cutoff.
+The kernel works on depths: how far a token's scaled logit lies below the row's peak. A token's
+score is its noise less its depth, and the draw is the best score among the tokens that are kept.
+
+Top-k narrows the row to a list of about k candidates, and later passes read only that list.
+Top-p never looks for its cutoff. It draws, checks that the winner is in the nucleus, and if not,
+draws again among the likelier tokens. The noise stays the same, so the result is the reference's.
+A rejection keeps a uniform share of the mass, so a row averages at most ln(1 / top_p) of them.
 """
 
 import torch
@@ -11,7 +16,10 @@ from torch import Tensor
 
 from model_engine.gumbel import Dice
 
-_INFINITY_BITS = tl.constexpr(0x7F800000)
+_LARGEST_FLOAT_BITS = tl.constexpr(0x7F7FFFFF)
+# Token t is in lane t % _LANES. Only the pass that finds the peak has registers for so wide a tile.
+_LANES = tl.constexpr(8192)
+_TILE = tl.constexpr(4096)
 
 
 @triton.jit
@@ -33,74 +41,173 @@ def noise(keys, tokens):
 
 
 @triton.jit
-def _weigh(depths, limit, BY_MASS: tl.constexpr, VOCAB: tl.constexpr, TILE: tl.constexpr):
-    """The count, or the mass, of the tokens no deeper than `limit`."""
-    total = tl.zeros([TILE], tl.float32)
-    for first in range(0, VOCAB, TILE):
-        tokens = first + tl.arange(0, TILE)
-        depth = tl.load(depths + tokens, tokens < VOCAB, float("inf"))
-        total += tl.where(depth <= limit, tl.exp(-depth) if BY_MASS else 1.0, 0.0)
-    return tl.sum(total, 0)
+def _bound_top_k(lane_depths, k):
+    """A finite depth at or past the top-k cutoff, given the least depth in each lane.
+
+    If k lanes reach a depth, then at least k tokens do. Depths are never negative, so their bit
+    patterns order as integers, and bisection finds the least such depth without reading memory.
+    """
+    low, high = tl.full([], 0, tl.int32), tl.full([], _LARGEST_FLOAT_BITS, tl.int32)
+    while low < high:
+        middle = low + (high - low) // 2
+        enough = tl.sum((lane_depths <= middle.to(tl.float32, bitcast=True)).to(tl.int32), 0) >= k
+        low, high = tl.where(enough, low, middle + 1), tl.where(enough, middle, high)
+    return high.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _reach(depths, goal, BY_MASS: tl.constexpr, VOCAB: tl.constexpr, TILE: tl.constexpr):
-    """The least depth down to which the tokens weigh `goal`."""
-    low, high = tl.full([], 0, tl.int32), tl.full([], _INFINITY_BITS, tl.int32)
-    while low < high:
-        middle = low + (high - low) // 2
-        enough = _weigh(depths, middle.to(tl.float32, bitcast=True), BY_MASS, VOCAB, TILE) >= goal
-        low, high = tl.where(enough, low, middle + 1), tl.where(enough, middle, high)
-    return high.to(tl.float32, bitcast=True)
+def _append(size, chosen):
+    """The places that the chosen elements take at the end of a list, and the list's new size."""
+    ones = chosen.to(tl.int32)
+    return size + tl.cumsum(ones, 0) - 1, size + tl.sum(ones, 0)
+
+
+@triton.jit
+def _quickselect(values, size, k, seed):
+    """The k-th least of `values`, which it overwrites. `seed` affects only the time it takes."""
+    pivot = tl.full([], 0.0, tl.float32)
+    while size > 0:
+        pivot = tl.load(values + _mix((seed + size).to(tl.uint32)) % size.to(tl.uint32))
+        less, equal = tl.zeros([_TILE], tl.int32), tl.zeros([_TILE], tl.int32)
+        for first in range(0, size, _TILE):
+            places = first + tl.arange(0, _TILE)
+            value = tl.load(values + places, places < size, float("inf"))
+            less += (value < pivot).to(tl.int32)
+            equal += (value == pivot).to(tl.int32)
+        below = tl.sum(less, 0)
+        through = below + tl.sum(equal, 0)
+
+        kept = tl.full([], 0, tl.int32)
+        if (k <= below) | (k > through):
+            for first in range(0, size, _TILE):
+                places = first + tl.arange(0, _TILE)
+                value = tl.load(values + places, places < size, 0.0)
+                chosen = tl.where(k <= below, value < pivot, value > pivot) & (places < size)
+                targets, kept = _append(kept, chosen)
+                tl.debug_barrier()  # every thread reads this tile before any overwrites it
+                tl.store(values + targets, value, chosen)
+            tl.debug_barrier()
+        size, k = kept, tl.where(k > through, k - through, k)
+    return pivot
+
+
+@triton.jit
+def _read(row, candidates, size, places, LISTED: tl.constexpr):
+    """The tokens at these places of the candidate list, or of the whole row, and their depths."""
+    logits, peak, temperature = row
+    tokens = tl.load(candidates + places, places < size, 0) if LISTED else places
+    below = peak - tl.load(logits + tokens, places < size, -float("inf"))
+    return tokens, tl.div_rn(below, temperature)
+
+
+@triton.jit
+def _list_top_k(row, candidates, depths, bound, k, seed, VOCAB: tl.constexpr):
+    """List the tokens no deeper than `bound`, in order. Returns their number and top-k's cutoff."""
+    size = tl.full([], 0, tl.int32)
+    for first in range(0, VOCAB, _TILE):
+        tokens, depth = _read(row, candidates, VOCAB, first + tl.arange(0, _TILE), False)
+        chosen = depth <= bound
+        places, size = _append(size, chosen)
+        tl.store(candidates + places, tokens, chosen)
+        tl.store(depths + places, depth, chosen)
+    tl.debug_barrier()  # other threads read those stores back
+    if size > k:
+        bound = _quickselect(depths, size, k, seed)
+    return size, bound
+
+
+@triton.jit
+def _first_best(best, places):
+    """The earliest of the places that have the best score."""
+    return tl.min(tl.where(best == tl.max(best, 0), places, 2**31 - 1), 0)
+
+
+@triton.jit
+def _draw(
+    row, candidates, size, scores, keys, greedy, top_k_cutoff, top_p, min_p_cutoff,
+    LISTED: tl.constexpr,
+):  # fmt: skip
+    """The best-scoring token that all three filters keep."""
+    limit = tl.minimum(top_k_cutoff, min_p_cutoff)
+    best, winners = tl.full([_TILE], -float("inf"), tl.float32), tl.zeros([_TILE], tl.int32)
+    mass = tl.zeros([_TILE], tl.float32)
+    for first in range(0, size, _TILE):
+        places = first + tl.arange(0, _TILE)
+        tokens, depth = _read(row, candidates, size, places, LISTED)
+        score = tl.where(greedy, 0.0, noise(keys, tokens)) - depth
+        if top_p < 1:
+            tl.store(scores + places, score, places < size)
+        mass += tl.where(depth <= top_k_cutoff, tl.exp(-depth), 0.0)
+        better = (depth <= limit) & (score > best)  # never for NaN: a draw is always a real token
+        best, winners = tl.where(better, score, best), tl.where(better, places, winners)
+    tl.debug_barrier()  # other threads read the scores back
+    goal = top_p * tl.sum(mass, 0)
+    deepest = tl.where(goal > 1, float("inf"), 0.0)  # the peak alone has a mass of 1
+    token, limit = _read(row, candidates, size, _first_best(best, winners), LISTED)
+
+    # A token is in the nucleus unless the strictly likelier ones reach the goal without it. One
+    # pass weighs those and finds their best, which takes the token's place if it is rejected.
+    unchecked = (top_p < 1) & (limit > 0)
+    while unchecked:
+        best, winners = tl.full([_TILE], -float("inf"), tl.float32), tl.zeros([_TILE], tl.int32)
+        mass = tl.zeros([_TILE], tl.float32)
+        for first in range(0, size, _TILE):
+            places = first + tl.arange(0, _TILE)
+            _, depth = _read(row, candidates, size, places, LISTED)
+            score = tl.load(scores + places, places < size, 0.0)
+            mass += tl.where(depth < limit, tl.exp(-depth), 0.0)
+            better = (depth < limit) & (score > best) & (depth <= deepest)
+            best, winners = tl.where(better, score, best), tl.where(better, places, winners)
+        likelier = tl.sum(mass, 0)
+        rejected = (likelier >= goal) & (likelier > 0)  # a row with an infinite logit has no mass
+        if rejected:
+            token, limit = _read(row, candidates, size, _first_best(best, winners), LISTED)
+        unchecked = rejected & (limit > 0)
+    return token
 
 
 # These three are rows of one array, so their alignment varies with the number of draws.
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ps", "log_min_ps"])
 def _gumbel_max(
-    drawn, depths, logits, keys, temperatures, top_ps, log_min_ps, top_ks,
-    VOCAB: tl.constexpr, TILE: tl.constexpr,
+    drawn, candidates, scratch, logits, keys, temperatures, top_ps, log_min_ps, top_ks,
+    VOCAB: tl.constexpr,
 ):  # fmt: skip
-    draw, lanes = tl.program_id(0), tl.arange(0, TILE)
+    draw = tl.program_id(0)
     logits += draw.to(tl.int64) * VOCAB
-    depths += draw.to(tl.int64) * VOCAB
-    temperature = tl.load(temperatures + draw)
-    top_k, top_p = tl.load(top_ks + draw), tl.load(top_ps + draw)
+    candidates += draw.to(tl.int64) * VOCAB
+    scratch += draw.to(tl.int64) * VOCAB  # holds the candidates' depths, and then scores
+    keys += 2 * draw
+    temperature, top_k = tl.load(temperatures + draw), tl.load(top_ks + draw)
     greedy = temperature == 0
+    temperature = tl.where(greedy, 1.0, temperature)
+    top_p = tl.where(greedy, 1.0, tl.load(top_ps + draw))
+    min_p_cutoff = tl.where(greedy, 0.0, -tl.load(log_min_ps + draw))
 
-    peaks = tl.full([TILE], -float("inf"), tl.float32)
-    for first in range(0, VOCAB, TILE):
-        tokens = first + lanes
+    peaks = tl.full([_LANES], -float("inf"), tl.float32)
+    for first in range(0, VOCAB, _LANES):
+        tokens = first + tl.arange(0, _LANES)
         peaks = tl.maximum(peaks, tl.load(logits + tokens, tokens < VOCAB, -float("inf")))
     peak = tl.max(peaks, 0)
-    for first in range(0, VOCAB, TILE):
-        tokens = first + lanes
-        below = peak - tl.load(logits + tokens, tokens < VOCAB, 0.0)
-        depth = tl.div_rn(below, tl.where(greedy, 1.0, temperature))
-        tl.store(depths + tokens, depth, tokens < VOCAB)
-    tl.debug_barrier()  # those stores are read back, perhaps by other threads
+    row = logits, peak, temperature
 
-    limit = tl.where(greedy, 0.0, float("inf"))
     if (top_k < VOCAB) & ~greedy:
-        limit = _reach(depths, top_k.to(tl.float32), False, VOCAB, TILE)
-    if (top_p < 1) & ~greedy:
-        limit = _reach(depths, top_p * _weigh(depths, limit, True, VOCAB, TILE), True, VOCAB, TILE)
-    limit = tl.minimum(limit, -tl.load(log_min_ps + draw))
-
-    best, winners = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.int32)
-    for first in range(0, VOCAB, TILE):
-        tokens = first + lanes
-        depth = tl.load(depths + tokens, tokens < VOCAB, float("inf"))
-        score = tl.where(greedy, 0.0, noise(keys + 2 * draw, tokens)) - depth
-        better = (depth <= limit) & (score > best)  # never for NaN: a draw is always a real token
-        best, winners = tl.where(better, score, best), tl.where(better, tokens, winners)
-    tl.store(drawn + draw, tl.min(tl.where(best == tl.max(best, 0), winners, VOCAB), 0))
+        bound = _bound_top_k(tl.div_rn(peak - peaks, temperature), top_k)
+        size, cutoff = _list_top_k(row, candidates, scratch, bound, top_k, tl.load(keys), VOCAB)
+        token = _draw(
+            row, candidates, size, scratch, keys, greedy, cutoff, top_p, min_p_cutoff, True
+        )
+    else:
+        token = _draw(
+            row, candidates, VOCAB, scratch, keys, greedy, float("inf"), top_p, min_p_cutoff, False
+        )
+    tl.store(drawn + draw, token)
 
 
 def gumbel_max(logits: Tensor, dice: Dice) -> Tensor:
     draws, vocab = logits.shape
     drawn = logits.new_empty(draws, dtype=torch.int64)
     _gumbel_max[(draws,)](
-        drawn, torch.empty_like(logits), logits, dice.keys,
-        dice.temperature, dice.top_p, dice.log_min_p, dice.top_k, vocab, 8192, num_warps=16,
+        drawn, torch.empty_like(logits, dtype=torch.int32), torch.empty_like(logits), logits,
+        dice.keys, dice.temperature, dice.top_p, dice.log_min_p, dice.top_k, vocab, num_warps=16,
     )  # fmt: skip
     return drawn

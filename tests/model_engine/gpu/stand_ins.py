@@ -49,6 +49,21 @@ def interpreting():
 
 
 @contextlib.contextmanager
+def counting_loads():
+    """Yields a list that gains, for each interpreted load, the number of elements that it reads."""
+    counts = []
+    original = interpreter.InterpreterBuilder.create_masked_load
+
+    def load(builder, pointers, mask, *args, **options):
+        counts.append(int(np.broadcast_to(mask.data, pointers.data.shape).sum()))
+        return original(builder, pointers, mask, *args, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter.InterpreterBuilder, "create_masked_load", load)
+        yield counts
+
+
+@contextlib.contextmanager
 def compiling(capability):
     """Take Triton's own launch path, up to the call into the driver. Yields kernels by name."""
     kernels = {}

@@ -11,10 +11,11 @@ from model_engine import gumbel as reference_gumbel
 from model_engine import penalties as reference_penalties
 from model_engine.gpu import gumbel, penalties, pointwise
 from model_engine.gpu.attention import attention
-from model_engine.gpu.gumbel import noise
+from model_engine.gpu.gumbel import _quickselect, noise
 from model_engine.gumbel import Dice
 from model_engine.kernels import Kernels
 from relay_protocol.requests import Sampling
+from tests.model_engine.gpu.stand_ins import counting_loads
 from tests.model_engine.tiny import batch_of, row
 
 REFERENCE = Kernels()
@@ -171,9 +172,83 @@ def test_gumbel_max_draws_what_the_reference_draws(device):
     assert actual.tolist() == expected.tolist()
 
 
-def test_nan_logits_still_draw_a_real_token(device):
-    dice = Dice.of([(Sampling(max_tokens=1, temperature=1, top_p=0.5), 0, 0)], 50, device)
-    assert 0 <= gumbel.gumbel_max(torch.full((1, 50), torch.nan, device=device), dice).item() < 50
+def assert_draws_match(device, logits, filters, seeds):
+    """Draws from one row of logits with each filter and seed. Returns the reference's tokens."""
+    draws = [(Sampling(max_tokens=1, seed=s, **f), 0, 7) for f in filters for s in range(seeds)]
+    vocab, logits = len(logits), logits.repeat(len(draws), 1)
+    expected = reference_gumbel.gumbel_max(logits, Dice.of(draws, vocab, torch.device("cpu")))
+    actual = gumbel.gumbel_max(logits.to(device), Dice.of(draws, vocab, device))
+    assert actual.tolist() == expected.tolist()
+    return set(expected.tolist())
+
+
+# These tokens share two lanes, so the lanes' peaks say little about where top-k ends.
+CROWDED = [lane + tile * gumbel._LANES.value for tile in range(3) for lane in (5, 6)]
+
+
+@pytest.mark.parametrize(
+    ("likely", "filters", "kept"),
+    [
+        ([1.0, 0.9, 0.8, 0.7, 0.6, 0.5], {"top_k": 3}, 3),
+        ([1.0, 0.9, 0.9, 0.9, 0.6, 0.5], {"top_k": 2}, 4),
+        ([1.0, 0.9, 0.9, 0.9, 0.6, 0.5], {"top_p": 0.3}, 4),
+        ([1.0, 1.0, 0.9, 0.9, 0.6, 0.5], {"top_p": 0.01}, 2),
+        # Top-p shares out the mass that top-k keeps, whatever min-p drops.
+        ([1.0, 0.9, 0.8, 0.7, 0.6, 0.5], {"top_k": 4, "top_p": 0.5}, 2),
+        ([1.0, 0.9, 0.8, 0.7, 0.6, 0.5], {"top_p": 0.45, "min_p": 0.8}, 3),
+        ([1.0, 0.9], {"top_k": 50}, 2),
+    ],
+)
+def test_filters_keep_these_tokens_and_no_others(device, likely, filters, kept):
+    logits = torch.full((CROWDED[-1] + 1,), -torch.inf)
+    tokens = CROWDED[::-1][: len(likely)]
+    logits[tokens] = torch.tensor(likely)
+    drawn = assert_draws_match(device, logits, [{"temperature": 1, **filters}], seeds=12)
+    assert drawn == set(tokens[:kept])
+
+
+@triton.jit
+def _write_kth(out, values, size, k, seed):
+    tl.store(out, _quickselect(values, size, k, seed))
+
+
+@pytest.mark.parametrize(("size", "distinct"), [(1, 1), (7, 3), (9000, 40), (9000, 10**6)])
+def test_quickselect_finds_what_a_sort_finds(device, size, distinct):
+    values, out = torch.randint(distinct, (size,)).float(), torch.empty(1, device=device)
+    for seed, k in enumerate([1, size // 3 + 1, size // 2 + 1, size]):
+        _write_kth[(1,)](out, values.to(device, copy=True), size, k, seed - 2, num_warps=16)
+        assert out.item() == values.sort().values[k - 1]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter can count loads")
+@pytest.mark.parametrize(
+    ("spread", "filters", "passes"),
+    [
+        (3, {}, 2.01),
+        (3, {"top_k": 50}, 2.1),
+        (3, {"top_k": 50, "top_p": 0.5}, 2.1),
+        (3, {"top_p": 0.9}, 5),  # a check reads a logit and a score, which count as two passes
+        (0.1, {"top_p": 0.9}, 5),  # the nucleus is most of the vocabulary
+        (0.1, {"top_p": 0}, 4.01),
+        (0, {"top_k": 50, "top_p": 0.9}, 5.01),  # every token ties, and is a candidate
+        (3, {"top_k": 10000, "top_p": 0.9}, 16),  # more than there are lanes
+    ],
+)
+def test_a_draw_takes_few_passes_over_the_vocabulary(device, spread, filters, passes):
+    vocab, seeds = 20000, 3
+    with counting_loads() as loads:
+        filters = [{"temperature": 1, **filters}]
+        assert_draws_match(device, spread * torch.randn(vocab), filters, seeds)
+    assert 2 <= sum(loads) / vocab / seeds <= passes
+
+
+@pytest.mark.parametrize("filters", [{}, {"top_p": 0.5}, {"top_k": 3, "top_p": 0.5}])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_logits_that_are_not_finite_still_draw_a_real_token(device, bad, filters):
+    logits = torch.full((2, 50), bad)
+    logits[1, ::2] = torch.randn(25)
+    dice = Dice.of([(Sampling(max_tokens=1, temperature=1, **filters), 0, 0)] * 2, 50, device)
+    assert set(gumbel.gumbel_max(logits.to(device), dice).tolist()) <= set(range(50))
 
 
 def test_penalties(device):
