@@ -14,9 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.gpu.selection import append, kth_least_in_memory, kth_least_in_registers
 from model_engine.gumbel import Dice
 
-_LARGEST_FLOAT_BITS = tl.constexpr(0x7F7FFFFF)
 # Token t is in lane t % _LANES. Only the pass that finds the peak has registers for so wide a tile.
 _LANES = tl.constexpr(8192)
 _TILE = tl.constexpr(4096)
@@ -41,57 +41,6 @@ def noise(keys, tokens):
 
 
 @triton.jit
-def _bound_top_k(lane_depths, k):
-    """A finite depth at or past the top-k cutoff, given the least depth in each lane.
-
-    If k lanes reach a depth, then at least k tokens do. Depths are never negative, so their bit
-    patterns order as integers, and bisection finds the least such depth without reading memory.
-    """
-    low, high = tl.full([], 0, tl.int32), tl.full([], _LARGEST_FLOAT_BITS, tl.int32)
-    while low < high:
-        middle = low + (high - low) // 2
-        enough = tl.sum((lane_depths <= middle.to(tl.float32, bitcast=True)).to(tl.int32), 0) >= k
-        low, high = tl.where(enough, low, middle + 1), tl.where(enough, middle, high)
-    return high.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _append(size, chosen):
-    """The places that the chosen elements take at the end of a list, and the list's new size."""
-    ones = chosen.to(tl.int32)
-    return size + tl.cumsum(ones, 0) - 1, size + tl.sum(ones, 0)
-
-
-@triton.jit
-def _quickselect(values, size, k, seed):
-    """The k-th least of `values`, which it overwrites. `seed` affects only the time it takes."""
-    pivot = tl.full([], 0.0, tl.float32)
-    while size > 0:
-        pivot = tl.load(values + _mix((seed + size).to(tl.uint32)) % size.to(tl.uint32))
-        less, equal = tl.zeros([_TILE], tl.int32), tl.zeros([_TILE], tl.int32)
-        for first in range(0, size, _TILE):
-            places = first + tl.arange(0, _TILE)
-            value = tl.load(values + places, places < size, float("inf"))
-            less += (value < pivot).to(tl.int32)
-            equal += (value == pivot).to(tl.int32)
-        below = tl.sum(less, 0)
-        through = below + tl.sum(equal, 0)
-
-        kept = tl.full([], 0, tl.int32)
-        if (k <= below) | (k > through):
-            for first in range(0, size, _TILE):
-                places = first + tl.arange(0, _TILE)
-                value = tl.load(values + places, places < size, 0.0)
-                chosen = tl.where(k <= below, value < pivot, value > pivot) & (places < size)
-                targets, kept = _append(kept, chosen)
-                tl.debug_barrier()  # every thread reads this tile before any overwrites it
-                tl.store(values + targets, value, chosen)
-            tl.debug_barrier()
-        size, k = kept, tl.where(k > through, k - through, k)
-    return pivot
-
-
-@triton.jit
 def _read(row, candidates, size, places, LISTED: tl.constexpr):
     """The tokens at these places of the candidate list, or of the whole row, and their depths."""
     logits, peak, temperature = row
@@ -107,12 +56,12 @@ def _list_top_k(row, candidates, depths, bound, k, seed, VOCAB: tl.constexpr):
     for first in range(0, VOCAB, _TILE):
         tokens, depth = _read(row, candidates, VOCAB, first + tl.arange(0, _TILE), False)
         chosen = depth <= bound
-        places, size = _append(size, chosen)
+        places, size = append(size, chosen)
         tl.store(candidates + places, tokens, chosen)
         tl.store(depths + places, depth, chosen)
-    tl.debug_barrier()  # other threads read those stores back
+    tl.debug_barrier()  # Other threads read the list back.
     if size > k:
-        bound = _quickselect(depths, size, k, seed)
+        bound = kth_least_in_memory(depths, size, k, seed, _TILE)
     return size, bound
 
 
@@ -138,11 +87,11 @@ def _draw(
         if top_p < 1:
             tl.store(scores + places, score, places < size)
         mass += tl.where(depth <= top_k_cutoff, tl.exp(-depth), 0.0)
-        better = (depth <= limit) & (score > best)  # never for NaN: a draw is always a real token
+        better = (depth <= limit) & (score > best)  # NaN never wins, so a draw is a real token.
         best, winners = tl.where(better, score, best), tl.where(better, places, winners)
-    tl.debug_barrier()  # other threads read the scores back
+    tl.debug_barrier()  # Other threads read the scores back.
     goal = top_p * tl.sum(mass, 0)
-    deepest = tl.where(goal > 1, float("inf"), 0.0)  # the peak alone has a mass of 1
+    deepest = tl.where(goal > 1, float("inf"), 0.0)  # The peak alone has a mass of 1.
     token, limit = _read(row, candidates, size, _first_best(best, winners), LISTED)
 
     # A token is in the nucleus unless the strictly likelier ones reach the goal without it. One
@@ -159,7 +108,7 @@ def _draw(
             better = (depth < limit) & (score > best) & (depth <= deepest)
             best, winners = tl.where(better, score, best), tl.where(better, places, winners)
         likelier = tl.sum(mass, 0)
-        rejected = (likelier >= goal) & (likelier > 0)  # a row with an infinite logit has no mass
+        rejected = (likelier >= goal) & (likelier > 0)  # A row with an infinite logit has no mass.
         if rejected:
             token, limit = _read(row, candidates, size, _first_best(best, winners), LISTED)
         unchecked = rejected & (limit > 0)
@@ -175,7 +124,7 @@ def _gumbel_max(
     draw = tl.program_id(0)
     logits += draw.to(tl.int64) * VOCAB
     candidates += draw.to(tl.int64) * VOCAB
-    scratch += draw.to(tl.int64) * VOCAB  # holds the candidates' depths, and then scores
+    scratch += draw.to(tl.int64) * VOCAB  # It holds the candidates' depths, and then scores.
     keys += 2 * draw
     temperature, top_k = tl.load(temperatures + draw), tl.load(top_ks + draw)
     greedy = temperature == 0
@@ -191,7 +140,8 @@ def _gumbel_max(
     row = logits, peak, temperature
 
     if (top_k < VOCAB) & ~greedy:
-        bound = _bound_top_k(tl.div_rn(peak - peaks, temperature), top_k)
+        # If k lanes reach a depth, then at least k tokens do, so top-k ends there or before.
+        bound = kth_least_in_registers(tl.div_rn(peak - peaks, temperature), top_k)
         size, cutoff = _list_top_k(row, candidates, scratch, bound, top_k, tl.load(keys), VOCAB)
         token = _draw(
             row, candidates, size, scratch, keys, greedy, cutoff, top_p, min_p_cutoff, True

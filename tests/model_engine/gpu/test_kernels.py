@@ -1,6 +1,7 @@
 """Each Triton kernel against the plain torch reference."""
 
 import mmap
+import random
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from model_engine import gumbel as reference_gumbel
 from model_engine import penalties as reference_penalties
 from model_engine.gpu import gumbel, penalties, pointwise
 from model_engine.gpu.attention import attention
-from model_engine.gpu.gumbel import _quickselect, noise
+from model_engine.gpu.gumbel import noise
+from model_engine.gpu.selection import kth_least_in_memory
 from model_engine.gumbel import Dice
 from model_engine.kernels import Kernels
 from relay_protocol.requests import Sampling
@@ -84,23 +86,18 @@ def test_a_long_decode_in_few_pieces_or_many(device, processors):
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(8, 2, 128, 0), (9, 3, 80, 1)])
 def test_rope_store(device, dtype, heads, kv_heads, dim, normed):
     rows, blocks = scattered([(3, 12), (40, 41)], 5)
-    qkv = torch.randn(10, heads + 2 * kv_heads, dim).to(dtype)
+    qkv = torch.randn(10, (heads + 2 * kv_heads) * dim).to(dtype)
     rope, gains = torch.rand(41, dim), torch.rand(2, dim).to(dtype) + 0.5
     expected_pool = torch.randn(blocks, kv_heads, 2, 2, 5, dim).to(dtype).float()
     pool = expected_pool.to(device, dtype, copy=True)
 
-    q, k, v = qkv.float().split([heads, kv_heads, kv_heads], dim=1)
-    if normed:
-        q, k = REFERENCE.norm(q, gains[0], 0.1), REFERENCE.norm(k, gains[1], 0.1)
-    expected = REFERENCE.rope_store(q, k, v, rope, expected_pool[:, :, 1], batch_of(rows, 5))
-    actual = pointwise.rope_store(
-        qkv.flatten(1).to(device),
-        tuple(gains.to(device)) if normed else (None, None),
-        0.1,
-        rope.to(device),
-        pool[:, :, 1],
-        batch_of(rows, 5, device),
-    )
+    def run(kernel, qkv, pool):
+        batch, on = batch_of(rows, 5, pool.device), pool.device
+        norms = tuple(gains.to(on)) if normed else (None, None)
+        return kernel(qkv, norms, 0.1, rope.to(on), pool[:, :, 1], batch.positions, batch.slots)
+
+    expected = run(REFERENCE.rope_store, qkv.float(), expected_pool)
+    actual = run(pointwise.rope_store, qkv.to(device), pool)
     assert_close(actual, expected)
     assert_close(pool, expected_pool)
 
@@ -114,13 +111,16 @@ def test_a_pool_of_more_than_2_to_the_32_elements(device):
         pool = torch.empty(shape, dtype=torch.float16, device=device)
     near = [row([0] * 20, 0, 19, [0, 1]), row([0] * 20, 19, 20, [0, 1])]
     far = [row([0] * 20, r.start, r.stop, [2**15 + 3, 2**16 + 7]) for r in near]
-    qkv, rope = torch.randn(20, 8, dim).half(), torch.rand(20, dim)
+    qkv, rope = torch.randn(20, 8 * dim).half(), torch.rand(20, dim)
 
     small, batch = torch.zeros(2, 2, 2, 16, dim), batch_of(near, 16)
-    q = REFERENCE.rope_store(*qkv.float().split([4, 2, 2], dim=1), rope, small, batch)
+    q = REFERENCE.rope_store(
+        qkv.float(), (None, None), 0, rope, small, batch.positions, batch.slots
+    )
     expected = REFERENCE.attention(q, small, batch)
     kv, batch = pool[:, :, 31], batch_of(far, 16, device, decodes=1)
-    q = pointwise.rope_store(qkv.flatten(1).to(device), (None, None), 0, rope.to(device), kv, batch)
+    qkv, rope = qkv.to(device), rope.to(device)
+    q = pointwise.rope_store(qkv, (None, None), 0, rope, kv, batch.positions, batch.slots)
     assert_close(kv[2**15 + 3], small[0])
     assert_close(kv[2**16 + 7, :, :, :4], small[1, :, :, :4])
     assert_close(attention(q, kv, batch, 2, processors=1), expected)
@@ -134,7 +134,8 @@ def test_norms_and_gate(device, dtype, width):
     fused = pointwise.add_norm(x, residual, weight, 0.1)
     for actual, expected in zip(fused, REFERENCE.add_norm(*wide, 0.1), strict=True):
         assert_close(actual, expected)
-    assert_close(pointwise.add_norm(x, None, weight, 0.1)[0], REFERENCE.norm(*wide[::2], 0.1))
+    alone, _ = pointwise.add_norm(x, None, weight, 0.1)
+    assert_close(alone, REFERENCE.add_norm(wide[0], None, wide[2], 0.1)[0])
     assert_close(pointwise.gated(x * 8), REFERENCE.gated(wide[0] * 8))
 
 
@@ -207,9 +208,24 @@ def test_filters_keep_these_tokens_and_no_others(device, likely, filters, kept):
     assert drawn == set(tokens[:kept])
 
 
+@pytest.mark.parametrize("seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in (1, 2, 3))])
+def test_random_mixtures_of_filters_draw_what_the_reference_draws(device, seed):
+    choose = random.Random(seed).choice
+    options = {
+        "temperature": [0.05, 0.7, 1, 5, 1e35],
+        "top_k": [0, 1, 2, 50, 4097, 8500],
+        "top_p": [1, 0.999, 0.9, 0.3, 0.01],
+        "min_p": [0, 0, 0.02, 0.5, 1],
+    }
+    logits = (3 * torch.randn(9001)).bfloat16().float()  # A model's logits tie, as these do.
+    logits[seed::5] = -torch.inf
+    filters = [{name: choose(values) for name, values in options.items()} for _ in range(12)]
+    assert_draws_match(device, logits, filters, seeds=1)
+
+
 @triton.jit
 def _write_kth(out, values, size, k, seed):
-    tl.store(out, _quickselect(values, size, k, seed))
+    tl.store(out, kth_least_in_memory(values, size, k, seed, 4096))
 
 
 @pytest.mark.parametrize(("size", "distinct"), [(1, 1), (7, 3), (9000, 40), (9000, 10**6)])
