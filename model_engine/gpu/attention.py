@@ -201,9 +201,12 @@ def attention(q: Tensor, kv: Tensor, batch: Batch, max_rows: int, processors: in
     if extends:
         queries = 2 * g.keys
         tiles = first_token * g.group // queries + extends
+        # With heads this wide, two buffers of full tiles would pass the 99 KiB that some GPUs have.
+        fitted = g._replace(keys=16) if g.padded_dim > 128 else g
+        warps = 8 if queries * g.padded_dim >= 128 * 128 else 4
         _extend[(tiles * g.kv_heads,)](
             out, q, kv, batch.tables, batch.offsets, batch.lengths, *batch.tables.stride(), extends,
-            g, queries, num_warps=8 if queries * g.padded_dim >= 128 * 128 else 4, num_stages=3,
+            fitted, queries, num_warps=warps, num_stages=3,
         )  # fmt: skip
     if decodes:
         # Enough programs to even out unequal rows. Idle ones cost a little, so few rows get fewer.
