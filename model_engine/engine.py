@@ -6,6 +6,7 @@ from msgspec import structs
 
 from model_engine.collective import ALONE, Collective
 from model_engine.cpu.engine import cpu_engine
+from model_engine.gpu.attention_backends import chosen_adapter
 from model_engine.gpu.card import Card
 from model_engine.gpu.engine import gpu_engine
 from model_engine.plan import DEFAULT_POOL_BYTES, Plan
@@ -34,4 +35,13 @@ def load_draft_engine(path: Path, settings: Settings, seat: Seat) -> Engine:
 
 
 def _build(plan: Plan) -> Engine:
-    return cpu_engine(plan) if plan.seat.gpu is None else gpu_engine(plan, Card(plan.device))
+    if plan.seat.gpu is not None:
+        card = Card(plan.device)
+        chosen_adapter(plan, card)  # This refuses a library even where plain torch would serve.
+        return gpu_engine(plan, card)
+    if plan.attention_backend != "auto":
+        raise SettingsError(
+            f"--attention-backend {plan.attention_backend} needs a GPU, but this worker runs on "
+            "the CPU: use --attention-backend auto"
+        )
+    return cpu_engine(plan)

@@ -36,6 +36,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     block_size: int
     kv_blocks: int | None  # None leaves it to the backend
     gpu_memory_utilization: float
+    attention_backend: str
 
     @classmethod
     def of(cls, path: Path, settings: Settings, seat: Seat, ranks: Collective = ALONE) -> "Plan":
@@ -60,6 +61,7 @@ class Plan(Struct, frozen=True, kw_only=True):
             block_size=settings.block_size,
             kv_blocks=settings.kv_blocks,
             gpu_memory_utilization=settings.gpu_memory_utilization,
+            attention_backend=settings.attention_backend,
         )
 
     @property

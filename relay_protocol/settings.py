@@ -46,6 +46,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     load_format: Annotated[
         Literal["safetensors", "dummy"], _doc("dummy makes random weights, for benchmarks")
     ] = "safetensors"
+    attention_backend: Annotated[
+        Literal["auto", "triton", "flash-attn", "flashinfer"],
+        _doc("whose attention kernels a GPU runs; auto is triton"),
+    ] = "auto"
     engine: Annotated[
         Literal["torch", "simulated"], _doc("simulated runs no model, and says so in each reply")
     ] = "torch"

@@ -4,23 +4,56 @@ from torch import Tensor
 
 from model_engine.attention import AttentionBackend
 from model_engine.batch import Batch
-from model_engine.gpu.attention import attention
 from model_engine.gpu.card import Card
+from model_engine.gpu.flash_attention import FlashAttention2, FlashAttention3
+from model_engine.gpu.flash_infer import FlashInfer
+from model_engine.gpu.library_attention import LibraryAttention, UnusableError
 from model_engine.plan import Plan
 from model_engine.step import padded_rows
+from relay_protocol.errors import SettingsError
+
+# For each value of `--attention-backend` that names a library: its adapters, best first.
+_ADAPTERS: dict[str, list[type[LibraryAttention]]] = {
+    "flash-attn": [FlashAttention3, FlashAttention2],
+    "flashinfer": [FlashInfer],
+}
 
 
 class TritonAttention:
     capturable = True
 
     def __init__(self, plan: Plan, card: Card) -> None:
+        from model_engine.gpu.attention import attention  # This imports Triton.
+
+        self._attention = attention
         self._max_rows = padded_rows(plan.limits.max_batch_size)
         self._processors = card.processors
 
     def __call__(self, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        return attention(q, kv, batch, self._max_rows, self._processors)
+        return self._attention(q, kv, batch, self._max_rows, self._processors)
 
 
 def attention_backends(plan: Plan, card: Card) -> dict[str, AttentionBackend]:
     """The backends to try, by name, in order. The first that passes the self-check serves."""
-    return {"triton": TritonAttention(plan, card)}
+    triton = TritonAttention(plan, card)
+    if adapter := chosen_adapter(plan, card):
+        return {adapter.name: adapter(plan, card), "triton": triton}
+    return {"triton": triton}
+
+
+def chosen_adapter(plan: Plan, card: Card) -> type[LibraryAttention] | None:
+    """The adapter of the library that the settings name, if any. An unusable library is refused."""
+    if plan.attention_backend not in _ADAPTERS:
+        return None
+    obstacles = []
+    for adapter in _ADAPTERS[plan.attention_backend]:
+        try:
+            adapter.load(plan, card)
+        except UnusableError as error:
+            obstacles.append(f"{adapter.name} {error}")
+        else:
+            return adapter
+    raise SettingsError(
+        f"--attention-backend {plan.attention_backend} cannot serve: {'; '.join(obstacles)}. "
+        "--attention-backend auto needs no library"
+    )

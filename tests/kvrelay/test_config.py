@@ -119,6 +119,7 @@ def test_a_key_with_no_value_leaves_the_environments_api_key_alone(tmp_path):
         ([MODEL, "--address", "127.0.0.1:1"], "cannot join Ray"),
         (["m", "--decode", "4", "--max-workers", "3"], "make 5 workers"),
         (["m", "--prefill", "1", "--max-workers", "1"], "make 2 workers"),
+        (["m", "--attention-backend", "flash"], "--attention-backend cannot be 'flash'"),
         (["m", "--gpu-memory-utilization", "90"], "--gpu-memory-utilization cannot be '90'"),
         (["m", "--gpu-memory-utilization", "0"], "--gpu-memory-utilization cannot be '0'"),
         (["m", "--decode", "0"], "--decode cannot be"),
