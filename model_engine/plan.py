@@ -37,6 +37,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     kv_blocks: int | None  # None leaves it to the backend
     gpu_memory_utilization: float
     enforce_eager: bool
+    attention_backend: str
 
     @classmethod
     def of(cls, path: Path, settings: Settings, seat: Seat, ranks: Collective = ALONE) -> "Plan":
@@ -62,6 +63,7 @@ class Plan(Struct, frozen=True, kw_only=True):
             kv_blocks=settings.kv_blocks,
             gpu_memory_utilization=settings.gpu_memory_utilization,
             enforce_eager=settings.enforce_eager,
+            attention_backend=settings.attention_backend,
         )
 
     @property
