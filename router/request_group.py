@@ -2,12 +2,14 @@
 
 import asyncio
 import copy
+import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from relay_protocol.errors import UnavailableError
+from relay_protocol.logs import fields
 from relay_protocol.requests import FinishReason, Placement, Request, Token
 from router import memory
 from router.flight import Flight
@@ -16,6 +18,8 @@ from router.telemetry.records import Stopwatch
 
 if TYPE_CHECKING:
     from router.relay import Relay
+
+log = logging.getLogger(__name__)
 
 # A call's requests are paused when its unread tokens take more bytes than this.
 MAX_UNREAD_BYTES = 2**22
@@ -143,6 +147,9 @@ class RequestGroup:
                 self.timeout_error = UnavailableError(
                     f"no token was made within --request-timeout, which is {seconds:g} s"
                 )
+            if not is_own and (cut := next((f for f in self._held if not f.ended), None)):
+                details = fields(request=cut.request.id, seconds=seconds)
+                log.warning("--request-timeout cut a reply short", extra=details)
             self._end(FinishReason.TIMEOUT)
 
         left = self._started + seconds - time.monotonic()

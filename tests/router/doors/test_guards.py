@@ -177,7 +177,7 @@ def test_a_call_that_can_never_fit_is_invalid():
             doors.client.generate_batch(["a"] * 4)
 
 
-def test_a_call_that_times_out_with_no_token_is_unavailable():
+def test_a_call_that_times_out_with_no_token_is_unavailable(caplog):
     with serving(request_timeout=0.3) as doors:
         doors.worker.stall_after = 0
         bodies = [{"prompt": "a"}, {"prompt": ["a", "b"], "echo": True}]
@@ -193,5 +193,7 @@ def test_a_call_that_times_out_with_no_token_is_unavailable():
         assert {each.finish_reason for each in doors.server.relay.observer.recent} == {"timeout"}
 
         doors.worker.stall_after = 1
+        caplog.clear()
         status, reply = doors.fetch(TEXT, {"prompt": "a"})
         assert (status, reply["choices"][0]["cut_short"]) == (200, "timeout")
+        assert caplog.messages.count("--request-timeout cut a reply short") == 1
