@@ -7,7 +7,7 @@ polls, and spins a whole core when idle.
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,14 +18,18 @@ from xxhash import xxh3_64
 
 from kv_transfer.backends import missing_libraries, progress_delay_us, set_environment
 from kv_transfer.network import tcp_bytes_sent
-from kv_transfer.writes import Landed, Write, WriteError
+from kv_transfer.pattern import PATTERN_BYTES, Words, judge, new_pattern
+from kv_transfer.writes import Landed, Verdict, Write, WriteError
 from relay_protocol.errors import SettingsError
 from relay_protocol.messages import Endpoint, RankPool
 from relay_protocol.shard import WHOLE, Shard
 
-_SCRATCH_BYTES = 2**18  # enough to take the way that blocks take
 _PROBE_PATIENCE_S = 2.0
-_ALL_SCRATCH, _ONE_BYTE = -2, -1  # numbered as the blocks before a pool's first
+# The scratch memory has four areas of a pattern's size. They are numbered as the blocks before a
+# pool's first, so they index the scratch tensor too. Peers write to _TRIAL, which nothing reads,
+# and to _INCOMING. This rank's own checks write from _OUTGOING, and read into _RETURNED.
+_AREAS = _TRIAL, _INCOMING, _OUTGOING, _RETURNED = range(-4, 0)
+_ONE_BYTE = -5  # the first byte of _TRIAL
 _NIXL_ERRORS = tuple(
     error
     for error in vars(nixl).values()
@@ -38,6 +42,7 @@ class _Route(NamedTuple):
     """To one rank of a peer: the heads that both have, as NIXL knows them at each end."""
 
     agent: str
+    rank: int
     here: int
     there: int
 
@@ -55,7 +60,9 @@ class Agent:
     ) -> None:
         self._incarnation, self._shard, self._backend = incarnation, shard, backend
         self._pool = pool  # registration keeps no reference
-        self._scratch = pool.new_zeros(_SCRATCH_BYTES, dtype=torch.uint8)
+        self._scratch = pool.new_zeros((len(_AREAS), PATTERN_BYTES // 8), dtype=torch.int64)
+        self._scratch[_INCOMING].copy_(torch.from_numpy(new_pattern().view(np.int64)))
+        self._check: Generator[None, None, Verdict] | None = None
         self._kv_heads, self._heads = kv_heads, shard.part(kv_heads)
         self._head_bytes = pool[0].nbytes // len(self._heads)
         self._gpu = pool.device.index if pool.is_cuda else None
@@ -105,7 +112,7 @@ class Agent:
                 name, pool = f"{peer.agent}/{shard.rank}", peer.ranks[shard.rank]
                 self._agent.loadRemoteMD(pool.metadata)
                 there = self._prepare(name, pool, peer.blocks, shard, heads)
-                routes.append(_Route(name, self._local[heads], there))
+                routes.append(_Route(name, shard.rank, self._local[heads], there))
         except _NIXL_ERRORS as error:
             self.disconnect(peer.agent)
             raise WriteError(error, posted=False) from error
@@ -144,10 +151,28 @@ class Agent:
         for each in self._posted.pop(handle, ()):
             self._agent.releaseXferReq(each)
 
+    def start_check(self, name: str) -> None:
+        """Begin the self-check of this rank's routes to a peer. One check runs at a time."""
+        self._check = self._check_routes(name)
+
+    def poll_check(self) -> Verdict | None:
+        """Take the check as far as it goes without waiting. A verdict or an error ends it."""
+        assert self._check is not None
+        try:
+            next(self._check)
+        except StopIteration as end:
+            verdict: Verdict = end.value
+            return verdict
+        return None
+
+    def cancel_check(self) -> None:
+        if self._check is not None:
+            self._check.close()
+
     def crosses_tcp(self, name: str) -> bool:
         """UCX does not tell what carries a write, so make one, and see if a socket sent it."""
         before, deadline = tcp_bytes_sent(), time.monotonic() + _PROBE_PATIENCE_S
-        handle = self._post(self._routes(name), [_ALL_SCRATCH], [_ALL_SCRATCH], b"")
+        handle = self._post(self._routes(name), [_TRIAL], [_TRIAL], b"")
         while not self.poll(handle):
             if time.monotonic() > deadline:
                 self.release(handle)
@@ -156,7 +181,7 @@ class Agent:
         sent = (
             n - before.get(s, 0) for s, n in tcp_bytes_sent().items() if s not in self._not_ours
         )
-        return sum(sent) >= _SCRATCH_BYTES // 2
+        return sum(sent) >= PATTERN_BYTES // 2
 
     def notices(self) -> list[Landed]:
         batches = (b for agent in self._inbound.values() for b in agent.getNotifs({}).values())
@@ -173,23 +198,67 @@ class Agent:
                 digest.update(head.data)
         return frozenset(digest.intdigest() for digest in digests)
 
+    def _check_routes(self, name: str) -> Generator[None, None, Verdict]:
+        for route in self._routes(name):
+            pattern = new_pattern()
+            self._fill(_OUTGOING, pattern)
+            try:
+                before = yield from self._read_back(route)
+                yield from self._wait(self._post([route], [_OUTGOING], [_INCOMING], b""))
+                verdict = judge(before, pattern, (yield from self._read_back(route)))
+            except TimeoutError:
+                verdict = Verdict("unanswered", f"no answer came in {_PROBE_PATIENCE_S:g} s")
+            if verdict.outcome != "passed":
+                ends = f"rank {self._shard.rank} to rank {route.rank}"
+                return Verdict(verdict.outcome, f"{verdict.cause} ({ends})")
+        return Verdict("passed")
+
+    def _read_back(self, route: _Route) -> Generator[None, None, Words]:
+        self._fill(_RETURNED, np.zeros(PATTERN_BYTES // 8, np.uint64))
+        yield from self._wait(self._post([route], [_RETURNED], [_INCOMING], b"", nixl.NIXL_READ))
+        with self._beside_steps():
+            return self._scratch[_RETURNED].to("cpu", copy=True).numpy().view(np.uint64)
+
+    def _wait(self, handle: int) -> Iterator[None]:
+        deadline = time.monotonic() + _PROBE_PATIENCE_S
+        try:
+            while not self.poll(handle):
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+                yield
+        finally:
+            self.release(handle)
+
+    def _fill(self, area: int, words: Words) -> None:
+        with self._beside_steps():
+            self._scratch[area].copy_(torch.from_numpy(words.view(np.int64)))
+
+    def _beside_steps(self) -> contextlib.AbstractContextManager[object]:
+        """A blocking copy waits for all that is on its stream, so it must not use the steps'."""
+        if self._gpu is None:
+            return contextlib.nullcontext()
+        return torch.cuda.stream(torch.cuda.Stream(self._gpu))  # type: ignore[no-untyped-call]
+
     def _routes(self, name: str) -> list[_Route]:
         if name not in self._remote:
             raise WriteError(f"{name} is not connected", posted=False)
         return self._remote[name]
 
     def _post(
-        self, routes: list[_Route], sources: list[int], destinations: list[int], notice: bytes
+        self,
+        routes: list[_Route],
+        local: list[int],
+        remote: list[int],
+        notice: bytes,
+        operation: object = nixl.NIXL_WRITE,
     ) -> int:
-        here, there = (np.array(b, np.int32) - _ALL_SCRATCH for b in (sources, destinations))
+        here, there = (np.array(blocks, np.int32) - _ONE_BYTE for blocks in (local, remote))
         handle = next(self._handles)
         made = self._posted[handle] = []
         with self._breaking(handle, posted=False):
             for route in routes:
                 made.append(
-                    self._agent.makeXferReq(
-                        nixl.NIXL_WRITE, route.here, here, route.there, there, notice
-                    )
+                    self._agent.makeXferReq(operation, route.here, here, route.there, there, notice)
                 )
         with self._breaking(handle):
             for each in made:
@@ -234,10 +303,11 @@ class Agent:
         """Describe some heads of a pool to NIXL once, a descriptor a block: writes name indices."""
         held, size = shard.part(self._kv_heads), self._head_bytes
         first = pool.address + size * (heads.start - held.start)
-        table = np.empty((2 + blocks, 3), np.uint64)
-        table[:2, :2] = (pool.scratch, _SCRATCH_BYTES), (pool.scratch, 1)
-        table[2:, 0] = first + size * len(held) * np.arange(blocks, dtype=np.uint64)
-        table[2:, 1], table[:, 2] = size * len(heads), pool.gpu or 0
+        areas = [(pool.scratch + at * PATTERN_BYTES, PATTERN_BYTES) for at in range(len(_AREAS))]
+        table = np.empty((1 + len(areas) + blocks, 3), np.uint64)
+        table[:-blocks, :2] = (pool.scratch, 1), *areas
+        table[-blocks:, 0] = first + size * len(held) * np.arange(blocks, dtype=np.uint64)
+        table[-blocks:, 1], table[:, 2] = size * len(heads), pool.gpu or 0
         descriptors = nixl.nixlXferDList(_memory_kind(pool.gpu), table)
         handle: int = self._agent.prepXferDlist(name, descriptors)
         return handle

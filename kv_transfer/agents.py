@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from kv_transfer.agent import Agent
-from kv_transfer.writes import Landed, Write, WriteError
+from kv_transfer.writes import Landed, Verdict, Write, WriteError
 from relay_protocol.messages import Endpoint
 
 
@@ -28,6 +28,7 @@ class Agents:
         self._ranks_of: dict[str, int] = {}
         self._handles = itertools.count()
         self._posted: dict[int, _Posted] = {}
+        self._checked_link, self._checking_rank = "", 0
         self.endpoint = _joined([own.endpoint, *(follower.recv() for follower in followers)])
 
     def renew(self) -> Endpoint:
@@ -69,6 +70,22 @@ class Agents:
             self._posted[handle] = posted
         return not posted.parts
 
+    def start_check(self, name: str) -> None:
+        """The ranks take turns, as several may write to the same rank of the peer."""
+        self._checked_link, self._checking_rank = name, 0
+        self._ask_checking_rank("start_check", name)
+
+    def poll_check(self) -> Verdict | None:
+        verdict: Verdict | None = self._ask_checking_rank("poll_check")
+        if verdict and verdict.outcome == "passed" and self._checking_rank < len(self._followers):
+            self._checking_rank += 1
+            self._ask_checking_rank("start_check", self._checked_link)
+            return None
+        return verdict
+
+    def cancel_check(self) -> None:
+        self._ask_checking_rank("cancel_check")
+
     def crosses_tcp(self, name: str) -> bool:
         return any(self._all("crosses_tcp", name))
 
@@ -82,6 +99,11 @@ class Agents:
         answers = self._ask(method, dict.fromkeys(self._everyone, arguments))
         self._check(answers, {})
         return list(answers.values())
+
+    def _ask_checking_rank(self, method: str, *arguments: object) -> Any:
+        answers = self._ask(method, {self._checking_rank: arguments})
+        self._check(answers, {})
+        return answers[self._checking_rank]
 
     def _ask(self, method: str, asked: dict[int, tuple[object, ...]]) -> dict[int, Any]:
         """The ranks work at the same time."""

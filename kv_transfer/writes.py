@@ -1,5 +1,7 @@
 """What passes between a worker's step loop, its data plane and its peers' agents."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from kv_transfer.batch_rows import Staged
@@ -8,6 +10,7 @@ from relay_protocol.messages import (
     Endpoint,
     Failed,
     Hello,
+    LinkFailed,
     Manifest,
     PeerLost,
     Probed,
@@ -24,6 +27,13 @@ class WriteError(Exception):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class Verdict(Struct, frozen=True):
+    """How a link's self-check ended. Only "failed" says that the link damages what it carries."""
+
+    outcome: Literal["passed", "failed", "undecided", "unanswered"]
+    cause: str = ""
 
 
 class Seal(Struct, frozen=True, array_like=True):
@@ -95,4 +105,5 @@ class Wrote(Struct, frozen=True):
 
 SenderOrder = Hello | Retired | PeerLost | Disconnected | Send | Staged | Stop
 PlaneOrder = SenderOrder | Listen | Renew | Retire
-PlaneNews = Landed | Spoiled | Wrote | Released | Stopped | Failed | Endpoint | Retired | Probed
+LinkNews = Probed | LinkFailed
+PlaneNews = Landed | Spoiled | Wrote | Released | Stopped | Failed | Endpoint | Retired | LinkNews

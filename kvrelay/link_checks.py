@@ -24,11 +24,15 @@ class Timed(NamedTuple):
 
 
 def require_no_tcp(view: Callable[[], ClusterView]) -> None:
-    """Wait until every link has been probed."""
+    """Wait until every link has passed its self-check and been probed."""
     deadline = time.monotonic() + _PROBING_S
     while True:
         links = [(a, b, transport_of(a, b)) for a, b in pairs(view())]
         for sender, receiver, transport in links:
+            if fault := fault_of(sender, receiver.id):
+                raise SettingsError(
+                    f"--require-rdma: the link from {sender.id} to {receiver.id} {fault}"
+                )
             if transport == "tcp":
                 raise SettingsError(
                     f"--require-rdma: the link from {sender.id} to {receiver.id} has fallen back"
@@ -49,6 +53,18 @@ def pairs(view: ClusterView) -> list[tuple[WorkerView, WorkerView]]:
 
 def transport_of(sender: WorkerView, receiver: WorkerView) -> str | None:
     return next((link.transport for link in sender.links if link.peer == receiver.id), None)
+
+
+def fault_of(sender: WorkerView, receiver: str) -> str | None:
+    """If the link failed its self-check, the rest of a sentence about it."""
+    for link in sender.links:
+        if link.peer == receiver and link.fault:
+            return (
+                f"failed its self-check, and carries no blocks: {link.fault}. Check the driver and"
+                " the network, or try another transport with UCX_TLS or --nixl-backend. It is"
+                " checked again when either worker restarts"
+            )
+    return None
 
 
 def time_link(client: Client, sender: WorkerView, receiver: WorkerView, context: int) -> Timed:

@@ -42,7 +42,7 @@ class KvFormat(Struct, frozen=True):
 class RankPool(Struct, frozen=True):
     metadata: bytes  # of its NIXL agent
     address: int
-    scratch: int  # the address of some memory beside it, which nothing reads
+    scratch: int  # the address of some memory beside it, for trial writes and self-checks
     gpu: int | None  # None for host memory
 
 
@@ -141,10 +141,17 @@ class Quarantined(Message, frozen=True):
 
 
 class Probed(Message, frozen=True):
-    """A trial write has shown what carries this worker's writes to another."""
+    """This worker's link to another has passed its self-check, and `transport` carries it."""
 
     receiver: str
     transport: str
+
+
+class LinkFailed(Message, frozen=True):
+    """This worker's link to another has failed its self-check, and it writes no blocks there."""
+
+    receiver: str
+    cause: str
 
 
 class LinkSpeed(Message, frozen=True):
@@ -159,7 +166,7 @@ class Leaving(Message, frozen=True):
 
 
 JobEvent = Manifest | Prefilled | Promoted | Scored | Failed
-PeerEvent = Hello | Retired | Quarantined | Stopped | Probed | LinkSpeed
+PeerEvent = Hello | Retired | Quarantined | Stopped | Probed | LinkFailed | LinkSpeed
 Event = JobEvent | PeerEvent
 
 

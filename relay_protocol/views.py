@@ -65,7 +65,8 @@ class Machine(Struct, frozen=True):
 
 class Link(Struct, frozen=True):
     peer: str
-    transport: str  # shared-memory, cuda-ipc, rdma or tcp
+    transport: str  # shared-memory, cuda-ipc, rdma or tcp; or unknown, if it has never passed
+    fault: str | None = None  # why it failed its self-check, and so carries no blocks
 
 
 class SelfCheck(Struct, frozen=True):

@@ -48,11 +48,13 @@ class Breakers:
         self._records[part] = _FORBIDDEN
 
     def allow(self, part: Part) -> None:
-        self._records.pop(part, None)
+        """Undo `forbid`. A rest that failures have earned goes on."""
+        if self._records.get(part) is _FORBIDDEN:
+            del self._records[part]
 
     def worked(self, part: Part) -> None:
         if self._records.get(part) is not _FORBIDDEN:
-            self.allow(part)
+            self._records.pop(part, None)
 
     def forget(self, member: Member) -> None:
         self._records = {p: r for p, r in self._records.items() if member not in _members(p)}

@@ -28,6 +28,7 @@ class Reason(StrEnum):
     PREEMPTED = "remote_prefill_preempted"
     RETRIED = "remote_prefill_retried"
     PREFILL_RESTING = "prefill_resting"
+    LINK_FAILED = "link_failed_self_check"
 
 
 REMOTE = frozenset(

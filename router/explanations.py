@@ -26,6 +26,13 @@ def of_setback(reason: Reason, failed: Member) -> str:
     return _SETBACKS[reason].format(failed.hello.worker)
 
 
+def of_failed_link(prefill: Member, decode: Member) -> str:
+    return (
+        f"the link from {prefill.hello.worker} to {decode.hello.worker} failed its self-check:"
+        f" {prefill.link_faults[decode]}"
+    )
+
+
 def of_override(reason: Reason, settings: Settings, decode: Candidate) -> str | None:
     """Why the `--disagg` policy was not asked or was overruled. None if the policy decided."""
     if reason is Reason.BUSY:

@@ -20,7 +20,7 @@ from relay_protocol.messages import (
 )
 from relay_protocol.requests import Request
 from relay_protocol.step_time import TYPICAL_ON_CPU, StepTime
-from relay_protocol.views import Link, Load, Role, WorkerView
+from relay_protocol.views import Load, Role, WorkerView
 from router.breakers import Breakers, Part
 from router.index import PrefixIndex, PromptTree
 from router.member import Member
@@ -214,7 +214,7 @@ class Fleet:
             profile=member.profile(),
             ranks=len(hello.endpoint.ranks) or 1,
             machine=hello.machine,
-            links=[Link(peer.hello.worker, way) for peer, way in member.transports.items()],
+            links=member.links(),
             tokens_per_second=member.tokens_per_second(now) if load.decoding else 0.0,
             restarts=member.restarts,
             self_check=hello.self_check,

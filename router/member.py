@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from relay_protocol.messages import Hello, Tier
 from relay_protocol.step_time import Timing
-from relay_protocol.views import Load, Profile, State
+from relay_protocol.views import Link, Load, Profile, State
 
 
 class Urgency(NamedTuple):
@@ -75,6 +75,7 @@ class Member:
     # What it has reported.
     load: Load | None = None
     transports: dict["Member", str] = field(default_factory=dict)  # of its writes to others
+    link_faults: dict["Member", str] = field(default_factory=dict)  # why a link failed its check
     timing: Timing | None = None
     stored: set[int] = field(default_factory=set)
     swapped: dict[int, Tier] = field(default_factory=dict)
@@ -120,6 +121,14 @@ class Member:
         """How many blocks from `start` on it has in host memory, and on disk."""
         tiers = list(takewhile(bool, map(self.swapped.get, islice(hashes, start, None))))
         return tiers.count("host"), tiers.count("disk")
+
+    def links(self) -> list[Link]:
+        return [
+            Link(
+                peer.hello.worker, self.transports.get(peer, "unknown"), self.link_faults.get(peer)
+            )
+            for peer in self.transports | self.link_faults
+        ]
 
     def profile(self) -> Profile | None:
         hello = self.hello

@@ -44,9 +44,11 @@ class Peers:
         self._tell_senders(member, m.PeerLost(member.hello.incarnation))
         member.known_to.clear()
         member.transports.clear()
+        member.link_faults.clear()
         for other in self._fleet.by_incarnation.values():
             other.known_to.pop(member, None)
             other.transports.pop(member, None)
+            other.link_faults.pop(member, None)
 
     def hear(self, member: Member, event: m.PeerEvent) -> None:
         attached, receiver = self._fleet.by_incarnation, member.hello.incarnation
@@ -56,6 +58,8 @@ class Peers:
                 self._tell_senders(member, member.hello)
             case m.Probed(peer, transport) if peer in attached:
                 self._probed(member, attached[peer], transport)
+            case m.LinkFailed(peer, cause) if peer in attached:
+                self._failed(member, attached[peer], cause)
             case m.LinkSpeed(peer, bytes_per_second) if peer in attached:
                 self._fleet.speeds.note_link(member, attached[peer], bytes_per_second)
             case m.Retired():
@@ -69,12 +73,19 @@ class Peers:
 
     def _probed(self, sender: Member, receiver: Member, transport: str) -> None:
         sender.transports[receiver] = transport
+        sender.link_faults.pop(receiver, None)
         if self._shuns_tcp and transport == "tcp":
             ends = fields(sender=sender.hello.worker, receiver=receiver.hello.worker)
             log.error("a link has fallen back to tcp, and is not used", extra=ends)
             self._fleet.breakers.forbid((sender, receiver))
-        elif self._shuns_tcp:
+        else:
             self._fleet.breakers.allow((sender, receiver))
+
+    def _failed(self, sender: Member, receiver: Member, cause: str) -> None:
+        sender.link_faults[receiver] = cause
+        details = fields(sender=sender.hello.worker, receiver=receiver.hello.worker, cause=cause)
+        log.error("a link failed its self-check, and is not used", extra=details)
+        self._fleet.breakers.forbid((sender, receiver))
 
     def _tell_senders(self, receiver: Member, command: m.Command) -> None:
         for sender in receiver.known_to:

@@ -77,15 +77,22 @@ class Routing:
         prices = Prices(self.settings, self._fleet, prompt, setback.generated if setback else 0)
         decodes = self._eligible("decode", pins.decode_worker, prices, setback)
         prefills = self._eligible("prefill", pins.prefill_worker, prices, setback)
+        if prices.resting and pins.prefill_worker is not None:
+            decodes = [m for m in decodes if m not in prefills[0].link_faults] or decodes
         if self.settings.routing == "auto":
             distrusted = 1 << setback.failed.number if setback else 0
             prices.offer(self._holders(prices, sum(self._fleet.masks.values()) & ~distrusted))
         local = self._pick(decodes, prompt, prices, prices.local)
         plan, decoder, remote = local.quote, local.quote.member, None
+        cut_off: list[Member] = []  # prefill workers whose link to the host failed its self-check
         if prefills:
             host = self._host(decodes, prefills, local, prices)
-            if prices.resting and pins.prefill_worker is None:
-                prefills = [m for m in prefills if (m, host.member) not in prices.resting]
+            if prices.resting:
+                cut_off = [m for m in prefills if host.member in m.link_faults]
+                if pins.prefill_worker is None:
+                    prefills = [m for m in prefills if (m, host.member) not in prices.resting]
+                elif cut_off:  # A pin overrides a rest, but not a failed self-check.
+                    prefills = []
         if prefills:
             remote = self._pick(prefills, prompt, prices, lambda m: prices.remote(m, host))
         reason = self._decide(prompt, pins, local, remote)
@@ -95,6 +102,9 @@ class Routing:
         if setback:
             reason = setback.reason if path == "local" else disagg.Reason.RETRIED
             why = explanations.of_setback(setback.reason, setback.failed)
+        elif cut_off and reason is disagg.Reason.PREFILL_RESTING:
+            reason = disagg.Reason.LINK_FAILED
+            why = explanations.of_failed_link(cut_off[0], host.member)
         else:
             why = self._explain(reason, prompt, local, remote)
         route = Route(
@@ -218,6 +228,10 @@ class Routing:
         """Where a remote prompt would decode. Only under `auto` can it differ from `local`."""
         if self.settings.routing != "auto":
             return prices.receive(local.quote.member)
+        if prices.resting:
+            decodes = [
+                d for d in decodes if any(d not in p.link_faults for p in prefills)
+            ] or decodes
         quotes = list(map(prices.receive, decodes))
         costs = [_ms(quote.cost + prices.best_link(prefills, quote.member)) for quote in quotes]
         return quotes[self._cheapest(costs, "decode")]

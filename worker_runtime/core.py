@@ -18,6 +18,7 @@ from relay_protocol.messages import (
     Failed,
     Fetch,
     Hello,
+    LinkFailed,
     LinkSpeed,
     PeerLost,
     Prefill,
@@ -139,7 +140,7 @@ class WorkerCore:
 
     def hear(self, news: PlaneNews, now: float) -> None:
         match news:
-            case Stopped() | Failed() | Probed():
+            case Stopped() | Failed() | Probed() | LinkFailed():
                 self.state.events.append(news)
             case Landed():
                 self.state.receiver.land(news)

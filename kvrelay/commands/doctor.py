@@ -64,8 +64,13 @@ def check_cluster(client: Client) -> Iterator[Finding]:
         yield Finding(
             "warning", "cluster", "it is serving, so a link's figure includes other links'"
         )
+    for sender in view.workers:  # Links that only prefixes take are checked too, but not timed.
+        for link in sender.links:
+            if fault := link_checks.fault_of(sender, link.peer):
+                yield Finding("error", f"{sender.id} to {link.peer}", f"it {fault}")
     for sender, receiver in link_checks.pairs(view):
-        yield _check_link(client, view, sender, receiver)
+        if not link_checks.fault_of(sender, receiver.id):
+            yield _check_link(client, view, sender, receiver)
 
 
 def _check_link(

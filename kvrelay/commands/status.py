@@ -82,7 +82,8 @@ def _render(view: ClusterView) -> Group:
         state_line += (
             f", waiting to have {view.wanted_prefill} prefill and {view.wanted_decode} decode"
         )
-    return Group(Text(f"{view.model}: {state_line}", "bold"), table, *_paths(view), *notes)
+    title_line = Text(f"{view.model}: {state_line}", "bold")
+    return Group(title_line, table, *_paths(view), *_failed_links(view), *notes)
 
 
 def _paths(view: ClusterView) -> Iterator[Text]:
@@ -95,6 +96,14 @@ def _paths(view: ClusterView) -> Iterator[Text]:
         who = "Every worker" if len(names) == len(view.workers) else ", ".join(names)
         yield Text(f"{who}: {summary}")
         yield from (Text(f"  {reason}", "yellow") for reason in fallbacks)
+
+
+def _failed_links(view: ClusterView) -> Iterator[Text]:
+    for worker in view.workers:
+        for link in worker.links:
+            if link.fault:
+                name = f"The link from {worker.id} to {link.peer}"
+                yield Text(f"{name} failed its self-check, and is not used: {link.fault}", "red")
 
 
 def _note(worker: StartingWorker) -> Text:

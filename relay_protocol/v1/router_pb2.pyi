@@ -1619,20 +1619,26 @@ class Link(_message.Message):
 
     PEER_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
     peer: _builtins.str
     transport: _builtins.str
-    """"shared-memory", "cuda-ipc", "rdma" or "tcp" """
+    """"shared-memory", "cuda-ipc", "rdma" or "tcp"; or "unknown", if it has never passed"""
+    fault: _builtins.str
+    """why it failed its self-check, and so carries no blocks"""
     def __init__(
         self,
         *,
         peer: _builtins.str = ...,
         transport: _builtins.str = ...,
+        fault: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_fault", b"_fault", "fault", b"fault"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["peer", b"peer", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fault", b"_fault", "fault", b"fault", "peer", b"peer", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__fault: _TypeAlias = _typing.Literal["fault"]  # noqa: Y015
+    _WhichOneofArgType__fault: _TypeAlias = _typing.Literal["_fault", b"_fault"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fault) -> _WhichOneofReturnType__fault | None: ...
 
 Global___Link: _TypeAlias = Link  # noqa: Y015
 

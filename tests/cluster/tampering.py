@@ -5,6 +5,7 @@ import threading
 
 from kv_transfer.writes import WriteError
 from relay_protocol.messages import Failed, Prefilled
+from tests.support import bad_links
 
 
 def hold_next_write(actor):
@@ -51,6 +52,10 @@ def corrupt_next_write(actor):
         return agent.post(write)
 
     agent.post = post
+
+
+def spoil_self_checks(actor):
+    bad_links.plant(actor.worker.plane.agent.own, bad_links.truncate_the_write)
 
 
 def fail_next_write(actor):

@@ -1,5 +1,6 @@
 """Real WRITEs between worker processes with small pools, over both transports."""
 
+import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -106,3 +107,17 @@ def test_without_the_quarantine_it_does(rig):
         assert race(rig, quarantined=0) != greedy(prompt(30, 1), 48)
     finally:
         rig.inside("decode-0", tampering.restore_the_quarantine)
+
+
+def test_a_link_that_fails_its_self_check_is_left_out_until_a_worker_restarts(rig):
+    rig.inside("prefill-0", tampering.spoil_self_checks)
+    rig.wait_for_replacement(rig.signal("decode-0", signal.SIGKILL))
+    wait_for(lambda: rig.worker("prefill-0").links)
+    assert "never arrived" in rig.worker("prefill-0").links[0].fault
+    output = rig.generate(prompt(150), 8, **REMOTE)
+    assert output.token_ids == greedy(prompt(150), 8)
+    assert (output.receipt.reason, output.receipt.migrations) == ("link_failed_self_check", 0)
+
+    rig.wait_for_replacement(rig.signal("prefill-0", signal.SIGKILL))
+    output = rig.generate(prompt(150), 8, **REMOTE)
+    assert (output.token_ids, output.receipt.path) == (greedy(prompt(150), 8), "remote")

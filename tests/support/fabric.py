@@ -7,7 +7,7 @@ On tcp blocks wait in a buffer, and land after the sender has died, but only thr
 import itertools
 from dataclasses import dataclass, field
 
-from kv_transfer.writes import WriteError
+from kv_transfer.writes import Verdict, WriteError
 from relay_protocol.messages import Endpoint
 
 
@@ -33,6 +33,7 @@ class Fabric:
         self.refusal_rate = 0.0
         self.hold_all = False
         self.blocks_written = 0
+        self.bad_links = set()  # (sender, receiver), as agents: every check of one fails
 
     def moves(self):
         flows = [] if self.hold_all else [flow for flow in self.flows if not flow.held]
@@ -87,6 +88,7 @@ class ToyAgent:
         self._names = (f"{incarnation}/{epoch}" for epoch in itertools.count())
         self._handles = itertools.count()
         self.pending, self.inbound, self.connected = {}, {}, set()
+        self.checking, self.passed = None, set()
         self.dead = self.frozen = self.has_news = False
         self.renew()
 
@@ -103,8 +105,9 @@ class ToyAgent:
         del self.inbound[name]
 
     def fence(self):
-        assert not self.pending
+        assert not (self.pending or self.checking)
         self.connected.clear()
+        self.passed.clear()
         self._fabric.silence(self)
 
     def connect(self, peer):
@@ -112,11 +115,14 @@ class ToyAgent:
 
     def disconnect(self, name):
         assert all(flow.write.agent != name for flow in self.pending.values())
+        assert name != self.checking
         self.connected.discard(name)
+        self.passed.discard(name)
 
     def post(self, write):
         fabric = self._fabric
-        if write.agent not in self.connected or fabric.random.random() < fabric.refusal_rate:
+        assert write.agent in self.passed, "blocks took a link that had not passed its check"
+        if fabric.random.random() < fabric.refusal_rate:
             raise WriteError("refused", posted=False)
         pairs = list(zip(write.sources, write.destinations, strict=True))
         handle = next(self._handles)
@@ -133,6 +139,29 @@ class ToyAgent:
             raise WriteError("broken", posted=True)
         self._fabric.notices.append((flow.receiver, flow.write.agent, flow.write.notice))
         return True
+
+    def start_check(self, name):
+        assert self.checking is None and name in self.connected
+        self.checking, self._polls = name, 0
+
+    def poll_check(self):
+        """It takes two polls, so that other things happen meanwhile."""
+        self._polls, self.has_news = self._polls + 1, True
+        if self._polls < 2:
+            return None
+        name, self.checking = self.checking, None
+        receiver = self._fabric.agents[name]
+        if receiver.dead or name not in receiver.inbound:
+            raise WriteError("gone", posted=True)
+        if receiver.frozen:
+            return Verdict("unanswered")
+        if (self, receiver) in self._fabric.bad_links:
+            return Verdict("failed", "planted")
+        self.passed.add(name)
+        return Verdict("passed")
+
+    def cancel_check(self):
+        self.checking = None
 
     def crosses_tcp(self, name):
         return self._fabric.tcp

@@ -132,7 +132,7 @@ class VirtualCluster:
     def elapse(self, seconds):
         self.now += seconds
         for worker in self.workers.values():
-            worker.awake = True
+            worker.awake = worker.agent.has_news = True
 
     def settle(self, rounds=8, seconds=0.2):
         """Run to the end, and again after each of several waits."""

@@ -5,14 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from rich.console import Console
 
 from kv_transfer.writes import WriteError
+from kvrelay.commands import doctor, status
+from kvrelay.link_checks import require_no_tcp
 from load_test.virtual_worker import ROLES
 from model_engine.collective import Distributed
 from model_engine.engine import load_engine
 from model_engine.step import Seat
+from relay_protocol.errors import SettingsError
 from relay_protocol.shard import Shard
 from tests.model_engine.tiny import random_tokens, write_model
+from tests.support import bad_links
 from tests.support.models import model_path
 from tests.support.reference import greedy, prompt
 from tests.support.threaded import ThreadedCluster
@@ -132,3 +137,23 @@ def test_one_ranks_bad_write_fails_the_transfer_and_the_prompt_is_recomputed(mod
         output = client.generate(random_tokens(20), **SAMPLED, **REMOTE)
         assert (output.token_ids, output.receipt.migrations) == (wanted, 1)
         cluster.wait_until_clean()
+
+
+def test_one_bad_route_fails_a_links_self_check_and_every_report_names_it(model):
+    with RankedCluster(model[0], prefill_tp=2, decode_tp=4, join=False) as cluster:
+        cluster.start(cluster.make_worker("prefill-0", "prefill", cluster.settings))
+        agent = cluster.agents["prefill-0", 1]
+        bad_links.plant(agent, bad_links.flip_a_byte, on=lambda route: route.rank == 3)
+        cluster.start(cluster.make_worker("decode-0", "decode", cluster.settings))
+        wait_for(lambda: cluster.view().ready)
+        with pytest.raises(SettingsError, match="prefill-0 to decode-0 failed its self-check"):
+            require_no_tcp(cluster.view)
+        with cluster.client() as client:
+            output = client.generate(random_tokens(20), **SAMPLED, **REMOTE)
+            view, findings = client.cluster(), list(doctor.check_cluster(client))
+    [link], [error] = view.workers[0].links, [f for f in findings if f.level == "error"]
+    assert link.fault.endswith("came back wrong, from byte 1001 (rank 1 to rank 3)")
+    assert output.receipt.reason == "link_failed_self_check" and link.fault in error.text
+    with (console := Console(width=300)).capture() as shown:
+        console.print(status._render(view))
+    assert f"decode-0 failed its self-check, and is not used: {link.fault}" in shown.get()
