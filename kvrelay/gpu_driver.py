@@ -12,9 +12,15 @@ _DEVICES = Path("/dev")
 _OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
 
 
+def gpus_are_hidden() -> bool:
+    """Whether CUDA_VISIBLE_DEVICES leaves CUDA no device. Ray takes "-1" for a GPU's name."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible is not None and visible.partition(",")[0].strip() in ("", "-1", "NoDevFiles")
+
+
 def has_gpu() -> bool:
     """Whether this process is meant to have a GPU, whatever torch makes of it."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+    if gpus_are_hidden():
         return False
     return any(_DEVICES.glob("nvidia[0-9]*")) or driver_version() is not None
 
