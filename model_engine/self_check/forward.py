@@ -15,9 +15,9 @@ from model_engine.self_check.compare import TOLERANCES, require_close
 from model_engine.self_check.inputs import RandomInputs, batch_of, row
 from model_engine.weights import Index, Weights
 
-# The vocabulary and the MLP are cut short, because filling their weights would take seconds. The
-# MLP keeps its remainder, so its last panel is as ragged as the real one.
-_MOST_VOCAB, _MLP_STEP = 1001, 1024
+# The vocabulary and a large model's MLP are cut short, because their weights take seconds to fill.
+_MOST_VOCAB, _MOST_WEIGHTS = 1001, 2**24  # The second is for each of the MLP's matrices.
+_MLP_STEP = 256  # The MLP loses a multiple of this, so its last panel is as ragged as the real one.
 _CONTEXT = 600
 # Each step is its rows' spans and its number of extends. Their sizes take different code paths, and
 # the last row is long enough for its attention to be split.
@@ -34,7 +34,8 @@ def check_forward(plan: Plan, build: Callable[[Weights, int], Model]) -> None:
     `build` takes the weights and the length of the context.
     """
     vocab = min(plan.config.vocab_size, _MOST_VOCAB)
-    mlp = min(plan.config.mlp_size, _MLP_STEP + plan.config.mlp_size % _MLP_STEP)
+    excess = max(0, plan.config.mlp_size - _MOST_WEIGHTS // plan.config.hidden_size)
+    mlp = plan.config.mlp_size - excess // _MLP_STEP * _MLP_STEP
     config = structs.replace(plan.config, layers=1, vocab_size=vocab, mlp_size=mlp)
     plan, inputs = structs.replace(plan, config=config), RandomInputs(plan)
     tokens = inputs.integers(vocab, _CONTEXT).tolist()

@@ -176,8 +176,8 @@ def test_a_frozen_peer_holds_up_no_other_link_and_is_not_called_corrupt(
         assert sender.run_until(Stopped)[0].clean
         sender.send(3, near)
         assert sender.run_until(Wrote)[0].receiver == near.incarnation
-        assert sender.plane._checking == frozen.endpoint.agent
-        wait_for(lambda: sender.heard(LinkFailed) or sender.plane._unreachable)
+        assert sender.plane._checker.checking == frozen.endpoint.agent
+        wait_for(lambda: sender.heard(LinkFailed) or sender.plane._checker._logged)
         os.kill(child.pid, end)
         if end == signal.SIGCONT:
             sender.run_until(Wrote, 2)
