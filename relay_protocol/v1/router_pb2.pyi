@@ -1552,7 +1552,7 @@ class SelfCheck(_message.Message):
     FALLBACKS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
-    """On a GPU, this includes compiling the kernels and capturing the graphs."""
+    """On a GPU, this includes compiling the kernels."""
     @_builtins.property
     def paths(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """what serves, by part of the engine"""
