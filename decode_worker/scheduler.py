@@ -223,9 +223,8 @@ class DecodeScheduler:
 
     def _absorb_decodes(self, plan: Plan[Stream], result: StepResult, now: float) -> None:
         plain = plan.sequences[plan.step.num_extends : len(plan.sequences) - plan.drafted]
-        ended = Phase.ENDED  # This loop is the hottest in a step, so it spells out `_has_ended`.
         for draw, stream in enumerate(plain, plan.draws):
-            if stream.phase is not ended:
+            if not _has_ended(stream):
                 self._advance(stream, result, draw, now)
 
     def _absorb_drafts(self, plan: Plan[Stream], result: StepResult, now: float) -> None:
