@@ -206,6 +206,9 @@ class Agent:
                 before = yield from self._read_back(route)
                 yield from self._wait(self._post([route], [_OUTGOING], [_INCOMING], b""))
                 verdict = judge(before, pattern, (yield from self._read_back(route)))
+                if verdict.outcome == "failed":
+                    # An abandoned check's read may have landed late. Real damage is still there.
+                    verdict = judge(before, pattern, (yield from self._read_back(route)))
             except TimeoutError:
                 verdict = Verdict("unanswered", f"no answer came in {_PROBE_PATIENCE_S:g} s")
             if verdict.outcome != "passed":

@@ -96,7 +96,8 @@ class DataPlane:
                 for agent in sorted(known - self._sender.peers.keys()):
                     self.disconnect(agent)
                     self._checker.forget(agent)
-            case Stop(job):
+            case Stop(job, receiver) if receiver is not None:
+                # Only an abandoned transfer loses its held writes. A preempted one goes on later.
                 self._sender.obey(order)
                 for write in self._links.take_held_of(job):
                     self._sender.finished(write)

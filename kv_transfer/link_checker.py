@@ -56,7 +56,7 @@ class LinkChecker:
             self._writer.fail(write, WriteError(f"{agent} has gone", posted=False))
 
     def advance(self, clock: Callable[[], float]) -> None:
-        """Take one link's check further. It never waits, so writes on other links go on."""
+        """Take one link's check further. It never waits, so writes on checked links go on."""
         if (agent := self.checking or self.links.pick(clock())) is None:
             return
         transport = self._writer.agent
@@ -70,7 +70,7 @@ class LinkChecker:
             self.checking = None
             self._note_unreachable(agent, str(error), clock())
             for write in self.links.take_held_for(agent):
-                self._writer.fail(write, error)
+                self._writer.fail(write, WriteError(error, posted=False))
         else:
             if verdict is not None:
                 self.checking = None

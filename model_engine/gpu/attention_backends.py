@@ -36,9 +36,12 @@ class TritonAttention:
 def attention_backends(plan: Plan, card: Card) -> dict[str, AttentionBackend]:
     """The backends to try, by name, in order. The first that passes the self-check serves."""
     triton = TritonAttention(plan, card)
-    if adapter := chosen_adapter(plan, card):
+    if (adapter := chosen_adapter(plan, card)) is None:
+        return {"triton": triton}
+    try:
         return {adapter.name: adapter(plan, card), "triton": triton}
-    return {"triton": triton}
+    except Exception as error:  # Another version of the library may raise anything.
+        raise _refusal(plan, [f"{adapter.name} did not start ({error!r})"]) from error
 
 
 def chosen_adapter(plan: Plan, card: Card) -> type[LibraryAttention] | None:
@@ -53,7 +56,11 @@ def chosen_adapter(plan: Plan, card: Card) -> type[LibraryAttention] | None:
             obstacles.append(f"{adapter.name} {error}")
         else:
             return adapter
-    raise SettingsError(
+    raise _refusal(plan, obstacles)
+
+
+def _refusal(plan: Plan, obstacles: list[str]) -> SettingsError:
+    return SettingsError(
         f"--attention-backend {plan.attention_backend} cannot serve: {'; '.join(obstacles)}. "
         "--attention-backend auto needs no library"
     )

@@ -15,7 +15,7 @@ from kv_transfer.agent import Agent
 from kv_transfer.agents import Agents
 from kv_transfer.batch_rows import BatchRows, Staged
 from kv_transfer.data_plane import DataPlane
-from kv_transfer.writes import Released, Send, Wrote
+from kv_transfer.writes import Released, Send, WriteError, Wrote
 from relay_protocol.messages import Failed, LinkFailed, Manifest, Probed, Stop, Stopped
 from tests.support import bad_links
 from tests.support.virtual import hello
@@ -74,6 +74,18 @@ def test_another_senders_check_is_not_taken_for_damage(transport):
 
     bad_links.plant(sender, let_the_rival_in)
     assert check(sender, receiver).outcome == "undecided"
+
+
+def test_an_abandoned_checks_late_read_is_not_taken_for_damage(transport):
+    sender, receiver = agents("sender", "receiver")
+    read_back, readings = sender._read_back, []
+
+    def overwritten_once(route):
+        readings.append((yield from read_back(route)))
+        return readings[0] if len(readings) == 2 else readings[-1]
+
+    sender._read_back = overwritten_once
+    assert check(sender, receiver).outcome == "passed"
 
 
 class Plane:
@@ -138,6 +150,28 @@ def test_blocks_wait_for_the_check_and_never_take_a_link_that_fails_it(transport
     assert [news.receiver for news in sender.heard(LinkFailed)] == [bad.incarnation]
     assert [news.receiver for news in sender.heard(Probed)] == [good.incarnation]
     assert pools.mean(dim=2).tolist() == [[0, 1, 0, 0], [0, 0, 0, 0]]
+
+
+def test_a_preempted_prompts_held_blocks_are_still_sent(transport):
+    sender, receiver = Plane(), Agent("receiver", pool := torch.zeros(4, 1024))
+    sender.order(peer := peer_at("decode-0", receiver.endpoint))
+    sender.send(1, peer)
+    sender.order(Stop(1, None))
+    sender.run_until(Released)
+    assert pool.mean(dim=1).tolist() == [0, 1, 0, 0]
+
+
+def test_a_broken_check_does_not_count_its_held_writes_as_posted(transport):
+    def break_in_flight(*_):
+        raise WriteError("broken", posted=True)
+
+    sender, [receiver] = Plane(), agents("receiver")
+    bad_links.plant(sender.agent, break_in_flight)
+    sender.order(peer := peer_at("decode-0", receiver.endpoint))
+    sender.send(1, peer)
+    sender.run_until(Failed)
+    sender.order(Stop(1, peer.incarnation))
+    assert [stopped.clean for stopped in sender.heard(Stopped)] == [True]
 
 
 def test_many_senders_that_check_one_receiver_at_once_all_pass(transport):

@@ -226,6 +226,13 @@ def test_a_broken_install_is_not_called_missing(install, card, monkeypatch, tmp_
         attention_backends(plan, card)
 
 
+def test_a_library_of_another_version_is_refused_with_its_error(install, card):
+    library, plan = install("flashinfer")
+    library.BatchPrefillWithPagedKVCacheWrapper = lambda workspace, layout: None
+    with pytest.raises(SettingsError, match=r"flashinfer did not start \(TypeError.*auto needs no"):
+        attention_backends(plan, card)
+
+
 @pytest.mark.parametrize("flag", ["triton", "flash-attn", "flashinfer"])
 def test_a_cpu_worker_is_refused(folder, flag):
     with pytest.raises(SettingsError, match=f"{flag} needs a GPU.*use --attention-backend auto"):
@@ -240,6 +247,7 @@ def test_a_gpu_too_old_for_triton_does_not_ignore_the_choice(folder, card, monke
         load_engine(folder, settings, Seat(gpu=0))
 
 
+@pytest.mark.slow
 def test_triton_serves_if_the_library_fails_the_self_check(install, card):
     library, plan = install("flash-attn-3")
     right = library.flash_attn_with_kvcache
