@@ -111,7 +111,8 @@ def test_a_detached_cluster_is_found_scaled_and_ended_and_says_why_a_worker_did_
         assert refused.search(capsys.readouterr().err)
 
         (model / "old").rename(model / "model.safetensors")
-        wait_for(lambda: re.search("(?m)decode-0 ready .* 1$", status(capsys)), timeout=120)
+        restarted_once = re.compile(r"decode-0 ready( \d+){6} 1\b")
+        wait_for(lambda: restarted_once.search(status(capsys)), timeout=120)
         assert main(["scale", "--decode", "2"]) == 0
     finally:
         assert main(["down"]) == 0
