@@ -72,7 +72,7 @@ def main() -> int:
     gpu_bytes = None if arguments.dry_run else torch.cuda.get_device_properties(0).total_memory
     workload, half, levels = workload_for(gpu_bytes), 30 * arguments.minutes, set()
     for finding in chain(run_tests(folder, half), run_stages(folder, workload, half)):
-        print(f"{finding.level:8}{finding.subject}: {finding.text}", flush=True)
+        print(finding.render(), flush=True)
         levels.add(finding.level)
     print(f"\n{FloorTable.load(folder, workload).markdown()}")
     print(f"Logs are in {folder}", file=sys.stderr)

@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from kv_transfer.network import rdma_ports
 from kvrelay.gpu_driver import has_gpu, unusable_gpu_message
 from kvrelay.machine import software
+from load_test.table import printable
 from relay_protocol.errors import KvRelayError
 from relay_protocol.views import SelfCheck
 
@@ -19,6 +20,11 @@ class Finding(NamedTuple):
     level: Literal["ok", "warning", "error"]
     subject: str
     text: str
+
+    def render(self) -> str:
+        """The finding for a terminal, with its further lines indented."""
+        lines = f"{self.level:8}{self.subject}: {self.text}".split("\n")
+        return ("\n" + 8 * " ").join(map(printable, lines))
 
 
 def check_machine(backend: str, device: str) -> Iterator[Finding]:

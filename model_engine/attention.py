@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kv_cache.hashes import blocks_for
 from model_engine.batch import Batch
 
 
@@ -29,7 +30,7 @@ class TorchAttention:
         outputs = []
         queries = torch.split(q, [stop - start for start, stop in batch.spans])
         for query, table, (start, stop) in zip(queries, batch.tables, batch.spans, strict=True):
-            pages = kv[table[: -(-stop // kv.shape[3])]]
+            pages = kv[table[: blocks_for(stop, kv.shape[3])]]
             # What lies past `stop` is cut off, because a mask would leave zero times NaN.
             k, v = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :stop]
             visible = torch.ones(stop - start, stop, dtype=torch.bool, device=q.device).tril(start)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from kv_cache.hashes import blocks_for
 from model_engine.slots import Growth, Slots
 from model_engine.step import Row
 from model_engine.upload import upload_ints
@@ -14,7 +15,7 @@ class BlockTables:
     ) -> None:
         self.block_size = block_size
         self.slots = Slots(sequences)
-        width = -(-max_context // block_size)
+        width = blocks_for(max_context, block_size)
         self.resident = torch.zeros(sequences, width, dtype=torch.int32, device=device)
 
     def update(self, rows: list[Row]) -> list[int]:
@@ -26,7 +27,7 @@ class BlockTables:
 
     def gather(self, slots: Tensor, context: int | None = None) -> Tensor:
         """[row, block], wide enough for `context`. Entries past a row's own blocks are stale."""
-        width = None if context is None else -(-context // self.block_size)
+        width = None if context is None else blocks_for(context, self.block_size)
         return self.resident[:, :width].index_select(0, slots)
 
     def _upload(self, grown: list[Growth]) -> None:

@@ -14,7 +14,6 @@ from kvrelay.diagnostics.cases import workload_for
 from kvrelay.diagnostics.report import FloorTable
 from kvrelay.diagnostics.stages import run_stages
 from kvrelay.machine_checks import Finding, check_machine, self_check_findings
-from load_test.table import printable
 from relay_protocol.client import Client
 from relay_protocol.errors import KvRelayError, SettingsError, UnavailableError
 from relay_protocol.views import ClusterView, WorkerView
@@ -65,8 +64,7 @@ def _collect(checks: Iterable[Finding], is_quiet: bool) -> list[Finding]:
     for finding in checks:
         findings.append(finding)
         if not is_quiet:
-            lines = f"{finding.level:8}{finding.subject}: {finding.text}".split("\n")
-            print(*map(printable, lines), sep="\n" + 8 * " ", flush=True)
+            print(finding.render(), flush=True)
     return findings
 
 

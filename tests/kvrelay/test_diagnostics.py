@@ -82,3 +82,8 @@ def test_the_whole_report_needs_no_checkout_and_no_download(tmp_path):
     assert report["version"] == 1 and [levels[check] for check in checks] == ["ok"] * 5
     figures = report["benchmark"]["figures"]
     assert len(figures) == 9 and all(figure["share_of_floor"] > 0 for figure in figures)
+
+
+def test_a_findings_further_lines_are_indented():
+    rendered = Finding("error", "worker", "it failed\nMemoryError").render()
+    assert rendered == "error   worker: it failed\n        MemoryError"
