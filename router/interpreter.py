@@ -1,9 +1,11 @@
-"""Settings of the Python interpreter that keep the pauses of the router's event loop short."""
+"""Settings and upkeep of the router's process, which keep its pauses short and its size small."""
 
 import asyncio
+import ctypes
 import gc
 import sys
 
+from router.memory import MemoryBudget
 from router.relay import Relay
 
 # After each system call, the loop waits this long to get the GIL back from a thread that is
@@ -14,9 +16,12 @@ _CHECK_SECONDS = 0.5
 _NEVER = 2**31 - 1
 _QUIET_BYTES, _QUIET_REQUESTS = 2**21, 64
 _MOST_ENDED_BYTES = 2**28  # that calls may end with between two full collections
+_MOST_FREED_BYTES = 2**24  # that calls may free before the system gets them back
+
+_LIBC = ctypes.CDLL(None)
 
 
-async def keep_pauses_short(relay: Relay) -> None:
+async def maintain_process(relay: Relay) -> None:
     """This changes the whole process, so it is only for one that is a router and nothing else."""
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # Full collections then skip every imported module.
@@ -28,6 +33,7 @@ async def keep_pauses_short(relay: Relay) -> None:
         if gc.get_count()[2] >= old and is_time_to_collect(relay, collected_at):
             gc.collect()
             collected_at = relay.memory.ended_bytes
+        return_freed_memory(relay.memory)
 
 
 def is_time_to_collect(relay: Relay, collected_at: int) -> bool:
@@ -38,3 +44,13 @@ def is_time_to_collect(relay: Relay, collected_at: int) -> bool:
     """
     is_quiet = relay.memory.used < _QUIET_BYTES and len(relay.core.flights) < _QUIET_REQUESTS
     return is_quiet or relay.memory.ended_bytes - collected_at >= _MOST_ENDED_BYTES
+
+
+def return_freed_memory(budget: MemoryBudget) -> None:
+    """`malloc` keeps what is freed in each thread's own arena, where other threads cannot use it.
+
+    The router would otherwise grow to the sum of its threads' peaks, and stay that large.
+    """
+    if budget.peak - budget.used >= _MOST_FREED_BYTES:
+        _LIBC.malloc_trim(0)
+        budget.reset_peak()

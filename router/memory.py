@@ -60,6 +60,7 @@ class MemoryBudget:
 
     def __init__(self) -> None:
         self.used = 0
+        self.peak = 0  # the most that was used since `reset_peak`
         self.ended_bytes = 0  # what all the calls that have ended held at their ends
         self._allowance = 0
         self._pinned: Counter[Pinned] = Counter()
@@ -114,11 +115,15 @@ class MemoryBudget:
 
     def grow(self, size: int) -> None:
         self.used += size
+        self.peak = max(self.peak, self.used)
         while self.used > self.limit and self._accounts:
             largest = max(self._accounts, key=attrgetter("size"))
             self._close(largest)
             if not largest.deadline.expired():
                 largest.deadline.reschedule(0)
+
+    def reset_peak(self) -> None:
+        self.peak = self.used
 
     def _close(self, account: "Account") -> None:
         if account.is_open:

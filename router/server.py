@@ -14,7 +14,7 @@ from relay_protocol.settings import Settings
 from relay_protocol.views import ClusterView
 from router.doors import open_doors
 from router.drain import drain_cluster
-from router.interpreter import keep_pauses_short
+from router.interpreter import maintain_process
 from router.link import LinkServer
 from router.loop_thread import LoopThread
 from router.relay import Relay
@@ -52,7 +52,7 @@ class RouterServer:
 
     def tune_process(self) -> None:
         """Call this once it is open, if the process runs nothing but the router."""
-        self._tuning = self._loop.submit(keep_pauses_short(self.relay))
+        self._tuning = self._loop.submit(maintain_process(self.relay))
 
     def cluster(self) -> ClusterView:
         async def view() -> ClusterView:

@@ -6,6 +6,7 @@ from itertools import chain
 
 from relay_protocol.requests import Logprobs
 from router.choice_buffer import ChoiceBuffer
+from router.fragments import Fragments
 from router.http.json_fragments import add_items, array_of
 from router.http.shapes import Json, Shape
 from router.memory import Account
@@ -22,7 +23,7 @@ class ChoiceJson:
         self._shape = shape
         self._with_logprobs = with_logprobs
         self._account = account
-        self._logprobs: defaultdict[str, list[bytearray]] = defaultdict(list)  # each list's items
+        self._logprobs: defaultdict[str, Fragments] = defaultdict(list)  # each list's items
         self._logprob_bytes = self._size = 0
 
     def add(self, pieces: list[Piece]) -> None:

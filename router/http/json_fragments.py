@@ -16,7 +16,7 @@ class Encoded:
         self.fragments = fragments
 
 
-def add_items(runs: list[bytearray], items: list[object]) -> int:
+def add_items(runs: Fragments, items: list[object]) -> int:
     """Append to an array whose items are encoded in runs. The result is the bytes added."""
     if not items:
         return 0

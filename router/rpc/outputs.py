@@ -82,7 +82,7 @@ class _WholeOutput:
     def __init__(self, account: Account) -> None:
         self._account = account
         self._buffers: defaultdict[int, ChoiceBuffer] = defaultdict(ChoiceBuffer)
-        self._logprobs: defaultdict[int, list[bytearray]] = defaultdict(list)
+        self._logprobs: defaultdict[int, Fragments] = defaultdict(list)
         self._size = 0
 
     def add(self, pieces: list[Piece]) -> None:
@@ -102,7 +102,7 @@ class _WholeOutput:
     async def finish(self, generation: Generation, pacer: Pacer) -> Fragments:
         heading = _heading(generation).SerializeToString()
         scores = await prompt_logprobs(generation, self._account, pacer)
-        choices: list[bytearray] = []
+        choices: Fragments = []
         for index in sorted(self._buffers):
             for fragment in as_field(pb.Output.CHOICES_FIELD_NUMBER, self._choice(index)):
                 await pacer.turn()
