@@ -59,6 +59,8 @@ def test_a_router_that_is_stuck_in_one_callback_does_not_answer(cluster, stuck):
         asked = threads.submit(cluster.router.pulse, ORDERS)
         with pytest.raises(TimeoutError):
             asked.result(4 * BEAT_SECONDS)
+    # `asked` may have ended as "busy", which leaves its answer for the next caller.
+    assert wait_for(lambda: cluster.router.pulse(ORDERS)).posts == {"decode-0": True}
 
 
 def test_a_worker_is_not_lost_while_the_router_is_slow_to_read_its_link(cluster, monkeypatch):
