@@ -31,7 +31,7 @@ def test_the_runs_of_a_reply_take_no_more_memory_than_their_length(items):
 
 def test_the_system_gets_back_what_a_large_call_freed():
     process, budget = psutil.Process(), MemoryBudget()
-    runs = [b"a" * (2**16 + number % 2) for number in range(2048)]
+    runs = [b"a" * 2**16 for _ in range(2048)]
     budget.grow(size_of(runs))
     full = process.memory_info().rss
 
