@@ -14,7 +14,7 @@ _MAX_CACHED_GRAMMARS = 64
 # Each optional property of an object takes about four items in a row of the parser.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
 # Forcing would have llguidance tokenize a grammar's fixed text, and so find tags in it.
-_HEADER = '%llguidance {"no_forcing": true}\n'
+GRAMMAR_HEADER = '%llguidance {"no_forcing": true}\n'
 
 
 class _TokenizerAdapter:
@@ -59,7 +59,7 @@ class GrammarBackend:
         return self.only(tokens).translate(bytes(reversed(range(256))))
 
     def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer, _HEADER + grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._tokenizer, GRAMMAR_HEADER + grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # The first mask is the slowest, and reveals a dead end.
         return matcher
 

@@ -40,6 +40,7 @@ class GuidedDecodingState:
         self._progress = ThinkingProgress()
         self._thinking_loop, self._answer_loop = watchdog.THINKING, watchdog.ANSWER
         self._generated = 0
+        self._has_answer = False
         self.confident_run = 0  # consecutive draws whose entropy was below _CONFIDENT_NATS
         for token in output:
             self.accept(token)
@@ -55,6 +56,11 @@ class GuidedDecodingState:
 
     def constraint(self) -> SamplingConstraint:
         return SamplingConstraint(self.temperature, self._allowed(), self._is_adaptive)
+
+    def begins_answer(self, token: int) -> bool:
+        """Whether this token would be the first that is not part of the thinking."""
+        data = self._backend.token_bytes[token]
+        return not self._has_answer and not copy.copy(self._thinking).add(token, data)
 
     def accept(self, token: int, entropy: float = 0.0) -> FinishReason | None:
         """Add a token. Returns the finish reason if the choice ends with it."""
@@ -123,6 +129,7 @@ class GuidedDecodingState:
                 if watched:
                     self._thinking_loop = self._thinking_loop.plus(token)
             return False
+        self._has_answer = True
         if self._matcher is not None:
             self._matcher.consume_token(token)
         if self._cursor is not None:

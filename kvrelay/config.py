@@ -13,8 +13,10 @@ import msgspec
 import yaml
 from msgspec import inspect
 
+from engine_adapter.urls import checked_urls
+from engine_adapter.vllm.command import split_engine_args
 from relay_protocol.errors import SettingsError
-from relay_protocol.settings import FIELDS, Settings, checked_proposers
+from relay_protocol.settings import FIELDS, OWN_ENGINE_ONLY, Settings, checked_proposers
 
 MAX_CONFIG_BYTES = 2**16
 API_KEY_VARIABLE = "KVRELAY_API_KEY"
@@ -22,8 +24,9 @@ API_KEY_VARIABLE = "KVRELAY_API_KEY"
 _FIELDS = {key: field for key, field in FIELDS.items() if key != "counts_given"}
 _ADDRESS = re.compile(r"local|auto|[\w.-]+:\d{1,5}", re.ASCII)
 _SECRET_KEYS = ("api_key", "otlp_endpoint")
-_PATH_KEYS = ("swap_dir", "tls_cert", "tls_key")
-_LIST_KEYS = ("speculative", "allowed_origins", "net_devices")  # comma-separated as flags
+_PATH_KEYS = ("swap_dir", "tls_cert", "tls_key", "engine_python")
+_LIST_KEYS = ("speculative", "allowed_origins", "net_devices", "attach")  # comma-separated as flags
+_STARTED_WORKERS_ONLY = ("min_workers", "max_workers", "prefill_tp", "decode_tp", "engine_args")
 _SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
@@ -57,6 +60,8 @@ def add_flags(
         options: dict[str, Any] = {"help": text.replace("%", "%%"), "default": argparse.SUPPRESS}
         if key == "model":
             parser.add_argument(key, nargs="?", **options)
+        elif key == "attach":
+            parser.add_argument(flag(key), action="append", metavar="URL", **options)
         elif isinstance(kind, inspect.BoolType):
             parser.add_argument(flag(key), action=argparse.BooleanOptionalAction, **options)
         elif isinstance(kind, inspect.LiteralType):
@@ -83,11 +88,46 @@ def make_settings(values: Mapping[str, object]) -> Settings:
     if not checked.get("model"):
         raise SettingsError("name a model: a Hugging Face name, or a folder")
     counts_given = any(values.get(key) is not None for key in ("prefill", "decode"))
+    if checked.get("attach"):  # kvrelay then starts only the workers that it is asked for.
+        checked |= {key: 0 for key in ("prefill", "decode") if values.get(key) is None}
     settings = Settings.from_flat(**checked, counts_given=counts_given)
     if settings.model.max_workers == 1 and not settings.model.asks_for_split:
         settings = settings.replace(prefill=0)
+    _check_engine(settings)
     _check_combinations(settings)
     return settings
+
+
+def _check_engine(settings: Settings) -> None:
+    """Refuse any setting that none of the cluster's workers could follow."""
+    model, engine = settings.model, settings.worker.engine
+    changed = [key for key, value in settings.flat().items() if value != FIELDS[key].default]
+
+    def refuse(keys: Iterable[str], problem: str) -> None:
+        if key := next((key for key in keys if key in changed), None):
+            raise SettingsError(f"{flag(key)} {problem}")
+
+    if not model.decode and (model.prefill or not model.attach):
+        raise SettingsError("--decode cannot be 0, unless every worker is an --attach server")
+    if engine != "vllm":
+        refuse(("engine_python", "engine_args"), "needs --engine vllm")
+    if model.attach:
+        refuse(["planner"], "cannot go with --attach, as it cannot resize attached servers")
+        if engine == "simulated":
+            raise SettingsError("--attach cannot go with simulated workers")
+    if not model.decode:
+        refuse(
+            (*OWN_ENGINE_ONLY, *_STARTED_WORKERS_ONLY),
+            "has no effect on --attach servers. Add --decode N to start workers beside them",
+        )
+    elif engine == "vllm":
+        refuse(
+            OWN_ENGINE_ONLY,
+            "cannot go with --engine vllm. If vLLM has such a flag, give it in --engine-args",
+        )
+        split_engine_args(settings.worker.engine_args)
+    if model.attach or engine == "vllm":
+        refuse(["adaptive_sampling"], "cannot go with --engine vllm or --attach")
 
 
 def _check_combinations(settings: Settings) -> None:
@@ -184,6 +224,8 @@ def convert(key: str, value: object) -> Any:
             raise SettingsError(f"{flag(key)} cannot be empty")
         if key == "speculative":
             return checked_proposers(str(value), has_draft_model=True)
+        if key == "attach":
+            return ",".join(checked_urls(str(value)))
         if key == "address":
             value = str(value).strip().lower()
             if not _ADDRESS.fullmatch(value):

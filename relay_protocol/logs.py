@@ -9,7 +9,7 @@ import msgspec
 
 from relay_protocol.settings import Settings
 
-_PACKAGES = ("kvrelay", "router", "worker_runtime", "kv_transfer", "model_engine")
+_PACKAGES = ("kvrelay", "router", "worker_runtime", "kv_transfer", "model_engine", "engine_adapter")
 # Ray forwards actors' log lines, and treats a line with one of these markers as a command.
 _RAY_MARKERS = re.compile(r":(?=info_message:)|_(?=_ray_tqdm_magic_token__)")
 

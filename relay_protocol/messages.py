@@ -8,14 +8,14 @@ cache and the quarantine outlive it, and the worker reports both again.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, structs
 
 from relay_protocol.requests import Logprobs, Request, Token
 from relay_protocol.settings import Levers, StepLimits
 from relay_protocol.step_time import MeasuredSpeeds
-from relay_protocol.views import Machine, Role, SelfCheck, WorkerLoad
+from relay_protocol.views import Capabilities, Machine, Role, SelfCheck, WorkerLoad
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
@@ -69,13 +69,18 @@ class Hello(Message, frozen=True):
     endpoint: Endpoint
     machine: Machine = Machine()
     self_check: SelfCheck = SelfCheck()
+    capabilities: Capabilities = Capabilities()
+    ranks: int = 1
 
 
 # The transfer of one attempt's blocks. These start at one worker, and the router passes them on.
 
 
 class Manifest(Message, frozen=True):
-    """The receiver has the first `prefix` tokens cached, and wants the rest in `blocks`."""
+    """The receiver has the first `prefix` tokens cached, and wants the rest in `blocks`.
+
+    An engine that pulls chooses its blocks later, so only the length of its list means anything.
+    """
 
     attempt: int
     incarnation: str
@@ -85,12 +90,13 @@ class Manifest(Message, frozen=True):
 
 
 class Prefilled(Message, frozen=True):
-    """The prompt is computed. `first` has each choice's first token."""
+    """The prompt is computed. `first` has each choice's first token, unless decode samples it."""
 
     attempt: int
     cached_tokens: int
     first: list[Token]
     compute_seconds: float = 0.0  # since the prompt's first step began
+    pull_from: dict[str, Any] | None = None  # where the blocks are, in the engine's own terms
 
 
 class SendingStopped(Message, frozen=True):
@@ -124,6 +130,20 @@ class PromptLogprobs(Message, frozen=True):
     attempt: int
     start: int
     logprobs: list[Logprobs]
+
+
+class CachedTokens(Message, frozen=True):
+    """Corrects `Prefilled.cached_tokens`, for an engine that gives the count as a reply ends."""
+
+    attempt: int
+    tokens: int
+
+
+class Refused(Message, frozen=True):
+    """The engine rejects the request itself, so no retry would help."""
+
+    attempt: int
+    error: str
 
 
 class Failed(Message, frozen=True):
@@ -160,12 +180,20 @@ class LinkSpeed(Message, frozen=True):
     bytes_per_second: float
 
 
+class PullSpeed(Message, frozen=True):
+    """How fast this worker's recent reads from another have been."""
+
+    sender: str
+    bytes_per_second: float
+
+
 class DrainRequest(Message, frozen=True):
     """The worker was told to end, and asks to be drained."""
 
 
-AttemptEvent = Manifest | Prefilled | Promoted | PromptLogprobs | Failed
-PeerEvent = Hello | AgentClosed | Quarantined | SendingStopped | LinkPassed | LinkFailed | LinkSpeed
+AttemptEvent = Manifest | Prefilled | Promoted | PromptLogprobs | CachedTokens | Refused | Failed
+LinkEvent = LinkPassed | LinkFailed | LinkSpeed | PullSpeed
+PeerEvent = Hello | AgentClosed | Quarantined | SendingStopped | LinkEvent
 Event = AttemptEvent | PeerEvent
 
 
@@ -220,7 +248,7 @@ class Report(Message, frozen=True):
 
 
 class Serve(Message, frozen=True):
-    """Prefill and decode here. `resume` has the tokens so far of each unfinished choice."""
+    """Prefill and decode here. If tokens were delivered, `resume` has each unfinished choice's."""
 
     attempt: int
     request: Request

@@ -61,6 +61,18 @@ class Request(Struct, frozen=True, omit_defaults=True):
     priority: int = 0  # lower is served first
     guidance: GuidedParams | None = None
 
+    def uses(self, option: str) -> bool:
+        """Whether the caller has set this option, which is one that some engines lack."""
+        match option:
+            case "logprobs" | "prompt_logprobs":
+                return getattr(self.sampling, option) is not None
+            case "cache_salt" | "priority":
+                return bool(getattr(self, option))
+            case "adaptive_sampling":
+                return self.guidance is not None and self.guidance.adaptive
+            case _:
+                return bool(getattr(self.sampling, option))
+
 
 class Placement(Struct, frozen=True):
     """A caller's constraints on where a request runs."""

@@ -14,6 +14,12 @@ def _doc(text: str) -> Meta:
 
 MAX_WORKERS = 1024  # in a role
 PROPOSERS = ("ngram", "prompt-lookup", "shared-lookup", "self", "draft")
+# Other engines cannot follow these settings, so a cluster without kvrelay's own refuses them.
+OWN_ENGINE_ONLY = (
+    *("attention_backend", "scheduler", "always_mixed", "mixed_slice_tokens", "overlap"),
+    *("speculative", "draft_model", "num_drafts", "adaptive_drafts", "shared_lookup_mib"),
+    *("swap_host_mib", "swap_disk_mib", "verify_transfers", "require_rdma"),
+)
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Ranks = Annotated[int, Meta(ge=1, le=64)]
@@ -88,7 +94,11 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         Meta(ge=0, le=MAX_WORKERS),
         _doc("prefill workers; 0 is aggregated serving, which a single GPU gets unless told"),
     ] = 1
-    decode: Annotated[int, Meta(ge=1, le=MAX_WORKERS), _doc("decode workers")] = 1
+    decode: Annotated[int, Meta(ge=0, le=MAX_WORKERS), _doc("decode workers")] = 1
+    attach: Annotated[
+        str | None,
+        _doc("use the OpenAI-compatible server at this URL as a decode worker; may be repeated"),
+    ] = None
     prefill_tp: Annotated[Ranks, _doc("ranks in a prefill worker")] = 1
     decode_tp: Annotated[Ranks, _doc("ranks in a decode worker")] = 1
     planner: Annotated[bool, _doc("follow the traffic: change roles, add and drain workers")] = (
@@ -140,6 +150,12 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         return self.served_model_name or self.name_or_path
 
     @property
+    def attached(self) -> dict[str, str]:
+        """The URL of each attached server, by the name of its worker."""
+        urls = self.attach.split(",") if self.attach else []
+        return {f"attached-{index}": url for index, url in enumerate(urls)}
+
+    @property
     def asks_for_split(self) -> bool:
         """Whether a setting calls for prefill workers, or for more than one worker."""
         return (
@@ -152,9 +168,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 
     @property
     def worker_bounds(self) -> tuple[int, int]:
-        """The minimum and maximum number of workers, in both roles together."""
+        """The minimum and maximum number of workers, in both roles, leaving out attached ones."""
         total = self.prefill + self.decode
-        fewest, most = (total, total) if self.planner else (1, 2 * MAX_WORKERS)
+        fewest, most = (total, total) if self.planner or not total else (1, 2 * MAX_WORKERS)
         return self.min_workers or fewest, self.max_workers or most
 
     def ranks(self, role: str) -> int:
@@ -176,8 +192,13 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
         _doc("whose attention kernels a GPU runs; auto is triton"),
     ] = "auto"
     engine: Annotated[
-        Literal["torch", "simulated"], _doc("simulated runs no model, and says so in each reply")
+        Literal["torch", "vllm", "simulated"],
+        _doc("torch is kvrelay's own; simulated runs no model, and says so in each reply"),
     ] = "torch"
+    engine_python: Annotated[
+        str | None, _doc("the Python that has vLLM; by default that of the vllm on the PATH")
+    ] = None
+    engine_args: Annotated[str | None, _doc("more flags for `vllm serve`, in one string")] = None
     simulated_time_scale: Annotated[
         Threshold, _doc("multiplies the simulated engine's step times; 0 is no delay")
     ] = 1.0
@@ -299,6 +320,11 @@ class Settings(Struct, frozen=True):
 
     def replace(self, **changes: Any) -> "Settings":
         return self.from_flat(**self.flat() | changes)
+
+    @property
+    def runs_own_engine(self) -> bool:
+        """Whether any worker is kvrelay's own, and not an adapter for another engine."""
+        return self.worker.engine != "vllm" and self.model.decode > 0
 
     @property
     def levers(self) -> Levers:

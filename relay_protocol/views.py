@@ -84,6 +84,18 @@ class SelfCheck(Struct, frozen=True):
         return "; ".join(f"{path} for {', '.join(names)}" for path, names in parts.items())
 
 
+class Capabilities(Struct, frozen=True, kw_only=True):
+    """What a worker's engine can do. The defaults describe kvrelay's own engine."""
+
+    engine: str = "kvrelay"  # its name, as errors and views show it
+    # How a remote prompt's KV moves: prefill writes it in `push`, and decode reads it in `pull`.
+    handoff: Literal["push", "pull", "none"] = "push"
+    kv_events: bool = True  # Without them, the router estimates the cache from its own routes.
+    prefix_fetch: bool = True
+    exact_resume: bool = True  # A sampled reply stays the same when it moves to another worker.
+    unsupported_options: list[str] = []  # The router refuses a request that uses one of these.
+
+
 class WorkerView(Struct, frozen=True, kw_only=True):
     id: str
     role: Role
@@ -116,6 +128,7 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     tokens_per_second: float = 0.0  # over the last second or two
     restarts: int = 0  # processes that have served under its name before this one
     self_check: SelfCheck = SelfCheck()
+    capabilities: Capabilities = Capabilities()
 
 
 class StartingWorker(Struct, frozen=True):

@@ -16,7 +16,7 @@ from relay_protocol.errors import (
 from relay_protocol.link import ControllerUpdate
 from relay_protocol.requests import Placement, Request
 from relay_protocol.settings import Levers, Settings
-from relay_protocol.views import ClusterView, Route, WorkerLoad, WorkerView
+from relay_protocol.views import Blocks, ClusterView, Route, WorkerLoad, WorkerView
 from router.autoscaling.demand import DemandMeter
 from router.autoscaling.draining import WorkerDrainer
 from router.autoscaling.planner import Planner
@@ -53,7 +53,8 @@ class RouterCore:
         self._levers_changed = restarted  # Workers start with the original levers.
         self._commands = defaultdict[str, list[m.Command]](list)
         self._reserved: dict[str, tuple[Request, BookedRoute]] = {}
-        self.registry = registry = WorkerRegistry(1 if restarted else model.prefill + model.decode)
+        expected = model.prefill + model.decode + len(model.attached)
+        self.registry = registry = WorkerRegistry(1 if restarted else expected)
         self.kv_index = KvIndex()
         self._bookings = bookings = Bookings()
         self._speeds = speeds = SpeedTracker()
@@ -66,7 +67,7 @@ class RouterCore:
             registry, routing, bookings, breakers, links, self._send, first_attempt
         )
         self._drainer = WorkerDrainer(registry, dispatcher, self._send)
-        self.reconciler = Reconciler(model, registry, self._drainer, server.drain_timeout)
+        self.reconciler = Reconciler(settings, registry, self._drainer)
         self._meter, self._planner = DemandMeter(registry, bookings, speeds), Planner(model)
         self.requests, self.abort = dispatcher.requests, dispatcher.abort
         self.end_choice = dispatcher.end_choice
@@ -230,6 +231,10 @@ class RouterCore:
                 " tokens, prompt and output together",
                 "prompt",
             )
+        for option, worker in self.registry.unsupported_options.items():
+            if request.uses(option):
+                engine = f"{worker.capabilities.engine}, the engine of {worker.name}"
+                raise InvalidRequestError(f"{option} is not supported by {engine}", option)
         assert self.registry.format is not None
         return HashedPrompt.of(request, self.registry.format)
 
@@ -260,6 +265,10 @@ class RouterCore:
     def _worker_view(self, worker: WorkerInfo, is_resting: bool, now: float) -> WorkerView:
         hello, booked = worker.hello, self._bookings.loads[worker.index]
         load = worker.load if worker.state != "lost" and worker.load else WorkerLoad()
+        if not worker.capabilities.kv_events and worker.state != "lost":
+            in_use = min(hello.blocks, self._bookings.blocks(worker))
+            idle = max(0, len(self.kv_index.caches[worker].stored) - in_use)
+            load = structs.replace(load, blocks=Blocks(hello.blocks, in_use, idle))
         return WorkerView(
             id=worker.name,
             role=worker.role,
@@ -271,12 +280,13 @@ class RouterCore:
             booked_tokens=booked.prefill_tokens,
             booked_blocks=self._bookings.blocks(worker),
             profile=self._speeds.profile(worker),
-            ranks=len(hello.endpoint.ranks) or 1,
+            ranks=hello.ranks,
             machine=hello.machine,
             links=self._links.view(worker),
             tokens_per_second=worker.tokens_per_second(now) if load.decoding else 0.0,
             restarts=worker.restarts,
             self_check=hello.self_check,
+            capabilities=worker.capabilities,
             **structs.asdict(load),
         )
 

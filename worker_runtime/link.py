@@ -3,19 +3,24 @@
 import logging
 import queue
 import threading
-import time
 from collections.abc import Callable, Iterator
 
 import grpc
 import msgspec
 
-from kv_transfer.data_plane import IDLE_POLL_S
 from relay_protocol import link
 from relay_protocol.errors import SettingsError
-from relay_protocol.messages import ChangeRole, Command, Disconnected, DrainRequest, Exit, Report
+from relay_protocol.messages import (
+    ChangeRole,
+    Command,
+    Disconnected,
+    DrainRequest,
+    Exit,
+    Hello,
+    Report,
+)
 from relay_protocol.settings import WorkerSettings
 from worker_runtime.packing import packed
-from worker_runtime.step_loop import StepLoop
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +35,15 @@ class RouterLink:
     """Heartbeats have their own thread. They continue in a long step, and stop in a hung one."""
 
     def __init__(
-        self, loop: StepLoop, settings: WorkerSettings, stuck_since: Callable[[], float]
+        self,
+        hello: Callable[[], Hello],
+        submit: Callable[[list[Command]], object],
+        settings: WorkerSettings,
+        hang: Callable[[], str | None],
     ) -> None:
-        self._loop, self._settings, self._stuck_since = loop, settings, stuck_since
+        """The link calls the three functions on its own threads. `hang` names any hung part."""
+        self._hello, self._submit, self._hang = hello, submit, hang
+        self._settings = settings
         self._outbox = _ReportQueue()  # Each stream gets a new one.
         self._last_stream = threading.Event()
 
@@ -43,6 +54,10 @@ class RouterLink:
         """Ask the router to drain this worker, which ends `run`. Any thread may call this."""
         self._last_stream.set()
         self._outbox.put(DrainRequest())
+
+    def rejoin(self) -> None:
+        """End this stream and open another. The router moves all of this worker's attempts."""
+        self._outbox.put(None)
 
     def close(self) -> None:
         self._last_stream.set()
@@ -56,19 +71,19 @@ class RouterLink:
                 last_command = self._run_stream(address)
             except grpc.RpcError as error:
                 if error.code() in _REFUSALS:
-                    name = self._loop.core.hello.worker
+                    name = self._hello().worker
                     raise SettingsError(f"{name} could not join: {error.details()}") from None
             if isinstance(last_command, Exit):
                 return
             broken, self._outbox = self._outbox, _ReportQueue()
             broken.put(None)
-            self._loop.submit([Disconnected()])
+            self._submit([Disconnected()])
             pause = _CHANGING_S if last_command else link.BEAT_SECONDS
             while not self._last_stream.wait(pause) and not self._can_join(last_command):
                 pass
 
     def _can_join(self, change: ChangeRole | None) -> bool:
-        return not self._is_hung() and (not change or change.role == self._loop.core.hello.role)
+        return not self._hang() and (not change or change.role == self._hello().role)
 
     def _run_stream(self, address: link.LinkAddress) -> Exit | ChangeRole | None:
         """Run one stream until it breaks, or until the command that ends a drain."""
@@ -80,17 +95,15 @@ class RouterLink:
             for commands in attach(self._messages(self._outbox), metadata=secret):
                 for count, command in enumerate(commands, 1):
                     if isinstance(command, Exit | ChangeRole):
-                        self._loop.submit(
-                            commands[:count] if isinstance(command, ChangeRole) else []
-                        )
+                        self._submit(commands[:count] if isinstance(command, ChangeRole) else [])
                         return command
-                self._loop.submit(commands)
+                self._submit(commands)
         return None
 
     def _messages(self, outbox: _ReportQueue) -> Iterator[bytes]:
         """Reports that gather while one message is being written leave together, up to a size."""
-        yield msgspec.msgpack.encode(self._loop.core.hello)
-        while not self._is_hung():
+        yield msgspec.msgpack.encode(self._hello())
+        while not (cause := self._hang()):
             try:
                 reports = [
                     outbox.get(timeout=link.BEAT_SECONDS) for _ in range(outbox.qsize() or 1)
@@ -100,11 +113,7 @@ class RouterLink:
             if None in reports:
                 return
             yield from packed(filter(None, reports))
-        log.error("a step or a write has taken over --step-timeout: giving up all requests")
-
-    def _is_hung(self) -> bool:
-        stuck_for = time.monotonic() - self._stuck_since()
-        return stuck_for > self._settings.step_timeout + IDLE_POLL_S
+        log.error("%s: giving up all requests", cause)
 
     def _options(self) -> tuple[tuple[str, int], ...]:
         """Pings detect a router that has gone without closing the connection."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from guided_decoding.backend import GrammarBackend
 from kv_cache.swap import SwapManager
-from kv_transfer.data_plane import DataPlane
+from kv_transfer.data_plane import IDLE_POLL_S, DataPlane
 from kv_transfer.nixl.agent import NixlAgent
 from kv_transfer.nixl.agents import AgentGroup
 from model_engine.offload import OffloadStore, swap_sizes
@@ -73,6 +73,7 @@ class Worker:
         draft_engine: Engine | None = None,
     ) -> None:
         self._followers, self._timeout = followers, settings.worker_timeout
+        self._step_timeout = settings.step_timeout
         planes = followers.planes if followers else []
         own = open_agent(me.incarnation, engine, Shard(0, 1 + len(planes)), settings)
         agents = AgentGroup(own, planes)
@@ -89,6 +90,7 @@ class Worker:
             endpoint=agents.endpoint,
             machine=me.machine,
             self_check=_self_check(engine, draft_engine),
+            ranks=1 + len(planes),
         )
         all_ranks = TensorParallelEngine(engine, followers) if followers else engine
         drafters: dict[str, Proposer] = {"self": SelfDraftProposer(all_ranks)}
@@ -109,7 +111,7 @@ class Worker:
             own_copy = OffloadStore(engine.pool, sizes, settings.swap_dir).copy
             copy = partial(followers.copy_blocks, own_copy) if followers else own_copy
             self.swap = SwapThread(copy, self.loop.submit)
-        self.link = RouterLink(self.loop, settings, self._stuck_since)
+        self.link = RouterLink(lambda: core.hello, self.loop.submit, settings, self._hang)
 
     def serve(self, address: LinkAddress) -> None:
         """Serve until drained. If one thread fails, all stop, and its error is raised."""
@@ -152,7 +154,9 @@ class Worker:
         if actions.report:
             self.link.send(actions.report)
 
-    def _stuck_since(self) -> float:
-        """The last time at which the slowest of the worker's threads made progress."""
+    def _hang(self) -> str | None:
+        """The worker is hung if any one of its threads has stopped making progress."""
         since = min(self.loop.last_turn, self.plane.last_progress)
-        return min(since, self.swap.busy_since) if self.swap else since
+        since = min(since, self.swap.busy_since) if self.swap else since
+        is_hung = time.monotonic() - since > self._step_timeout + IDLE_POLL_S
+        return "a step or a write has taken over --step-timeout" if is_hung else None

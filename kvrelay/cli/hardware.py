@@ -42,6 +42,8 @@ def add_flags(parser: argparse.ArgumentParser, *more_serve_flags: str) -> None:
 def load(args: argparse.Namespace) -> tuple[Settings, dict[str, Profile]]:
     """The settings of the cluster to simulate, and the speeds of its workers."""
     given = config.from_file_and_flags(args)
+    if given.get("engine") == "vllm" or "attach" in given:
+        raise SettingsError("the simulator models neither --engine vllm nor --attach")
     settings = config.make_settings({"model": _DEFAULT_MODEL} | given | {"engine": "simulated"})
     model, is_plan = settings.model, "gpus" in args
     if max(model.prefill_tp, model.decode_tp) > 1 and (is_plan or not args.profile):

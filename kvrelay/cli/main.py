@@ -27,8 +27,14 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _join_engine_args(words: list[str]) -> list[str]:
+    """argparse would take the value in `--engine-args --enforce-eager` for a flag of its own."""
+    rest = iter(words)
+    return [f"{word}={next(rest, '')}" if word == "--engine-args" else word for word in rest]
+
+
 def main(argv: list[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    args = build_parser().parse_args(_join_engine_args(sys.argv[1:] if argv is None else argv))
     try:
         args.run(args)
     except KvRelayError as error:

@@ -30,7 +30,7 @@ from kvrelay.ray_backend.processes import get
 from relay_protocol.errors import UnavailableError
 from relay_protocol.logs import fields
 from relay_protocol.settings import Settings
-from relay_protocol.views import ClusterView
+from relay_protocol.views import Capabilities, ClusterView
 from router.autoscaling.reconciler import ReplicaCounts
 
 log = logging.getLogger(__name__)
@@ -61,8 +61,8 @@ def deploy(
     require_gpu_driver(settings)
     progress(f"Finding {settings.model.name_or_path}")
     folder = preflight.find_for_router(settings.model.name_or_path, settings)
+    preflight.checked_context(settings, folder)  # before anything is started
     files = ModelFiles(settings, folder, preflight.find_draft(settings))
-    preflight.check_settings(settings, files.config)  # before anything is started
     private = settings.server.address == "local"
     progress("Starting Ray" if private else "Joining Ray")
     with private_ray(on_loss) if private else joined_ray(settings.server.address, on_loss):
@@ -93,7 +93,7 @@ class ClusterController:
         # The default bounds come from the starting counts, and must not move when those change.
         min_workers, max_workers = model.worker_bounds
         self.settings = settings.replace(min_workers=min_workers, max_workers=max_workers)
-        self._wanted_context = files.config.context(settings.worker)
+        self._wanted_context = preflight.checked_context(settings, files.model)
         rank_limit = max_ranks(settings, share, cores, gpus)
         self.router = RouterSupervisor(self.settings, files, rank_limit)
         source, draft = _model_source(model.name_or_path, files.model, settings), None
@@ -103,6 +103,7 @@ class ClusterController:
             self.router, lambda name: ReplicaSpec(name, source, settings, share, draft)
         )
         self._replicas.start_missing(ReplicaCounts(model.prefill, model.decode).replicas())
+        self._replicas.start_missing(model.attached)
         self._closing = threading.Event()
         self._thread = ThreadPoolExecutor(1, "supervisor")
         self._supervising: Future[None] = Future()
@@ -138,6 +139,8 @@ class ClusterController:
                 supervisor.report_placement(warn)
             for worker in view.workers:
                 line = f"{worker.id} has joined, on {worker.device}"
+                if worker.capabilities != Capabilities():
+                    line += f", with {worker.capabilities.engine}"
                 if self.settings.server.address != "local":
                     line += f" at {worker.machine.address}"
                 if line not in announced:
@@ -184,8 +187,9 @@ class ClusterController:
                 return
 
 
-def _context_warning(settings: Settings, usable: int, wanted: int) -> str | None:
-    if usable >= wanted:
+def _context_warning(settings: Settings, usable: int, wanted: int | None) -> str | None:
+    # An attached server has its own limit, which no flag of ours can raise.
+    if wanted is None or usable >= wanted or settings.model.attach:
         return None
     whose = "--max-model-len" if settings.worker.max_model_len else "the model's"
     return (

@@ -7,14 +7,15 @@ import xxhash
 
 from model_engine.loader.checkpoint import loads_weights, locate, revision
 from model_engine.loader.config import ModelConfig
+from model_engine.loader.summary import ModelSummary
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Settings
 
 
 def is_fetched_by_workers(name: str, settings: Settings) -> bool:
-    """Whether each machine gets this model from Hugging Face, and not from the router's folder."""
+    """Whether each worker gets this model from Hugging Face, and not from the router's folder."""
     is_folder = os.path.isdir(Path(name).expanduser())  # noqa: PTH112 (is_dir raises on long names)
-    return settings.server.address != "local" and not is_folder
+    return not is_folder and (settings.server.address != "local" or not settings.runs_own_engine)
 
 
 def find_for_router(name: str, settings: Settings) -> Path:
@@ -31,7 +32,8 @@ def find_draft(settings: Settings) -> Path | None:
 
 
 def _holds_weights(name: str, settings: Settings) -> bool:
-    return loads_weights(settings.worker) and not is_fetched_by_workers(name, settings)
+    is_needed = settings.runs_own_engine and loads_weights(settings.worker)
+    return is_needed and not is_fetched_by_workers(name, settings)
 
 
 class ModelFiles:
@@ -42,7 +44,7 @@ class ModelFiles:
 
     def __init__(self, settings: Settings, model: Path, draft: Path | None = None) -> None:
         self.model, self.draft = model, draft
-        self.config = ModelConfig.load(model)
+        self._vocab_size = ModelSummary.load(model).vocab_size
         self._has_weights = _holds_weights(settings.model.name_or_path, settings)
         self._has_draft_weights = _holds_weights(settings.worker.draft_model or "", settings)
         self._at_start = self._fingerprints()
@@ -70,20 +72,27 @@ class ModelFiles:
         if self.draft is None:
             return
         size = ModelConfig.load(locate(str(self.draft), self._has_draft_weights)).vocab_size
-        if size != self.config.vocab_size:
+        if size != self._vocab_size:
             raise SettingsError(
                 f"--draft-model has a vocabulary of {size} tokens, and the model"
-                f" {self.config.vocab_size}: they must be the same"
+                f" {self._vocab_size}: they must be the same"
             )
 
 
-def check_settings(settings: Settings, config: ModelConfig) -> None:
-    """Raise if the model cannot be served as the settings ask."""
-    config.context(settings.worker)
+def checked_context(settings: Settings, model: Path) -> int | None:
+    """Raise if the model cannot be served as the settings ask, or else return its context length.
+
+    None means that another engine will judge the model, and choose the length.
+    """
+    if not settings.runs_own_engine:
+        return None
+    config = ModelConfig.load(model)
+    context = config.context(settings.worker)
     for role in ("prefill", "decode"):
         config.check_ranks(settings.model.ranks(role), f"--{role}-tp")
         if settings.worker.engine == "simulated" and settings.model.ranks(role) > 1:
             raise SettingsError(f"--engine simulated has no ranks, so --{role}-tp must be 1")
+    return context
 
 
 def _digest(file: Path) -> str | None:

@@ -25,7 +25,8 @@ def aggregates_on_one_gpu(settings: Settings, gpus: int) -> bool:
 
 def rank_resources(settings: Settings, cores: int, gpus: int) -> RankResources:
     """The share that each rank gets. Ray shows each rank its own GPU as device 0."""
-    ranks = _planned_ranks(settings.model)
+    if not (ranks := _planned_ranks(settings.model)):  # Every worker is an attached server.
+        return RankResources()
     threads = settings.worker.threads or max(1, cores // ranks)
     private = settings.server.address == "local"
     if settings.worker.device == "cuda" and not gpus and private:
@@ -68,6 +69,8 @@ def explain_placement_wait(spec: ReplicaSpec, waited_s: float) -> str | None:
     """
     if waited_s < _USUAL_PLACEMENT_S:
         return None
+    if spec.url:
+        return f"{spec.name} is waiting for Ray to start it"
     [(kind, per_rank)] = ray_bundle(spec.resources, spec.settings).items()
     needed, largest = f"{per_rank * spec.ranks:g} {kind}", largest_node(kind)
     if per_rank * spec.ranks <= largest:

@@ -11,9 +11,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from engine_adapter.urls import api_key_for
 from kvrelay.controller.preflight import ModelFiles
 from kvrelay.controller.resources import explain_placement_wait, ray_bundle
-from kvrelay.ray_backend.actors import RankActor, ReplicaSpec, RouterActor
+from kvrelay.ray_backend.actors import AdapterActor, RankActor, ReplicaSpec, RouterActor
 from kvrelay.ray_backend.processes import ActorGroup, ActorProcess, get, is_done, on_node, own_node
 from relay_protocol.errors import KvRelayError
 from relay_protocol.link import ControllerUpdate, RouterStatus
@@ -174,6 +175,7 @@ class WorkerSupervisor(Supervisor):
     def __init__(self, spec: ReplicaSpec, router: RouterSupervisor) -> None:
         self._spec, self._router = spec, router
         self.start_failure: str | None = None  # why the last worker ended before it had joined
+        self._has_served = False  # whether any of this replica's workers has joined
         super().__init__(spec.name)
 
     def reassign(self, spec: ReplicaSpec, should_restart: bool) -> None:
@@ -199,8 +201,20 @@ class WorkerSupervisor(Supervisor):
         bundle = ray_bundle(spec.resources, spec.settings)
         # Serving occupies one of an actor's threads for good, so each actor has two. Passing
         # `location` makes Ray begin the serving call only once the actor's pid is known.
+        args = spec, self.incarnation, self._router.address
+        if spec.url:
+            here = on_node(own_node())  # A URL such as localhost means the user's own machine.
+            adapter = ActorProcess(AdapterActor, scheduling_strategy=here, max_concurrency=2)
+            key, run = api_key_for(spec.name), adapter.actor.run_attached.remote
+            self._rank_calls = [run(*args, adapter.location, key, self._has_served)]
+            return ActorGroup([adapter])
+        if spec.settings.worker.engine == "vllm":  # vLLM starts its own ranks.
+            whole = {kind: amount * spec.ranks for kind, amount in bundle.items()}
+            group = ActorGroup.on_one_machine(AdapterActor, 1, whole, max_concurrency=2)
+            self._rank_calls = [group.actor.run_vllm.remote(*args, group.processes[0].location)]
+            return group
         group = ActorGroup.on_one_machine(RankActor, spec.ranks, bundle, max_concurrency=2)
-        args, (first, *others) = (spec, self.incarnation, self._router.address), group.processes
+        first, *others = group.processes
         self._rank_calls = [first.actor.run_first_rank.remote(*args, first.location)]
         for rank, other in enumerate(others, 1):
             self._rank_calls.append(other.actor.run_other_rank.remote(*args, other.location, rank))
@@ -214,7 +228,7 @@ class WorkerSupervisor(Supervisor):
             return None
         presence, settings = status.presence.get(self.incarnation), self._spec.settings.worker
         if presence is not None:
-            self._joined, self.start_failure = True, None
+            self._joined, self._has_served, self.start_failure = True, True, None
         weight = _LATE_TICK_WEIGHT if self._router.is_late else 1.0
         absent_s = self._record_health(presence is not None and presence.attached, weight)
         if not self._joined:

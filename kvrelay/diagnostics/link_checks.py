@@ -45,6 +45,7 @@ def require_no_tcp(view: Callable[[], ClusterView]) -> None:
 
 def prefill_decode_pairs(view: ClusterView) -> list[tuple[WorkerView, WorkerView]]:
     serving = [worker for worker in view.workers if worker.state in ("ready", "resting")]
+    serving = [worker for worker in serving if worker.capabilities.handoff != "none"]
     return [(a, b) for a in serving for b in serving if (a.role, b.role) == ("prefill", "decode")]
 
 
@@ -73,6 +74,8 @@ def time_link(client: Client, sender: WorkerView, receiver: WorkerView, context:
                 return worker
         raise SettingsError(f"not timed, as {sender.id} has left")
 
+    if (engine := receiver.capabilities).handoff != "push":
+        raise SettingsError(f"not timed, as {receiver.id} runs {engine.engine}")
     before = counters()
     token_bytes = before.profile.kv_bytes_per_token if before.profile else 1
     length = max(1, min(context - 2, _MAX_TOKENS, _MAX_BYTES // token_bytes))

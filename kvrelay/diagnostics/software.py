@@ -42,7 +42,8 @@ def driver_version() -> str | None:
 
 def require_gpu_driver(settings: Settings) -> None:
     """Refuse a GPU with no working driver. Ray would not count it, and the CPU would serve."""
-    wants_gpus = settings.worker.engine == "torch" and settings.worker.device != "cpu"
+    runs_model = settings.worker.engine != "simulated" and settings.model.decode
+    wants_gpus = runs_model and settings.worker.device != "cpu"
     if wants_gpus and settings.server.address == "local" and has_gpu() and driver_version() is None:
         raise SettingsError(unusable_gpu_message())
 

@@ -3,11 +3,13 @@
 import gc
 import os
 import signal
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import ray
-from msgspec import Struct
+import uvloop
+from msgspec import Struct, structs
 
 from kv_transfer.nixl.network import choose_devices
 from kvrelay.controller.preflight import ModelFiles
@@ -26,9 +28,11 @@ from relay_protocol.views import ClusterView, Machine, Role
 from worker_runtime.marks import mark
 
 if TYPE_CHECKING:
+    from engine_adapter.adapter import Adapter
+    from engine_adapter.config import AdapterConfig
     from router.server import Ports
+    from worker_runtime.link import RouterLink
     from worker_runtime.scheduling.interface import Roles
-    from worker_runtime.worker import Worker
 
 
 class ModelSource(NamedTuple):
@@ -57,6 +61,11 @@ class ReplicaSpec(Struct, frozen=True):
     @property
     def ranks(self) -> int:
         return self.settings.model.ranks(self.role)
+
+    @property
+    def url(self) -> str | None:
+        """The address of the replica's server, if it is an attached one."""
+        return self.settings.model.attached.get(self.name)
 
 
 class LocatableActor:
@@ -89,11 +98,57 @@ class RouterActor(LocatableActor):
         self.server.close()
 
 
-class RankActor(LocatableActor):
+class DrainableActor(LocatableActor):
+    """SIGTERM drains a worker that has begun to serve, and ends any other at once."""
+
     def __init__(self) -> None:
-        self.worker: Worker | None = None
+        self.link: RouterLink | None = None
         signal.signal(signal.SIGTERM, self._on_sigterm)
 
+    def _on_sigterm(self, *_: object) -> None:
+        if self.link is None:
+            os._exit(0)
+        self.link.leave()
+
+
+class AdapterActor(DrainableActor):
+    """A worker whose engine is another program. Each `run` returns when the worker is finished."""
+
+    def run_vllm(
+        self, spec: ReplicaSpec, incarnation: str, router: LinkAddress, _location: object
+    ) -> None:
+        from engine_adapter.vllm.startup import start_vllm
+
+        config = _adapter_config(spec, incarnation, _join_network(spec, Shard(0, spec.ranks)))
+        self._serve(start_vllm(config, *spec.model, spec.resources), router)
+
+    def run_attached(
+        self,
+        spec: ReplicaSpec,
+        incarnation: str,
+        router: LinkAddress,
+        _location: object,
+        api_key: str | None,
+        has_served: bool,
+    ) -> None:
+        """A server that has served before is waited for. Otherwise its URL may well be wrong."""
+        from engine_adapter.attached import attach
+
+        assert spec.url is not None
+        config = _adapter_config(spec, incarnation, Machine(own_address()))
+        self._serve(attach(config, spec.url, api_key, waits=has_served), router)
+
+    def _serve(self, starting: AbstractAsyncContextManager["Adapter"], router: LinkAddress) -> None:
+        async def serve() -> None:  # As a method, it would make Ray run the actor on its own loop.
+            async with starting as adapter:
+                self.link = adapter.link
+                gc.freeze()
+                await adapter.serve(router)
+
+        uvloop.run(serve())
+
+
+class RankActor(DrainableActor):
     def run_first_rank(
         self, spec: ReplicaSpec, incarnation: str, router: LinkAddress, _location: object
     ) -> None:
@@ -118,6 +173,7 @@ class RankActor(LocatableActor):
         engine = _load_engine(spec, shard, followers.meeting if followers else None)
         roles: Roles = {"prefill": PrefillScheduler, "decode": DecodeScheduler}
         self.worker = Worker(identity, roles, engine, settings, followers, grammars, draft)
+        self.link = self.worker.link
         gc.freeze()
         self.worker.serve(router)
 
@@ -137,10 +193,15 @@ class RankActor(LocatableActor):
         gc.freeze()
         follower.serve(engine, open_agent(incarnation, engine, shard, settings), settings)
 
-    def _on_sigterm(self, *_: object) -> None:
-        if self.worker is None:
-            os._exit(0)
-        self.worker.link.leave()
+
+def _adapter_config(spec: ReplicaSpec, incarnation: str, machine: Machine) -> "AdapterConfig":
+    from engine_adapter.config import AdapterConfig
+
+    logs.configure(spec.settings, spec.name)
+    mark(incarnation)
+    folder = locate(spec.model.model, weights=False, commit=spec.model.revision).resolve()
+    machine = structs.replace(machine, software=software_versions())
+    return AdapterConfig(spec.name, incarnation, spec.role, machine, spec.settings, folder)
 
 
 def _join_network(spec: ReplicaSpec, shard: Shard) -> Machine:

@@ -6,19 +6,17 @@ import logging
 import os
 import secrets
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import ray
 from ray._private import ray_constants, services
 from ray._private.node import Node
 
-from kvrelay.ray_backend import driver, reaper
+from kvrelay.ray_backend import driver
 from kvrelay.ray_backend.driver import OnLoss, do_nothing, override
+from worker_runtime.reaper import Reaper
 
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray's node address at 127.0.0.1
@@ -41,7 +39,8 @@ def private_ray(on_loss: OnLoss) -> Iterator[None]:
     with (
         # The path must be short, because Ray puts Unix sockets under it.
         scratch_folder(Path(os.environ.get("RAY_TMPDIR", "/tmp"))) as folder,
-        contextlib.closing(_DaemonLauncher(folder)) as daemons,
+        # Ray's own shutdown returns before all of its processes have gone.
+        contextlib.closing(Reaper(folder)) as daemons,
         override(services, "ConsolePopen", daemons.start),
         _environment(_ENVIRONMENT),
         override(ray_constants, "ENABLE_RAY_CLUSTER", False),  # Ray read its variable on import.
@@ -107,33 +106,3 @@ def _remove_abandoned_folders(parent: Path) -> None:
                 with (folder / _LOCK_FILE).open("r+") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(folder)
-
-
-class _DaemonLauncher:
-    """Starts each of Ray's daemons in a session of its own, which its children inherit.
-
-    A signal to our process group then reaches only us, and the reaper can find every process of
-    Ray's, orphans included. Ray's own shutdown returns before they have all gone.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._reaper = subprocess.Popen(
-            [sys.executable, "-I", "-S", reaper.__file__, folder],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        assert self._reaper.stdin is not None
-        self._sessions = self._reaper.stdin
-
-    def start(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
-        daemon = subprocess.Popen(command, **options, start_new_session=True)
-        self._sessions.write(b"%d\n" % daemon.pid)
-        return daemon
-
-    def close(self) -> None:
-        """Return once every daemon has ended, and Ray's folder is gone."""
-        self._sessions.close()
-        self._reaper.wait()

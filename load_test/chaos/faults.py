@@ -70,6 +70,7 @@ class FaultInjector:
     async def prepare(self) -> None:
         self._client.clear_recordings()  # So far, it has only recorded probes.
         for worker in (await self._wait_until_ready()).workers:
+            self._client.is_greedy |= not worker.capabilities.exact_resume
             if not is_marked(worker.pid, worker.incarnation):
                 raise SettingsError(
                     f"--chaos cannot signal {worker.id}: run it on the cluster's own machine,"

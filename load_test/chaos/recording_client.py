@@ -34,6 +34,7 @@ class RecordingClient(GrpcBenchClient):
     def __init__(self, address: str, api_key: str | None, tls: bool | Path) -> None:
         super().__init__(address, api_key, tls)
         self.migrations = 0
+        self.is_greedy = False  # Some engines keep a reply the same through faults only if it is.
         self._run_id = secrets.token_hex(8)
         self._recordings: dict[int, _Recording] = {}  # by seed
         self._gaps: list[tuple[float, float]] = []  # when each long gap began and ended
@@ -86,6 +87,8 @@ class RecordingClient(GrpcBenchClient):
         recording.times_sent += 1
         options = options_for(recording.request)
         options["seed"], options["cache_salt"] = seed, f"{self._run_id}/{recording.times_sent}"
+        if self.is_greedy:
+            options["temperature"] = 0
         return self._client.stream(recording.request.prompt, **options)
 
     def _record_gap(self, stream: object) -> None:

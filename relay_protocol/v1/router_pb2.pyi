@@ -1420,6 +1420,7 @@ class Worker(_message.Message):
     TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     RESTARTS_FIELD_NUMBER: _builtins.int
     SELF_CHECK_FIELD_NUMBER: _builtins.int
+    CAPABILITIES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode" """
@@ -1478,6 +1479,8 @@ class Worker(_message.Message):
 
     @_builtins.property
     def self_check(self) -> Global___SelfCheck: ...
+    @_builtins.property
+    def capabilities(self) -> Global___Capabilities: ...
     def __init__(
         self,
         *,
@@ -1512,16 +1515,60 @@ class Worker(_message.Message):
         tokens_per_second: _builtins.float = ...,
         restarts: _builtins.int = ...,
         self_check: Global___SelfCheck | None = ...,
+        capabilities: Global___Capabilities | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "machine", b"machine", "profile", b"profile", "self_check", b"self_check"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "capabilities", b"capabilities", "machine", b"machine", "profile", b"profile", "self_check", b"self_check"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "accepted", b"accepted", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "decoding", b"decoding", "device", b"device", "drafted", b"drafted", "generated", b"generated", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "restarts", b"restarts", "restored", b"restored", "role", b"role", "self_check", b"self_check", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "swapped", b"swapped", "tokens_per_second", b"tokens_per_second", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "accepted", b"accepted", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "capabilities", b"capabilities", "decoding", b"decoding", "device", b"device", "drafted", b"drafted", "generated", b"generated", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "restarts", b"restarts", "restored", b"restored", "role", b"role", "self_check", b"self_check", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "swapped", b"swapped", "tokens_per_second", b"tokens_per_second", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__profile: _TypeAlias = _typing.Literal["profile"]  # noqa: Y015
     _WhichOneofArgType__profile: _TypeAlias = _typing.Literal["_profile", b"_profile"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__profile) -> _WhichOneofReturnType__profile | None: ...
 
 Global___Worker: _TypeAlias = Worker  # noqa: Y015
+
+@_typing.final
+class Capabilities(_message.Message):
+    """What a worker's engine can do."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENGINE_FIELD_NUMBER: _builtins.int
+    HANDOFF_FIELD_NUMBER: _builtins.int
+    KV_EVENTS_FIELD_NUMBER: _builtins.int
+    PREFIX_FETCH_FIELD_NUMBER: _builtins.int
+    EXACT_RESUME_FIELD_NUMBER: _builtins.int
+    UNSUPPORTED_OPTIONS_FIELD_NUMBER: _builtins.int
+    engine: _builtins.str
+    """"kvrelay", or another engine's name"""
+    handoff: _builtins.str
+    """how a remote prompt's KV moves: "push", "pull" or "none" """
+    kv_events: _builtins.bool
+    """If false, the router estimates the worker's cache from its own routes."""
+    prefix_fetch: _builtins.bool
+    exact_resume: _builtins.bool
+    """A sampled reply stays the same when it moves to another worker."""
+    @_builtins.property
+    def unsupported_options(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A request that uses one of these is refused."""
+
+    def __init__(
+        self,
+        *,
+        engine: _builtins.str = ...,
+        handoff: _builtins.str = ...,
+        kv_events: _builtins.bool = ...,
+        prefix_fetch: _builtins.bool = ...,
+        exact_resume: _builtins.bool = ...,
+        unsupported_options: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "exact_resume", b"exact_resume", "handoff", b"handoff", "kv_events", b"kv_events", "prefix_fetch", b"prefix_fetch", "unsupported_options", b"unsupported_options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Capabilities: _TypeAlias = Capabilities  # noqa: Y015
 
 @_typing.final
 class SelfCheck(_message.Message):

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import structs
 
 from relay_protocol.errors import InvalidRequestError, SettingsError
-from relay_protocol.settings import PROPOSERS, Levers, Settings, checked_proposers
+from relay_protocol.settings import OWN_ENGINE_ONLY, PROPOSERS, Levers, Settings, checked_proposers
 
 _TYPES = {field.name: field.type for field in structs.fields(Levers)}
 _ACCEPTED = {
@@ -24,6 +24,8 @@ def changed_levers(settings: Settings, changes: dict[str, Any]) -> Levers:
 
 
 def usable_proposers(settings: Settings) -> list[str]:
+    if not settings.runs_own_engine:
+        return []
     has_draft_model = settings.worker.draft_model is not None
     return [name for name in PROPOSERS if name != "draft" or has_draft_model]
 
@@ -44,6 +46,10 @@ def _checked(name: str, value: object, settings: Settings) -> Any:
             typed = checked_proposers(typed, has_draft_model=True)
     except (msgspec.ValidationError, SettingsError):
         raise InvalidRequestError(bad_value_message(name, value), name) from None
+    is_changed = typed != getattr(settings.levers, name)
+    if is_changed and name in OWN_ENGINE_ONLY and not settings.runs_own_engine:
+        message = f"{name.replace('_', '-')} needs kvrelay's own engine, which no worker here runs"
+        raise InvalidRequestError(message, name)
     wants_draft = name == "speculative" and "draft" in typed.split(",")
     if wants_draft and settings.worker.draft_model is None:
         message = "speculative cannot use draft: this cluster was started without --draft-model"

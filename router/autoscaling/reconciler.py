@@ -11,7 +11,7 @@ from typing import NamedTuple
 from relay_protocol.errors import InvalidRequestError
 from relay_protocol.link import ControllerUpdate
 from relay_protocol.messages import ChangeRole, Exit
-from relay_protocol.settings import MAX_WORKERS, ModelSettings
+from relay_protocol.settings import MAX_WORKERS, Settings
 from relay_protocol.views import Role, StartingWorker
 from router.autoscaling.draining import WorkerDrainer
 from router.workers.registry import WorkerInfo, WorkerRegistry
@@ -36,16 +36,18 @@ class Reconciler:
 
     def __init__(
         self,
-        settings: ModelSettings,
+        settings: Settings,
         registry: WorkerRegistry,
         drainer: WorkerDrainer,
-        grace: float,
     ) -> None:
-        self._settings, self._registry, self._drainer = settings, registry, drainer
-        self._grace = grace  # seconds that a surplus worker gets to finish its requests
-        self._can_change_roles = settings.prefill_tp == settings.decode_tp
-        self.wanted = ReplicaCounts(settings.prefill, settings.decode)
-        self._wanted = self.wanted.replicas()
+        self._settings = model = settings.model
+        self._registry, self._drainer = registry, drainer
+        self._grace = settings.server.drain_timeout  # for a surplus worker's requests
+        # vLLM is given its role when it starts.
+        self._can_change_roles = settings.runs_own_engine and model.prefill_tp == model.decode_tp
+        self._attached: dict[str, Role] = dict.fromkeys(model.attached, "decode")
+        self.wanted = ReplicaCounts(model.prefill, model.decode)
+        self._wanted = self.wanted.replicas() | self._attached
         self._running = dict.fromkeys(self._wanted)  # These have a process, joined or not.
         self._changing: dict[str, tuple[str, str]] = {}  # (old name, new name), by incarnation
         self._failures: dict[str, str] = {}  # why each replica's last process did not start
@@ -68,7 +70,7 @@ class Reconciler:
 
     @property
     def failed_to_start(self) -> StartingWorker | None:
-        return next((worker for worker in self.starting if worker.failure), None)
+        return next((w for w in self.starting if w.failure and w.id not in self._attached), None)
 
     @property
     def is_changing(self) -> bool:
@@ -76,7 +78,8 @@ class Reconciler:
 
     @property
     def is_settled(self) -> bool:
-        workers = map(self._registry.by_name.get, self._running)
+        """Attached servers come and go by themselves, so scaling does not wait for them."""
+        workers = map(self._registry.by_name.get, self._running.keys() - self._attached.keys())
         return not self.is_changing and all(each and each.state == "ready" for each in workers)
 
     def needs_new_workers(self, counts: ReplicaCounts) -> bool:
@@ -90,6 +93,10 @@ class Reconciler:
 
     def check_allowed(self, counts: ReplicaCounts) -> None:
         minimum, maximum = self._settings.worker_bounds
+        if not maximum:
+            raise InvalidRequestError(
+                "this cluster has only attached servers, which kvrelay does not start or stop"
+            )
         if not (0 <= counts.prefill <= MAX_WORKERS and 1 <= counts.decode <= MAX_WORKERS):
             raise InvalidRequestError(
                 f"a role has at most {MAX_WORKERS} workers, and decode at least 1"
@@ -115,7 +122,7 @@ class Reconciler:
 
     def scale(self, counts: ReplicaCounts, grace: float, now: float) -> None:
         log.warning("scaling to %d prefill and %d decode workers", *counts)
-        self.wanted, self._wanted, self._grace = counts, counts.replicas(), grace
+        self.wanted, self._wanted, self._grace = counts, counts.replicas() | self._attached, grace
         self.reconcile(now)
 
     def record_join(self, worker: WorkerInfo, now: float) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from msgspec import Struct, structs
 
-from model_engine.loader.config import ModelConfig
+from model_engine.loader.summary import ModelSummary
 from relay_protocol.errors import InvalidRequestError, OverloadedError
 from relay_protocol.guidance import GuidedParams, ThinkingParams, ToolCallTags
 from relay_protocol.options import Chat, Options, Prompt
@@ -54,7 +54,7 @@ class ProcessedRequest(Struct, kw_only=True):
 
 class InputProcessor:
     def __init__(self, router: AsyncRouter, folder: Path) -> None:
-        vocab_size = ModelConfig.load(folder).vocab_size
+        vocab_size = ModelSummary.load(folder).vocab_size
         self.router = router
         self.slicer = TimeSlicer()
         self._tokenizer = Tokenizer(folder, vocab_size, router.settings.model.tool_format)

@@ -168,6 +168,10 @@ class Dispatcher:
             self._on_failure(attempt, worker, event, now)
         elif isinstance(event, m.PromptLogprobs):
             attempt.req.prompt_logprobs.put(event.start, event.logprobs)
+        elif isinstance(event, m.CachedTokens):
+            attempt.req.receipt.cached_tokens = event.tokens
+        elif isinstance(event, m.Refused):
+            self.abort(attempt.req, FinishReason.ERROR, now, InvalidRequestError(event.error))
         elif attempt.advance(event):
             self._on_new_phase(attempt, event, now)
 
@@ -217,7 +221,7 @@ class Dispatcher:
             error = InvalidRequestError("the grammar reached a dead end, or became too complex")
             self.abort(req, FinishReason.ERROR, now, error)
         elif req.outputs:
-            req.append_token(token)
+            req.append_token(token, now)
             self._mark_changed(req, now)
 
     # Attempts
@@ -239,7 +243,7 @@ class Dispatcher:
                 attempt.decode, m.Receive(attempt.id, req.request, sender.incarnation, moved)
             )
         else:
-            resume = {choice: output[:] for choice, output in req.outputs.items() if output}
+            resume = {choice: output[:] for choice, output in req.outputs.items() if req.generated}
             self._send(
                 attempt.decode,
                 m.Serve(attempt.id, req.request, resume, moved, dict(req.confident_run)),

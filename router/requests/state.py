@@ -122,13 +122,14 @@ class RequestState:
     def record_prefill(self, cached_tokens: int, compute_seconds: float, now: float) -> None:
         self.attempts[-1].prefilled = now
         self.receipt.cached_tokens = cached_tokens
-        self.receipt.ttft_ms = round(1000 * (now - self.attempts[0].routed), 3)
         self._stop_queue_timer(now - compute_seconds)
 
-    def append_token(self, token: Token) -> None:
+    def append_token(self, token: Token, now: float) -> None:
         output = self.outputs.get(token.choice)
         if output is None:
             return  # The router ended this choice while the token was on its way.
+        if not self.generated:
+            self.receipt.ttft_ms = round(1000 * (now - self.attempts[0].routed), 3)
         output.append(token.id)
         self.confident_run[token.choice] = token.confident_run
         self.unread.append(token)

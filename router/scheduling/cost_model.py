@@ -116,6 +116,11 @@ class CostModel:
         plan = self._best_plan(prefill, receive, self._message_delay(decode))
         chunk = prefill.hello.limits.max_prefill_tokens // self.prompt.block_size + 1
         writes = self._write_time(prefill, decode, missing)
+        if decode.capabilities.handoff == "pull":
+            # Decode reads the blocks only when they are all computed, and samples the first token.
+            late = writes + self._message_delay(decode) + self._decode_step(decode)
+            cost = plan.cost + _LINK_WEIGHT * writes + late
+            return plan._replace(cost=cost, first_token=plan.first_token + late)
         last_write = self._write_time(prefill, decode, min(missing, chunk))
         not_overlapped = max(last_write, writes - plan.seconds)
         cost = plan.cost + _LINK_WEIGHT * writes + self._stall_cost(not_overlapped)
@@ -157,7 +162,7 @@ class CostModel:
         if self._source is None or self._source[1] <= cached:
             return plan
         source, blocks = self._source
-        if (source, worker) in self.resting:
+        if (source, worker) in self.resting or not worker.capabilities.prefix_fetch:
             return plan
         fetching = delay + 2 * self._message_delay(worker)  # The source answers in mid-step.
         fetching += self._write_time(source, worker, blocks - cached)

@@ -26,6 +26,7 @@ class Reason(StrEnum):
     RETRIED = "remote_prefill_retried"
     PREFILL_RESTING = "prefill_resting"
     LINK_FAILED = "link_failed_self_check"
+    CANNOT_RECEIVE = "decode_cannot_receive_kv"
 
 
 REMOTE = frozenset(

@@ -30,6 +30,10 @@ def of_failed_link(prefill: WorkerInfo, decode: WorkerInfo, fault: str) -> str:
     return f"the link from {prefill.name} to {decode.name} failed its self-check: {fault}"
 
 
+def of_no_handoff(decode: WorkerInfo) -> str:
+    return f"{decode.name} runs {decode.capabilities.engine}, which takes no KV from prefill"
+
+
 def of_decode_gate(reason: Reason, settings: ModelSettings, decode: Candidate) -> str | None:
     """Why `--decode-busy-threshold` overruled a bypass, or None if it did not."""
     if reason is Reason.BUSY:

@@ -1,9 +1,19 @@
 """The router's copy of every worker's prefix cache and swap, kept up to date by KV events."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
-from relay_protocol.messages import Cleared, KvBatch, Removed, Report, Stored, Swapped, Tier
+from relay_protocol.messages import (
+    CacheEvent,
+    Cleared,
+    KvBatch,
+    Removed,
+    Report,
+    Stored,
+    Swapped,
+    Tier,
+)
 from router.scheduling.prefix_index import PrefixIndex
 from router.workers.registry import WorkerInfo
 
@@ -14,6 +24,8 @@ class WorkerCache:
     swapped: dict[int, Tier] = field(default_factory=dict)
     next_sequence: int = 0
     is_in_sync: bool = True  # This is False from a gap in the events until the next snapshot.
+    # Only a worker with no KV events has this: its blocks, from the least recently routed.
+    recency: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
     def swapped_run(self, hashes: list[int], start: int) -> tuple[int, int]:
         """How many consecutive blocks from `start` are in host memory, and how many on disk."""
@@ -47,8 +59,32 @@ class KvIndex:
             cache.is_in_sync = False
             self._clear(worker)
             return False
-        if not (events and cache.is_in_sync):
-            return True
+        if events and cache.is_in_sync:
+            self._apply_events(worker, events, report.kv_sequence)
+        return True
+
+    def record_route(self, worker: WorkerInfo, hashes: list[int]) -> None:
+        """Estimate the cache of a worker with no KV events, as an LRU cache of its prompts."""
+        cache = self.caches[worker]
+        hashes, recency = hashes[: worker.hello.blocks], cache.recency
+        new = [block for block in hashes if block not in recency]
+        for block in reversed(hashes):  # A prompt's tail is evicted first.
+            recency[block] = None
+            recency.move_to_end(block)
+        evicted = [
+            recency.popitem(last=False)[0] for _ in range(len(recency) - worker.hello.blocks)
+        ]
+        if new:
+            events: list[CacheEvent] = [Removed(evicted), Stored(new)] if evicted else [Stored(new)]
+            self._apply_events(worker, events, cache.next_sequence)
+
+    def take_batches(self) -> list[KvBatch]:
+        """The events applied since the last call, for gateways that watch them."""
+        batches, self._batches = self._batches, []
+        return batches
+
+    def _apply_events(self, worker: WorkerInfo, events: list[CacheEvent], sequence: int) -> None:
+        cache = self.caches[worker]
         for event in events:
             match event:
                 case Stored(hashes):
@@ -62,14 +98,7 @@ class KvIndex:
                 case Cleared():
                     self._clear(worker)
         if public := [event for event in events if not isinstance(event, Swapped)]:
-            batch = KvBatch(worker.name, worker.incarnation, report.kv_sequence, public)
-            self._batches.append(batch)
-        return True
-
-    def take_batches(self) -> list[KvBatch]:
-        """The events applied since the last call, for gateways that watch them."""
-        batches, self._batches = self._batches, []
-        return batches
+            self._batches.append(KvBatch(worker.name, worker.incarnation, sequence, public))
 
     def _set_tier(self, worker: WorkerInfo, hashes: list[int], tier: Tier | None) -> None:
         swapped = self.caches[worker].swapped

@@ -47,6 +47,13 @@ class _BestPlan(NamedTuple):
     candidates: list[Candidate]
 
 
+class _Obstacle(NamedTuple):
+    """Why there is no remote plan, although a prefill worker is serving."""
+
+    reason: Reason
+    explanation: str
+
+
 class RoutePreview(NamedTuple):
     route: Route
     plan: CostEstimate
@@ -87,8 +94,8 @@ class Routing:
         costs = self._cost_model(prompt, retry, now)
         decodes, prefills = self._filter(costs, pins, retry)
         local = self._score(decodes, costs, costs.local)
-        remote, link_fault = self._score_remote(decodes, prefills, local, costs, pins)
-        return self._pick(local, remote, link_fault, costs, pins, retry)
+        remote, obstacle = self._score_remote(decodes, prefills, local, costs, pins)
+        return self._pick(local, remote, obstacle, costs, pins, retry)
 
     def book(self, preview: RoutePreview, now: float) -> BookedRoute:
         bookings, prompt, plan = self._bookings, preview.costs.prompt, preview.plan
@@ -96,6 +103,8 @@ class Routing:
             self._turns[worker.role] += 1
             self._speeds.record_booking(worker)
             bookings.record_new_blocks(worker, preview.costs.missing_blocks(worker))
+            if not worker.capabilities.kv_events:
+                self._index.record_route(worker, prompt.hashes)
         tokens = max(1, prompt.length - plan.reused * prompt.block_size)
         if not preview.is_retry:  # Otherwise the planner would count its own drains as traffic.
             step = self._speeds.last_measured_step(plan.worker)
@@ -119,8 +128,7 @@ class Routing:
         costs = CostModel(self.settings, *state, prompt, chunk, now)
         if self._policy == "auto":
             failed = 1 << retry.failed.index if retry else 0
-            sources = sum(self._registry.ready_masks.values()) & ~failed
-            costs.allow_fetch_from(self._best_holders(costs, sources))
+            costs.allow_fetch_from(self._best_holders(costs, self._registry.fetch_mask & ~failed))
         return costs
 
     # Filter
@@ -130,8 +138,8 @@ class Routing:
     ) -> tuple[_Workers, _Workers]:
         decodes = self._eligible("decode", pins.decode_worker, costs, retry)
         prefills = self._eligible("prefill", pins.prefill_worker, costs, retry)
-        if costs.resting and pins.prefill_worker is not None:
-            decodes = self._reachable(decodes, prefills)
+        if pins.prefill_worker is not None:
+            decodes = self._reachable(_receivers(decodes) or decodes, prefills)
         return decodes, prefills
 
     def _eligible(
@@ -208,10 +216,15 @@ class Routing:
         local: _BestPlan,
         costs: CostModel,
         pins: Placement,
-    ) -> tuple[_BestPlan | None, str | None]:
-        """The best remote plan. If a failed self-check rules them all out, a sentence says so."""
+    ) -> tuple[_BestPlan | None, _Obstacle | None]:
+        """The best remote plan, if there is one."""
         if not prefills:
             return None, None
+        # A fixed policy would send every prompt to the workers that can receive, and idle the rest.
+        compares_costs = self._policy == self.settings.model.disagg == "auto"
+        decodes = _receivers(decodes)
+        if not decodes or not (compares_costs or local.decode in decodes):
+            return None, _Obstacle(Reason.CANNOT_RECEIVE, explanations.of_no_handoff(local.decode))
         if self._policy == "auto":  # Only `auto` may give the two paths different decode workers.
             reachable = self._reachable(decodes, prefills) if costs.resting else decodes
             options = list(map(costs.receive, reachable))
@@ -231,7 +244,7 @@ class Routing:
             elif link_fault:  # A pin overrides a circuit breaker, but not a failed self-check.
                 prefills = []
         if not prefills:
-            return None, link_fault
+            return None, _Obstacle(Reason.LINK_FAILED, link_fault) if link_fault else None
         best = self._score(prefills, costs, lambda prefill: costs.remote(prefill, receive))
         return best._replace(decode=decode), None
 
@@ -271,7 +284,7 @@ class Routing:
         self,
         local: _BestPlan,
         remote: _BestPlan | None,
-        link_fault: str | None,
+        obstacle: _Obstacle | None,
         costs: CostModel,
         pins: Placement,
         retry: RetryContext | None,
@@ -282,8 +295,8 @@ class Routing:
         if retry:
             reason = retry.reason if best is local else Reason.RETRIED
             why = explanations.of_retry(retry.reason, retry.failed)
-        elif link_fault and reason is Reason.PREFILL_RESTING:
-            reason, why = Reason.LINK_FAILED, link_fault
+        elif obstacle and reason is Reason.PREFILL_RESTING:
+            reason, why = obstacle
         plan = best.estimate
         route = Route(
             path=path,
@@ -321,6 +334,10 @@ class Routing:
             why = explanations.of_thresholds(model, prompt.length, local.chosen, prefill, booked)
         reason = disagg.decide(model, bypass, local.chosen)
         return reason, explanations.of_decode_gate(reason, model, local.chosen) or why
+
+
+def _receivers(decodes: _Workers) -> _Workers:
+    return [worker for worker in decodes if worker.capabilities.handoff != "none"]
 
 
 def _ms(seconds: float) -> float:

@@ -37,6 +37,7 @@ class RequestStats:
     first_token: float | None = None
     last_token: float = 0.0
     tokens_counted: int = 0
+    cached_tokens_counted: int = 0
     attempts_counted: int = 0
 
 
@@ -87,6 +88,10 @@ class TelemetryRecorder:
             stats.last_token, stats.tokens_counted = now, req.generated
             self.metrics.generated_tokens.inc(new)
             self.totals["tokens"] += new
+            # Some engines give the true count only with their last token.
+            if (cached := req.receipt.cached_tokens - stats.cached_tokens_counted) > 0:
+                stats.cached_tokens_counted += cached
+                self.metrics.cache_hit_tokens.inc(cached)
         if req.ended:
             self._record_end(req, stats, now)
 
@@ -109,7 +114,6 @@ class TelemetryRecorder:
         self._record_queue_time(req)
         self.totals[req.receipt.path] += 1
         self.metrics.prompt_tokens.inc(req.prompt.length)
-        self.metrics.cache_hit_tokens.inc(req.receipt.cached_tokens)
 
     def _record_queue_time(self, req: RequestState) -> None:
         if req.receipt.queue_ms is not None:

@@ -1,5 +1,6 @@
 """The KV links between workers: who may write to whom, over what, and which links have failed."""
 
+import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Callable
@@ -53,12 +54,10 @@ class PeerLinks:
 
     def add(self, worker: WorkerInfo) -> None:
         """Link prefill workers to decode workers. Other pairs are linked when a prefix moves."""
-        if worker.role == "decode":
-            for prefill in self._registry.ready["prefill"]:
-                self.introduce(prefill, worker)
-        else:
-            for decode in self._registry.ready["decode"]:
-                self.introduce(worker, decode)
+        ready = self._registry.ready | {worker.role: [worker]}
+        for prefill, decode in itertools.product(ready["prefill"], ready["decode"]):
+            if decode.capabilities.handoff == "push":
+                self.introduce(prefill, decode)
 
     def introduce(self, sender: WorkerInfo, receiver: WorkerInfo) -> None:
         if sender not in self._senders[receiver]:
@@ -92,6 +91,8 @@ class PeerLinks:
                 self._breakers.disable((worker, connected[peer]))
             case m.LinkSpeed(peer, bytes_per_second) if peer in connected:
                 self._speeds.record_bandwidth(worker, connected[peer], bytes_per_second)
+            case m.PullSpeed(peer, bytes_per_second) if peer in connected:
+                self._speeds.record_bandwidth(connected[peer], worker, bytes_per_second)
             case m.AgentClosed():
                 self._tell_senders(worker, event)
             case m.SendingStopped() if event.receiver in connected:

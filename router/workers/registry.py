@@ -15,6 +15,7 @@ class WorkerInfo:
     def __init__(self, hello: Hello, index: int, restarts: int) -> None:
         self.hello = hello
         self.name, self.role, self.incarnation = hello.worker, hello.role, hello.incarnation
+        self.capabilities = hello.capabilities
         self.index = index  # its bit in every mask of workers
         self.restarts = restarts  # earlier processes that served under this name
         self.state: State = "ready"
@@ -39,18 +40,21 @@ class WorkerRegistry:
         self.connected: dict[str, WorkerInfo] = {}  # by incarnation
         self.ready: dict[Role, list[WorkerInfo]] = {"prefill": [], "decode": []}
         self.ready_masks: dict[Role, int] = {"prefill": 0, "decode": 0}
+        self.fetch_mask = 0  # the ready workers that can send and fetch a prefix
         self.has_started = False  # Every expected worker has joined at least once.
         self.max_context = self.block_size = 0
         # The first worker fixes the format, so that no reply can mix two models.
         self.format: KvFormat | None = None
+        self._is_format_fixed = False
+        # A request can move to any worker, so each option needs them all. This names one without.
+        self.unsupported_options: dict[str, WorkerInfo] = {}
 
     def add(self, hello: Hello) -> WorkerInfo:
         """A replacement takes over its predecessor's name and index."""
         before = self.by_name.get(hello.worker)
         if before and before.state != "lost":
             raise SettingsError(f"a worker named {hello.worker} is already serving")
-        if self.format and (mismatch := hello.format.mismatch(self.format)):
-            raise SettingsError(f"its model or KV format is not the cluster's: {mismatch}")
+        self._adopt_format(hello)
         self.forget(hello.worker)
         index = self._free_indices.pop() if self._free_indices else len(self._by_index)
         restarts = before.restarts + (before.incarnation != hello.incarnation) if before else 0
@@ -59,7 +63,12 @@ class WorkerRegistry:
         self.by_name[worker.name] = self.connected[worker.incarnation] = worker
         self.ready[worker.role].append(worker)
         self.ready_masks[worker.role] |= 1 << index
-        self.format, self.block_size = hello.format, hello.format.block_size
+        self.fetch_mask |= worker.capabilities.prefix_fetch << index
+        self.unsupported_options = {
+            option: each
+            for each in self.by_name.values()
+            for option in each.capabilities.unsupported_options
+        }
         self.max_context = min(each.hello.max_context for each in self.by_name.values())
         self.has_started |= len(self.by_name) >= self._expected
         return worker
@@ -69,6 +78,7 @@ class WorkerRegistry:
             worker.state = "draining"
             self.ready[worker.role].remove(worker)
             self.ready_masks[worker.role] ^= 1 << worker.index
+            self.fetch_mask &= ~(1 << worker.index)
 
     def mark_lost(self, worker: WorkerInfo, now: float) -> None:
         self.mark_draining(worker)
@@ -126,3 +136,12 @@ class WorkerRegistry:
                 found.append(self._by_index[part.bit_length() - 1])
                 part ^= 1 << found[-1].index
         return found
+
+    def _adopt_format(self, hello: Hello) -> None:
+        """A worker with no KV events shares no hash or block, so its format binds no other."""
+        binds = hello.capabilities.kv_events
+        if not (self.format and self._is_format_fixed):
+            self.format, self.block_size = hello.format, hello.format.block_size
+            self._is_format_fixed = binds
+        elif binds and (mismatch := hello.format.mismatch(self.format)):
+            raise SettingsError(f"its model or KV format is not the cluster's: {mismatch}")

@@ -1,0 +1,1 @@
+"""Workers whose engine is another program: vLLM, or any OpenAI-compatible server."""
