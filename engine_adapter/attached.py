@@ -27,7 +27,7 @@ from relay_protocol.errors import (
 from relay_protocol.logs import fields
 from relay_protocol.requests import SamplingParams
 from relay_protocol.settings import StepLimits
-from relay_protocol.views import Capabilities
+from relay_protocol.views import ATTACHED, Capabilities
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +155,7 @@ async def _make_adapter(
         blocks = settings.kv_blocks
     dtype = config.model.dtype if settings.dtype == "auto" else settings.dtype
     kv_format = config.kv_format(revision(config.folder), dtype, capabilities.engine)
-    hello = config.hello(capabilities, kv_format, "attached", blocks, context, limits)
+    hello = config.hello(capabilities, kv_format, ATTACHED, blocks, context, limits)
     adapter = Adapter(config, hello, engine)
     await adapter.timer.calibrate(engine)
     return adapter

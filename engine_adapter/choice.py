@@ -66,7 +66,7 @@ class ChoiceGenerator:
             rejected, self._rejected = self._rejected, None
             if rejected is None:
                 await self._stream(len(self._output), {})
-            elif self._could_start_grammar(rejected):
+            elif masks.allows(self._mask, rejected):  # It would have begun the answer.
                 await self._stream(len(self._output), {}, with_grammar=True)
             else:
                 await self._sample_under_mask()
@@ -96,7 +96,8 @@ class ChoiceGenerator:
         exact = self._engine.takes_grammars
         fields = masks.as_grammar(allowed, ends) if exact else masks.as_logit_bias(allowed)
         await self._read(self._body(length, limit=1) | fields, length)
-        if len(self._output) == length:
+        begins_answer = self._rejected is not None and masks.allows(self._mask, self._rejected)
+        if len(self._output) == length and not begins_answer:
             raise KvRelayError(f"{self._engine.client.name} did not keep to the allowed tokens")
 
     def _body(self, start: int, limit: int | None = None) -> Body:

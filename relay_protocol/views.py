@@ -10,6 +10,7 @@ from relay_protocol.step_time import StepTime
 
 Role = Literal["prefill", "decode"]
 State = Literal["ready", "resting", "draining", "lost"]
+ATTACHED = "attached"  # the device of a worker that fronts an `--attach` server
 
 
 class Blocks(Struct, frozen=True):

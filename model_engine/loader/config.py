@@ -148,7 +148,7 @@ def _interpret(raw: dict[str, Any]) -> ModelConfig:
         supported = ", ".join(name for name, _ in _FAMILIES.values())
         raise SettingsError(
             f"the architecture {named or family} (model_type {family}) is not supported; "
-            f"these are: {supported}"
+            f"these are: {supported}. For others, use --engine vllm"
         )
     _refuse_unimplemented(raw)
     file = msgspec.convert(defaults | raw, _HfConfig)

@@ -17,7 +17,7 @@ from rich.text import Text
 from kvrelay.cli import connect
 from kvrelay.client.clients import Client
 from load_test.simulator.hardware import save_profiles
-from relay_protocol.views import ClusterView, StartingWorker
+from relay_protocol.views import ATTACHED, Capabilities, ClusterView, StartingWorker
 
 _COUNTS = ("requests", "waiting", "in use", "cached", "quarantined", "blocks", "restarts")
 
@@ -79,19 +79,21 @@ def _render(view: ClusterView) -> Group:
             table.add_row(Text(starting.id), Text("starting", "yellow"))
     notes = [_starting_note(w) for w in view.starting if w.failure or w.id in listed]
     state_line = f"{'ready' if view.ready else 'not ready'}, {view.in_flight} in flight"
-    roles = Counter(worker.role for worker in view.workers)
+    roles = Counter(worker.role for worker in view.workers if worker.device != ATTACHED)
     prefill, decode = view.wanted_prefill, view.wanted_decode
     if (roles["prefill"], roles["decode"]) != (prefill, decode):
         state_line += f", waiting to have {prefill} prefill and {decode} decode"
     title_line = Text(f"{view.model}: {state_line}", "bold")
-    return Group(title_line, table, *_kernel_lines(view), *_failed_links(view), *notes)
+    return Group(title_line, table, *_engine_lines(view), *_failed_links(view), *notes)
 
 
-def _kernel_lines(view: ClusterView) -> Iterator[Text]:
-    """Which kernels each worker's engine runs. Workers that are alike share a line."""
+def _engine_lines(view: ClusterView) -> Iterator[Text]:
+    """Which kernels, or which other engine, each worker runs. Workers that are alike share a line."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for worker in view.workers:
-        if (check := worker.self_check).paths:
+        if worker.capabilities != Capabilities():
+            groups.setdefault((worker.capabilities.engine,), []).append(worker.id)
+        elif (check := worker.self_check).paths:
             groups.setdefault((check.summary(), *check.fallbacks), []).append(worker.id)
     for (summary, *fallbacks), names in groups.items():
         who = "Every worker" if len(names) == len(view.workers) else ", ".join(names)

@@ -65,6 +65,7 @@ def _state(router: AsyncRouter, started: float) -> dict[str, object]:
         "started": started,  # on the same clock; it changes when the router is replaced
         "now": time.time(),  # the page takes ages from this, since the browser's clock may differ
         "simulated": router.settings.worker.engine == "simulated",
+        "attached": len(router.settings.model.attached),  # `wanted_decode` leaves these out
         "draining": router.is_draining,
         "cluster": router.cluster(),
         "proposers": usable_proposers(router.settings),

@@ -20,7 +20,7 @@ export function drawStatus(state, workers) {
   answeredAt = Date.now();
   const { cluster } = state;
   const ready = (role) => workers.filter((worker) => worker.role === role && worker.state === "ready").length;
-  const short = ready("prefill") < cluster.wanted_prefill || ready("decode") < cluster.wanted_decode;
+  const short = ready("prefill") < cluster.wanted_prefill || ready("decode") < cluster.wanted_decode + state.attached;
   const overloaded = state.refusals.some(
     ({ status, at }) => OVERLOAD_STATUSES.has(status) && state.now - at < OVERLOAD_SECONDS,
   );

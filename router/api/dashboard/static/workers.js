@@ -8,12 +8,13 @@ const BY_NAME = new Intl.Collator("en", { numeric: true });
 // A worker with no process has reported nothing, which is not the same as reporting zero.
 const reported = (read) => (worker) => (["lost", "starting"].includes(worker.state) ? undefined : read(worker));
 const load = (title, read, options) => ({ ...numeric(title, reported(read)), ...options });
+const otherEngine = ({ capabilities }) => capabilities?.engine !== "kvrelay" && capabilities?.engine;
 
 const COLUMNS = [
   { title: "worker", kind: "name", value: (w) => w.id },
   { title: "state", value: (w) => w.state, tone: (w) => w.state },
   { ...numeric("restarts", (w) => w.restarts), tone: () => "warning" },
-  { title: "device", value: (w) => w.device ?? UNKNOWN },
+  { title: "device", value: (w) => [w.device ?? UNKNOWN, otherEngine(w)].filter(Boolean).join(", ") },
   load("tokens/s", (w) => w.tokens_per_second),
   { title: "drafts right", kind: "number", value: (w) => percent(w.accepted, w.drafted) },
   ...grouped(
