@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 
 HOST = "127.0.0.1"
-_START_SECONDS, _STOP_SECONDS = 180, 15
+_START_SECONDS, _STOP_SECONDS = 400, 15
 _PORTS = iter(range(21000, 32768))
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

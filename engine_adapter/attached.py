@@ -7,12 +7,18 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from msgspec import Struct, field, structs
+from packaging.version import InvalidVersion, Version
 from tokenizers import Tokenizer
 
-from engine_adapter import masks
 from engine_adapter.adapter import POLL_SECONDS, Adapter
 from engine_adapter.client import EngineClient
-from engine_adapter.completions import LlamaCppCompletions, TextCompletions, VllmCompletions
+from engine_adapter.completions import (
+    LlamaCppCompletions,
+    ServedModel,
+    ServedModels,
+    TextCompletions,
+    VllmCompletions,
+)
 from engine_adapter.config import AdapterConfig
 from engine_adapter.urls import API_KEY_VARIABLE
 from engine_adapter.vllm.metrics import read_metrics
@@ -25,7 +31,6 @@ from relay_protocol.errors import (
     UnavailableError,
 )
 from relay_protocol.logs import fields
-from relay_protocol.requests import SamplingParams
 from relay_protocol.settings import StepLimits
 from relay_protocol.views import ATTACHED, Capabilities
 
@@ -38,16 +43,6 @@ _ASSUMED_CONTEXTS = 16  # the size of a cache, in whole contexts, if its server 
 _SAMPLE_TEXT = "The router compares these tokens with the server's: 12345, naïve, x = f(y)."
 
 
-class ServedModel(Struct):
-    id: str
-    owned_by: str | None = None
-    max_model_len: int | None = None
-
-
-class ServedModels(Struct):
-    data: list[ServedModel]
-
-
 class _SlotSettings(Struct):
     n_ctx: int | None = None
 
@@ -55,6 +50,10 @@ class _SlotSettings(Struct):
 class _LlamaCppProperties(Struct):
     total_slots: int | None = None
     default_generation_settings: _SlotSettings = field(default_factory=_SlotSettings)
+
+
+class _ServerVersion(Struct):
+    version: str
 
 
 class _TokenizedText(Struct):
@@ -148,6 +147,7 @@ async def _make_adapter(
         kv_events=False,
         prefix_fetch=False,
         exact_resume=False,
+        own_scheduler=False,
         unsupported_options=_UNSUPPORTED_BY_VLLM + ([] if has_token_ids else _UNSUPPORTED_IN_TEXT),
     )
     blocks = blocks_for(cache_tokens or _ASSUMED_CONTEXTS * context, settings.block_size)
@@ -168,23 +168,16 @@ async def _choose_api(
     parts = client, served.id, config.grammars.token_bytes
     if served.owned_by == "vllm":
         engine = VllmCompletions(*parts)
-        if await _sample_once(engine, {}):
-            engine.takes_grammars = await follows_grammars(engine)
+        if await engine.gives_token_ids():
+            if await _mixes_grammar_backends(client):
+                await engine.try_grammar()
             return engine
     return (LlamaCppCompletions if served.owned_by == "llamacpp" else TextCompletions)(*parts)
 
 
-async def follows_grammars(engine: VllmCompletions) -> bool:
-    """Whether vLLM is set up with llguidance, which our grammars are written for."""
-    token = engine.vocab_size // 2
+async def _mixes_grammar_backends(client: EngineClient) -> bool:
+    """An older vLLM keeps its first grammar's backend, so ours could shut other clients out."""
     try:
-        return await _sample_once(engine, masks.as_grammar([token], frozenset())) == [token]
-    except UnavailableError:
-        raise
-    except KvRelayError:
+        return Version((await client.call("/version", _ServerVersion)).version).release >= (0, 36)
+    except (KvRelayError, InvalidVersion):
         return False
-
-
-async def _sample_once(engine: VllmCompletions, extra: dict[str, object]) -> list[int]:
-    body = engine.body([engine.vocab_size // 3], SamplingParams(max_tokens=1)) | extra
-    return [token async for chunk in engine.stream(body) for token, _ in chunk.tokens]

@@ -49,16 +49,16 @@ class EngineAttempt:
         self._on_prompt_kv: Callable[[], None] = lambda: None
         self._span: StepSpan | None = None  # in which the prompt was computed, until it is timed
         self._length = len(request.prompt)
-        self._is_abandoned = self._is_new = False
+        self._is_abandoned = self._reports_prefill = False
 
     async def serve(self, resume: Mapping[int, Sequence[int]]) -> None:
         """Compute the prompt here, and generate every unfinished choice."""
-        self._is_new = not resume
+        self._reports_prefill = not resume
         self._length += len(next(iter(resume.values()), ()))
-        if self._is_new and self._request.sampling.prompt_logprobs is not None:
+        if self._reports_prefill and self._request.sampling.prompt_logprobs is not None:
             await self._compute_prompt({})
             # The next call finds the prompt cached, which is no cache hit for the request.
-            self.cached_tokens, self._is_new = self._length, False
+            self.cached_tokens, self._reports_prefill = self._length, False
             self._report_prefilled(0)
         with self._prefilling():
             await self._generate(resume, {})
@@ -105,7 +105,7 @@ class EngineAttempt:
             shared.timer.record_token(choice, choice.length, now)
         if chunk.cached_tokens is not None and choice is self._leader and choice.calls == 1:
             self._time_prompt(chunk.cached_tokens)
-            if self._is_new:
+            if self._reports_prefill:
                 shared.report(m.CachedTokens(self.id, chunk.cached_tokens))
         if choice.index in self._ended_choices:
             raise asyncio.CancelledError  # This ends only the choice's own task.
@@ -172,7 +172,7 @@ class EngineAttempt:
             self._span = self._shared.timer.end_prompt(now)
         self._set_activity("decoding")
         self._on_prompt_kv()
-        if self._is_new:
+        if self._reports_prefill:
             self._report_prefilled(self.cached_tokens or 0)
         if self._is_abandoned:
             self.cancel()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from engine_adapter import masks
 from engine_adapter.client import EngineClient
 from relay_protocol.errors import KvRelayError, UnavailableError
 from relay_protocol.requests import Logprobs, SamplingParams
@@ -15,6 +16,16 @@ Body = dict[str, Any]
 _PATH = "/v1/completions"
 _STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 _NEUTRAL = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": False}
+
+
+class ServedModel(Struct):
+    id: str
+    owned_by: str | None = None
+    max_model_len: int | None = None
+
+
+class ServedModels(Struct):
+    data: list[ServedModel]
 
 
 class _TokenLogprobs(Struct):
@@ -146,6 +157,24 @@ class LlamaCppCompletions(TextCompletions):
 
 class VllmCompletions(TextCompletions):
     """vLLM, which answers in token ids, and has every sampling option that kvrelay has."""
+
+    async def gives_token_ids(self) -> bool:
+        return bool(await self._sample_once({}))
+
+    async def try_grammar(self) -> None:
+        """Set `takes_grammars` if vLLM uses llguidance, which our grammars are written for."""
+        token = self.vocab_size // 2
+        try:
+            sampled = await self._sample_once(masks.as_grammar([token], frozenset()))
+            self.takes_grammars = sampled == [token]
+        except UnavailableError:
+            raise
+        except KvRelayError:
+            self.takes_grammars = False
+
+    async def _sample_once(self, fields: Body) -> list[int]:
+        body = self.body([self.vocab_size // 3], SamplingParams(max_tokens=1)) | fields
+        return [token async for chunk in self.stream(body) for token, _ in chunk.tokens]
 
     def _extensions(self, sampling: SamplingParams) -> Body:
         return _common_extensions(sampling) | {

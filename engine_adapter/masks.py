@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from engine_adapter.completions import Body
 from guided_decoding.backend import GRAMMAR_HEADER
 
 _MAX_BIASED, _BIAS = 300, 100.0  # OpenAI's limits on `logit_bias`
@@ -18,11 +17,11 @@ def allowed_tokens(mask: bytes, vocab_size: int) -> list[int]:
     return tokens
 
 
-def grammar_fields(grammar: str) -> Body:
+def grammar_fields(grammar: str) -> dict[str, object]:
     return {"structured_outputs": {"grammar": GRAMMAR_HEADER + grammar}}
 
 
-def as_grammar(tokens: list[int], eos_token_ids: frozenset[int]) -> Body:
+def as_grammar(tokens: list[int], eos_token_ids: frozenset[int]) -> dict[str, object]:
     """Express the mask exactly, as ranges of token ids. A grammar cannot name the end token."""
     ids = np.setdiff1d(tokens, list(eos_token_ids))
     gaps = np.flatnonzero(np.diff(ids) > 1)
@@ -30,6 +29,6 @@ def as_grammar(tokens: list[int], eos_token_ids: frozenset[int]) -> Body:
     return grammar_fields(f"start: <[{ranges}]>{'?' if len(ids) < len(tokens) else ''}")
 
 
-def as_logit_bias(tokens: list[int]) -> Body:
+def as_logit_bias(tokens: list[int]) -> dict[str, object]:
     """Favour the lowest of the allowed ids, which are a vocabulary's most frequent tokens."""
     return {"logit_bias": dict.fromkeys(tokens[:_MAX_BIASED], _BIAS)}

@@ -180,11 +180,11 @@ class LinkSpeed(Message, frozen=True):
     bytes_per_second: float
 
 
-class PullSpeed(Message, frozen=True):
-    """How fast this worker's recent reads from another have been."""
+class Pulled(Message, frozen=True):
+    """How this worker's recent reads from another have gone. Its engine recomputes a failed one."""
 
     sender: str
-    bytes_per_second: float
+    bytes_per_second: float | None  # None means that they all failed.
 
 
 class DrainRequest(Message, frozen=True):
@@ -192,7 +192,7 @@ class DrainRequest(Message, frozen=True):
 
 
 AttemptEvent = Manifest | Prefilled | Promoted | PromptLogprobs | CachedTokens | Refused | Failed
-LinkEvent = LinkPassed | LinkFailed | LinkSpeed | PullSpeed
+LinkEvent = LinkPassed | LinkFailed | LinkSpeed | Pulled
 PeerEvent = Hello | AgentClosed | Quarantined | SendingStopped | LinkEvent
 Event = AttemptEvent | PeerEvent
 

@@ -94,6 +94,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     kv_events: bool = True  # Without them, the router estimates the cache from its own routes.
     prefix_fetch: bool = True
     exact_resume: bool = True  # A sampled reply stays the same when it moves to another worker.
+    # kvrelay schedules the steps. It then times each one, and slices prompts to --itl-target.
+    own_scheduler: bool = True
     unsupported_options: list[str] = []  # The router refuses a request that uses one of these.
 
 

@@ -25,6 +25,8 @@ from engine_adapter.vllm.metrics import VllmMetrics, read_metrics
 from engine_adapter.vllm.process import VllmProcess
 from kv_cache.hashes import blocks_for
 from relay_protocol import messages as m
+from relay_protocol.errors import InvalidRequestError
+from relay_protocol.logs import fields
 from relay_protocol.requests import Request
 from relay_protocol.views import Blocks, WorkerLoad
 from worker_runtime.packing import paged
@@ -111,8 +113,24 @@ class VllmAdapter(Adapter):
                 self._report(m.Failed(attempt.id, "the lease on its KV may have ended", "none"))
                 return
             self._unchecked_reads[attempt.id] = attempt.opened + self._lease
-        self._start(attempt, partial(attempt.pull, source, partial(self._on_pulled, attempt.id)))
+        self._start(attempt, partial(self._run_pull, attempt, source))
         attempt.mark_pulling()
+
+    async def _run_pull(self, attempt: EngineAttempt, source: dict[str, Any]) -> None:
+        """A stalled read must fail before `--step-timeout`, at which this engine counts as hung."""
+        timer = self._loop.call_later(self._settings.step_timeout / 2, self._check_stall, attempt)
+        try:
+            await attempt.pull(source, partial(self._on_pulled, attempt.id))
+        except* InvalidRequestError:
+            if attempt.is_pulling:  # vLLM has refused the request, and so has read nothing.
+                self._unchecked_reads.pop(attempt.id, None)
+            raise
+        finally:
+            timer.cancel()
+
+    def _check_stall(self, attempt: EngineAttempt) -> None:
+        if attempt.is_pulling:
+            self._report(m.Failed(attempt.id, "the read of its KV has stalled", "link"))
 
     def _on_pulled(self, attempt_id: int) -> None:
         if time.monotonic() < self._unchecked_reads.get(attempt_id, 0.0):
@@ -179,9 +197,15 @@ class VllmAdapter(Adapter):
         self._scraped_at = time.monotonic()
         after = await read_metrics(self._engine.client)
         before, self._metrics = self._metrics, after
-        if (seconds := after.pull_seconds - before.pull_seconds) > 0:
-            speed = (after.pulled_bytes - before.pulled_bytes) / seconds
+        pulled = after.pulled_bytes - before.pulled_bytes
+        failed = after.failed_pulls - before.failed_pulls
+        seconds = after.pull_seconds - before.pull_seconds
+        if failed:
+            message = "vLLM could not read KV from prefill, and has recomputed it"
+            log.warning(message, extra=fields(reads=int(failed)))
+        if pulled or failed:  # vLLM's totals do not say which link each read used.
             senders, self._recent_senders = self._recent_senders, set()
-            for sender in senders if speed > 0 else ():
-                self._report(m.PullSpeed(sender, speed))
+            for sender in senders:
+                speed = pulled / seconds if pulled and seconds else None
+                self._report(m.Pulled(sender, speed))
         self._flush_soon()

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _VllmHash = int | bytes
 _GPU = (None, "GPU")  # vLLM's name for the main pool, on any device
-# A model may have several cache groups. Only one that keeps every token shows the whole prefix.
+# A model may have several cache groups. Those that keep every token show a prefix best.
 _WHOLE_PREFIX_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 
 
@@ -68,6 +68,7 @@ class CacheMirror:
         self._blocks: dict[tuple[int | None, _VllmHash], _MirroredBlock] = {}  # by group and hash
         self._holders = Counter[int]()  # the number of vLLM's blocks that have each of our hashes
         self._events: list[CacheEvent] = []
+        self._kinds: Sequence[str | None] = ["sliding_window"]  # until a better group is seen
 
     def __len__(self) -> int:
         return len(self._holders)
@@ -102,6 +103,9 @@ class CacheMirror:
         except msgspec.DecodeError as error:
             log.warning("cannot read vLLM's KV events: %s", error)
             return
+        kinds = (each.kv_cache_spec_kind for each in batch.events if isinstance(each, BlockStored))
+        if any(kind in _WHOLE_PREFIX_KINDS for kind in kinds):
+            self._kinds = _WHOLE_PREFIX_KINDS
         for event in batch.events:
             if isinstance(event, AllBlocksCleared):
                 self._clear()
@@ -109,7 +113,7 @@ class CacheMirror:
                 continue
             elif isinstance(event, BlockRemoved):
                 self._remove(event)
-            elif event.kv_cache_spec_kind in _WHOLE_PREFIX_KINDS and event.block_hashes:
+            elif event.kv_cache_spec_kind in self._kinds and event.block_hashes:
                 self._store(event)
 
     def _store(self, event: BlockStored) -> None:

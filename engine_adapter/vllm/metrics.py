@@ -14,6 +14,7 @@ _FIGURES = (
     "vllm:num_preemptions_total",
     "vllm:nixl_bytes_transferred_sum",
     "vllm:nixl_xfer_time_seconds_sum",
+    "vllm:nixl_num_failed_transfers_total",
 )
 
 
@@ -24,6 +25,7 @@ class VllmMetrics(NamedTuple):
     preemptions: float  # This and the fields below count from vLLM's start.
     pulled_bytes: float
     pull_seconds: float
+    failed_pulls: float
 
 
 async def read_metrics(client: EngineClient) -> VllmMetrics:
@@ -39,5 +41,8 @@ async def read_metrics(client: EngineClient) -> VllmMetrics:
         blocks, size = int(config["num_gpu_blocks"]), int(config["block_size"])
     except (KeyError, ValueError):
         raise KvRelayError(f"{client.name} does not give its pool's size in {_CONFIG}") from None
-    usable = blocks - 1  # vLLM keeps one block for padding.
-    return VllmMetrics(usable * size, size, *(totals[name] for name in _FIGURES))
+    tokens = blocks * size
+    if (stated := config.get("kv_cache_size_tokens", "")).isdigit():
+        tokens = min(tokens, int(stated))  # A hybrid model's token has a slot in several blocks.
+    usable = tokens - size  # vLLM keeps one block for padding.
+    return VllmMetrics(usable, size, *(totals[name] for name in _FIGURES))

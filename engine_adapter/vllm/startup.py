@@ -5,15 +5,15 @@ import os
 import secrets
 import socket
 import tempfile
+import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
 from pathlib import Path
 
 import zmq.asyncio
 
-from engine_adapter.attached import ServedModels, follows_grammars
 from engine_adapter.client import EngineClient
-from engine_adapter.completions import VllmCompletions
+from engine_adapter.completions import ServedModels, VllmCompletions
 from engine_adapter.config import AdapterConfig
 from engine_adapter.vllm import command
 from engine_adapter.vllm.adapter import VllmAdapter
@@ -29,6 +29,7 @@ from relay_protocol.settings import StepLimits
 from relay_protocol.views import Capabilities
 
 _START_POLL_S = 0.25
+_START_SHARE = 0.8  # of the controller's limit on a start, whose error would not have vLLM's log
 
 
 @asynccontextmanager
@@ -42,10 +43,12 @@ async def start_vllm(
     launch = _VllmLaunch(config, resources)
     what = f"the vLLM of {config.name} did not start"
     with ExitStack() as stack:
+        turn = stack.enter_context(await _turn_to_start(resources))
         process = launch.spawn(stack, model, commit)
         try:
             async with launch.client() as client:
                 adapter = await launch.join(client, process, commit or revision(config.folder))
+                turn.close()
                 what = f"the vLLM of {config.name} was lost"
                 yield adapter
         except SettingsError:
@@ -60,14 +63,16 @@ class _VllmLaunch:
         self._config, self._resources, self._settings = config, resources, config.settings.worker
         self._ranks = config.settings.model.ranks(config.role)
         self._vllm = vllm = VllmInstallation.find(self._settings.engine_python)
-        is_split = config.settings.model.disagg != "never"
+        # NIXL's progress thread keeps a core busy, so a cluster with no split does without it.
+        is_split = config.settings.model.prefill > 0 and config.settings.model.disagg != "never"
         if is_split and config.role == "prefill" and not vllm.has_nixl:
             raise SettingsError(
                 f"{vllm.python} has no nixl, which vLLM needs to hand KV from prefill to decode."
                 " Install it there, or pass --prefill 0"
             )
         self._hands_off = is_split and vllm.has_nixl
-        self._api_key = secrets.token_hex(32)  # Other users of the machine can reach its port.
+        self._deadline = time.monotonic() + _START_SHARE * self._settings.joining_timeout
+        self._api_key = secrets.token_hex(32)
 
     def spawn(self, stack: ExitStack, model: str, commit: str | None) -> VllmProcess:
         """Closing `stack` ends vLLM, and frees its ports and its folder."""
@@ -105,18 +110,19 @@ class _VllmLaunch:
 
     async def join(self, client: EngineClient, process: VllmProcess, revision: str) -> VllmAdapter:
         config, settings, on_gpu = self._config, self._settings, self._resources.gpu is not None
-        [served, *_] = (await _wait_until_serving(client, process)).data
+        [served, *_] = (await _wait_until_serving(client, process, self._deadline)).data
         metrics = await read_metrics(client)
         if metrics.block_size % settings.block_size:
             size = metrics.block_size
             raise SettingsError(f"vLLM chose blocks of {size} tokens: pass --block-size {size}")
         engine = VllmCompletions(client, SERVED_NAME, config.grammars.token_bytes)
-        engine.takes_grammars = await follows_grammars(engine)
+        await engine.try_grammar()
         capabilities = Capabilities(
             engine=client.name,
             handoff="pull" if self._hands_off else "none",
             prefix_fetch=False,
             exact_resume=False,
+            own_scheduler=False,
             unsupported_options=["adaptive_sampling"],
         )
         dtype = config.model.dtype if settings.dtype == "auto" else settings.dtype
@@ -135,9 +141,28 @@ class _VllmLaunch:
         return adapter
 
 
-async def _wait_until_serving(client: EngineClient, process: VllmProcess) -> ServedModels:
-    """The controller decides how long a start may take."""
+async def _turn_to_start(resources: RankResources) -> socket.socket:
+    """vLLM takes any memory that is allocated while it starts to be its own.
+
+    So engines that share a GPU start one at a time. The lock is a socket with an abstract name,
+    which leaves no file, and is held until the socket is closed.
+    """
+    lock = socket.socket(socket.AF_UNIX)
+    while resources.gpu is not None and resources.gpu_share < 1:
+        try:
+            lock.bind(f"\0kvrelay-vllm-{os.environ.get('CUDA_VISIBLE_DEVICES', '')}")
+            break
+        except OSError:
+            await asyncio.sleep(_START_POLL_S)
+    return lock
+
+
+async def _wait_until_serving(
+    client: EngineClient, process: VllmProcess, deadline: float
+) -> ServedModels:
     while not process.has_exited:
+        if time.monotonic() > deadline:
+            raise UnavailableError("it took too long; --step-timeout raises that limit")
         try:
             return await asyncio.wait_for(client.call("/v1/models", ServedModels), 1)
         except (UnavailableError, TimeoutError):

@@ -205,11 +205,11 @@ def _adapter_config(spec: ReplicaSpec, incarnation: str, machine: Machine) -> "A
 
 
 def _join_network(spec: ReplicaSpec, shard: Shard) -> Machine:
-    """Choose this rank's network devices. Call this before NIXL starts."""
+    """Choose network devices for this process's GPUs. Call this before NIXL starts."""
     gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
-    slot = int(gpus[0]) if gpus and gpus[0].isdigit() else shard.rank
+    slots = [int(gpu) for gpu in gpus if gpu.isdigit()] or [shard.rank]
     address, asked_for = own_address(), spec.settings.worker.net_devices
-    devices = choose_devices(asked_for, slot, address)
+    devices = dict.fromkeys(d for slot in slots for d in choose_devices(asked_for, slot, address))
     if asked_for or "UCX_NET_DEVICES" not in os.environ:  # Only the flag overrides the variable.
         os.environ["UCX_NET_DEVICES"] = ",".join(device.name for device in devices)
     return Machine(

@@ -1539,6 +1539,7 @@ class Capabilities(_message.Message):
     PREFIX_FETCH_FIELD_NUMBER: _builtins.int
     EXACT_RESUME_FIELD_NUMBER: _builtins.int
     UNSUPPORTED_OPTIONS_FIELD_NUMBER: _builtins.int
+    OWN_SCHEDULER_FIELD_NUMBER: _builtins.int
     engine: _builtins.str
     """"kvrelay", or another engine's name"""
     handoff: _builtins.str
@@ -1548,6 +1549,8 @@ class Capabilities(_message.Message):
     prefix_fetch: _builtins.bool
     exact_resume: _builtins.bool
     """A sampled reply stays the same when it moves to another worker."""
+    own_scheduler: _builtins.bool
+    """kvrelay schedules the steps, and keeps them within the gap target."""
     @_builtins.property
     def unsupported_options(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A request that uses one of these is refused."""
@@ -1561,10 +1564,11 @@ class Capabilities(_message.Message):
         prefix_fetch: _builtins.bool = ...,
         exact_resume: _builtins.bool = ...,
         unsupported_options: _abc.Iterable[_builtins.str] | None = ...,
+        own_scheduler: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "exact_resume", b"exact_resume", "handoff", b"handoff", "kv_events", b"kv_events", "prefix_fetch", b"prefix_fetch", "unsupported_options", b"unsupported_options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "exact_resume", b"exact_resume", "handoff", b"handoff", "kv_events", b"kv_events", "own_scheduler", b"own_scheduler", "prefix_fetch", b"prefix_fetch", "unsupported_options", b"unsupported_options"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -101,6 +101,12 @@ class Reconciler:
             raise InvalidRequestError(
                 f"a role has at most {MAX_WORKERS} workers, and decode at least 1"
             )
+        handoffs = {worker.capabilities.handoff for worker in self._registry.by_name.values()}
+        if counts.prefill > self.wanted.prefill and handoffs == {"none"}:
+            raise InvalidRequestError(
+                "no worker here can take KV from a prefill worker. vLLM can do so only if it has"
+                " nixl, and the cluster starts with a prefill worker"
+            )
         if not minimum <= sum(counts) <= maximum:
             raise InvalidRequestError(
                 f"this cluster takes {minimum} to {maximum} workers, not {sum(counts)}:"

@@ -145,7 +145,7 @@ class Dispatcher:
             self._breakers.record_success(worker)
         for event in report.events:
             if isinstance(event, m.PeerEvent):
-                self._links.handle_event(worker, event)
+                self._links.handle_event(worker, event, now)
             elif attempt := self.running.get(event.attempt):
                 self._on_event(attempt, worker, event, now)
         for token in report.tokens:
@@ -160,8 +160,8 @@ class Dispatcher:
         if sender := attempt.sender:
             link = sender, attempt.receiver
             attempt.req.receipt.transport = self._links.transport(*link)
-            if isinstance(event, m.Promoted):
-                self._breakers.record_success(link)
+            if isinstance(event, m.Promoted) and worker.capabilities.handoff == "push":
+                self._breakers.record_success(link)  # After a pull, only `Pulled` can tell.
             elif isinstance(event, m.Failed) and event.fault == "link":
                 self._breakers.record_failure(link, now)
         if isinstance(event, m.Failed):

@@ -64,7 +64,10 @@ class CostModel:
         self._unloaded_ttft = self._median_step.prefill(0, prompt.length, chunk)
         target = settings.model.ttft_target
         self._ttft_target = SLOWDOWN * self._unloaded_ttft if target is None else target / 1000
-        self._itl_target = settings.worker.itl_target / 1000
+        self._itl_target = self._sliced_step = settings.worker.itl_target / 1000
+        if self._median_step.base > self._itl_target:
+            # No plan can meet that target, and gaps that are weighed by it would drown all else.
+            self._itl_target = SLOWDOWN * self._median_step.base
 
     def allow_fetch_from(self, holders: list[WorkerInfo]) -> None:
         """Let plans fetch the prefix from whichever of these has reported the most of it."""
@@ -181,9 +184,14 @@ class CostModel:
         prompt, step, load = self.prompt, self._step(worker), self._loads[worker.index]
         start = min(reused * prompt.block_size, prompt.length - 1)
         stop, running = prompt.length + prompt.generated, self._decoding_count(worker)
+        stall = 0.0  # how far past the target the running sequences' next gap would go
         if running:
             decode_step, work = self._decode_step(worker), step.arithmetic(start, stop)
-            seconds = max(work / self._prefill_share(worker, decode_step), work + decode_step)
+            seconds = work + decode_step
+            if worker.capabilities.own_scheduler:
+                seconds = max(seconds, work / self._prefill_share(worker, decode_step))
+            else:  # Another engine computes the prompt in whole chunks.
+                stall = max(0.0, seconds - self._itl_target)
         else:
             work = seconds = step.prefill(start, stop, worker.hello.limits.max_prefill_tokens)
         if load.prefill_tokens:
@@ -194,7 +202,7 @@ class CostModel:
         cost = (
             decoding.cost
             + wait
-            + _LATE_WEIGHT * max(0.0, wait - self._ttft_target)
+            + _LATE_WEIGHT * (max(0.0, wait - self._ttft_target) + stall)
             + self._ttft_target * running * work / (self._itl_target * self._mean_output)
             + _COMPUTE_WEIGHT * self._median_step.arithmetic(start, prompt.length)
             + self._eviction_cost(worker)
@@ -205,7 +213,7 @@ class CostModel:
         """The share of each step that a busy decode worker would give this prompt."""
         if not self._loads[decode.index].sequences_up_to(self.prompt.priority):
             return 1.0
-        gap = self._itl_target
+        gap = self._sliced_step
         if self.prompt.generated:
             gap = max(gap, decode_step + RESUME_SECONDS)
         return max(_MIN_PREFILL_SHARE, 1 - decode_step / gap)
@@ -222,7 +230,7 @@ class CostModel:
         if not load.prefill_tokens:
             return self._decode_step(worker) / 2 if running else 0.0
         chunk = worker.hello.limits.max_prefill_tokens
-        step = self._itl_target if running else self._step(worker).prefill(0, chunk, chunk)
+        step = self._sliced_step if running else self._step(worker).prefill(0, chunk, chunk)
         return min(load.backlog.remaining(self._now), step / 2)
 
     def _decode_step(self, decode: WorkerInfo) -> float:

@@ -76,7 +76,7 @@ class PeerLinks:
     def mark_dead(self, incarnations: list[str]) -> None:
         self.dead = set(incarnations)
 
-    def handle_event(self, worker: WorkerInfo, event: m.PeerEvent) -> None:
+    def handle_event(self, worker: WorkerInfo, event: m.PeerEvent, now: float) -> None:
         connected = self._registry.connected
         match event:
             case m.Hello() if event.endpoint != worker.hello.endpoint:
@@ -91,7 +91,10 @@ class PeerLinks:
                 self._breakers.disable((worker, connected[peer]))
             case m.LinkSpeed(peer, bytes_per_second) if peer in connected:
                 self._speeds.record_bandwidth(worker, connected[peer], bytes_per_second)
-            case m.PullSpeed(peer, bytes_per_second) if peer in connected:
+            case m.Pulled(peer, None) if peer in connected:
+                self._breakers.record_failure((connected[peer], worker), now)
+            case m.Pulled(peer, float(bytes_per_second)) if peer in connected:
+                self._breakers.record_success((connected[peer], worker))
                 self._speeds.record_bandwidth(connected[peer], worker, bytes_per_second)
             case m.AgentClosed():
                 self._tell_senders(worker, event)

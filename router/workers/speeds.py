@@ -17,6 +17,8 @@ from router.workers.registry import WorkerInfo
 _WORKER_ROUNDS, _LINK_ROUNDS = 8, 256
 _MEDIANS_PER_ROUND = 8  # The median is recomputed this often while every worker reports once.
 _REFERENCE_STEP = StepWork(rows=8, context=4096).with_chunk(0, 128)  # for ranking workers
+_LONE_STEP = StepWork(rows=1, context=256)
+_TOKEN_TIMING_NOISE = 1.5  # the factor by which two equal engines' fits may differ
 
 
 class _Bandwidth(NamedTuple):
@@ -56,9 +58,10 @@ class SpeedTracker:
 
     def step(self, worker: WorkerInfo) -> StepTime:
         timing = self._timings.get(worker.index)
-        if timing and self._is_fresh(self._last_booking[worker], _WORKER_ROUNDS):
-            return timing.step
-        return self.median_step
+        if not (timing and self._is_fresh(self._last_booking[worker], _WORKER_ROUNDS)):
+            return self.median_step
+        is_distinct = worker.capabilities.own_scheduler or self._stands_out(timing.step)
+        return timing.step if is_distinct else self.median_step
 
     def last_measured_step(self, worker: WorkerInfo) -> StepTime:
         timing = self._timings.get(worker.index)
@@ -103,6 +106,12 @@ class SpeedTracker:
             known = (each for own in self._links.values() for each in own.values())
             fresh = sorted(each for each in known if self._is_fresh(each.booking, _LINK_ROUNDS))
             self._median_link = _Bandwidth(fresh[len(fresh) // 2].bytes_per_second, self._bookings)
+
+    def _stands_out(self, step: StepTime) -> bool:
+        """Whether a fit to token times is further from the median than its noise explains."""
+        works = _REFERENCE_STEP, _LONE_STEP
+        ratios = (step.predict(work) / self.median_step.predict(work) for work in works)
+        return not all(1 / _TOKEN_TIMING_NOISE < ratio < _TOKEN_TIMING_NOISE for ratio in ratios)
 
     def _is_fresh(self, booking: int, rounds: int) -> bool:
         return self._bookings - booking <= rounds * len(self._last_booking)

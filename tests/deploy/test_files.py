@@ -16,10 +16,12 @@ from kvrelay import config
 from kvrelay.cli.main import build_parser
 from router.api.admin import NEED_NO_KEY
 from router.telemetry.metrics import Metrics
+from tests.engine_adapter.vllm.rig import RECORDINGS
 from tests.support.virtual import VirtualCluster
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 LAUNCHERS = ["aws.yaml", "aws-efa.yaml", "gcp.yaml", "gcp-rdma.yaml", "machines.yaml"]
+LAUNCHERS += ["vllm/machines.yaml"]
 
 
 def commands_of(name):
@@ -48,12 +50,24 @@ def test_ray_takes_each_launcher_file_and_its_flags(name):
 @pytest.mark.parametrize("name", [*LAUNCHERS, "kuberay.yaml", "Dockerfile"])
 def test_each_file_ends_by_serving_with_flags_that_exist(name):
     *_, last = [build_parser().parse_args(each) for each in arguments_to("kvrelay", name)]
-    from_file = config.read_config(DEPLOY / last.config.name) if last.config else {}
+    in_deploy = str(last.config).partition("/deploy/")[2]
+    from_file = config.read_config(DEPLOY / in_deploy) if last.config else {}
     settings = config.make_settings(from_file | config.given_flags(last))
     assert (settings.server.host, settings.server.detach) == ("0.0.0.0", name in LAUNCHERS)
     assert settings.server.address == ("local" if name == "Dockerfile" else "auto")
     assert settings.server.require_rdma == (name in ("aws-efa.yaml", "gcp-rdma.yaml"))
     assert settings.worker.nixl_backend == ("LIBFABRIC" if name == "aws-efa.yaml" else "UCX")
+    assert settings.worker.engine == ("vllm" if name.startswith("vllm/") else "torch")
+
+
+def test_the_vllm_variant_installs_a_tested_version_where_its_files_look_for_it():
+    script = (DEPLOY / "vllm/install.sh").read_text()
+    [venv], [version] = re.findall("^venv=~(.*)", script, re.M), re.findall(r"vllm==(\S+)", script)
+    assert (RECORDINGS / f"{version}.jsonl").exists()
+    assert f"engine-python: ~{venv}/bin/python" in (DEPLOY / "vllm/kvrelay.yaml").read_text()
+    assert f":/home/kvrelay{venv}/bin\n" in (DEPLOY / "vllm/Dockerfile").read_text()
+    launcher = yaml.safe_load((DEPLOY / "vllm/machines.yaml").read_text())
+    assert launcher["setup_commands"][-1].endswith("deploy/vllm/install.sh")
 
 
 @pytest.mark.parametrize("name", [*LAUNCHERS, "kuberay.yaml", "Dockerfile"])

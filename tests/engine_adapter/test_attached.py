@@ -144,8 +144,9 @@ def test_servers_can_serve_beside_kvrelays_own_workers_and_their_key_is_not_logg
                 assert (output.token_ids, output.receipt.path) == (greedy(prompt(40, 4), 6), path)
             view = client.scale(prefill=0, decode=2)
             assert {w.id for w in view.workers} == {"decode-0", "decode-1", "attached-0"}
-        status = serve.run("status", "--json").stdout
-    assert "attached-0" in status and KEY not in status + serve.printed
+        status = serve.run("status").stdout + serve.run("status", "--json").stdout
+    assert "attached-0: llama.cpp" in status and "waiting to have" not in status
+    assert KEY not in status + serve.printed
 
 
 def test_a_wrong_key_is_named_by_its_variable(servers, monkeypatch):

@@ -88,7 +88,7 @@ def _render(view: ClusterView) -> Group:
 
 
 def _engine_lines(view: ClusterView) -> Iterator[Text]:
-    """Which kernels, or which other engine, each worker runs. Workers that are alike share a line."""
+    """Which kernels or other engine each worker runs. Workers that are alike share a line."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for worker in view.workers:
         if worker.capabilities != Capabilities():

@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -52,13 +53,13 @@ def through_stand_in(folder, version):
 
 
 @contextlib.contextmanager
-def vllm_rig(python, **changes):
+def vllm_rig(python, model=MODEL, **changes):
     """Every prompt is local unless it is pinned, and `auto` chooses its decode worker."""
     model_path()
     settings = {"engine": "vllm", "engine_python": python, "decode": 2, "dtype": "float32"}
     settings |= {"device": "cpu", "enforce_eager": True, "kv_blocks": 128, "max_model_len": 1024}
     settings |= {"disagg": "isl-bounding", "bypass_ratio": 2, "worker_timeout": WORKER_TIMEOUT}
-    with kvrelay.Cluster(MODEL, **settings | changes) as cluster, cluster.client() as client:
+    with kvrelay.Cluster(model, **settings | changes) as cluster, cluster.client() as client:
         yield VllmRig(cluster, client)
 
 
@@ -101,6 +102,7 @@ class VllmRig:
 
     def settle(self):
         def is_whole():
+            time.sleep(0.1)  # A starting engine needs the CPU.
             view = self.client.cluster()
             return not view.starting and all(w.state == "ready" for w in view.workers)
 

@@ -27,6 +27,7 @@ from aiohttp import web
 
 KEPT_METRICS = ("vllm:cache_config_info", "vllm:kv_cache_usage", "vllm:nixl_bytes_transferred_sum")
 KEPT_METRICS += ("vllm:nixl_xfer_time_seconds_sum", "vllm:num_preemptions_total")
+KEPT_METRICS += ("vllm:nixl_num_failed_transfers_total",)
 TRIAL_TOKENS = 4  # The adapter times random prompts, with no salt and this many tokens.
 
 

@@ -74,10 +74,20 @@ def test_a_hit_is_whole_blocks_of_vllms_and_leaves_the_last_token(length, cached
     assert vllm.mirror.cached_tokens([1] * length, "another", THEIR_SIZE) == 0
 
 
-@pytest.mark.parametrize("fields", [{"medium": "CPU"}, {"kv_cache_spec_kind": "sliding_window"}])
-def test_offloaded_blocks_and_windows_are_no_prefix(fields):
+def test_offloaded_blocks_are_left_out():
     vllm = ToyVllm()
-    vllm.publish(vllm.stored([1] * 8, **fields))
+    vllm.publish(vllm.stored([1] * 8, medium="CPU"))
+    assert not vllm.index
+
+
+@pytest.mark.parametrize("is_hybrid", [False, True])
+def test_a_windows_blocks_count_only_if_no_group_keeps_every_token(is_hybrid):
+    vllm = ToyVllm()
+    window = vllm.stored([1] * 8, group_idx=0, kv_cache_spec_kind="sliding_window")
+    full = vllm.stored([1] * 8, group_idx=1, kv_cache_spec_kind="full_attention")
+    vllm.publish(window, *[full] * is_hybrid)
+    assert vllm.index == vllm.expected()
+    vllm.publish(BlockRemoved(window.block_hashes, group_idx=int(is_hybrid)))
     assert not vllm.index
 
 

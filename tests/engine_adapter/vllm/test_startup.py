@@ -1,5 +1,7 @@
 """A vLLM that is missing, too old or broken gets an error that says so, and leaves no process."""
 
+import asyncio
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -9,6 +11,8 @@ import pytest
 
 import kvrelay
 from engine_adapter.vllm.installation import VllmInstallation
+from engine_adapter.vllm.startup import _turn_to_start
+from model_engine.step import RankResources
 from relay_protocol.errors import KvRelayError, SettingsError
 from tests.support.models import MODEL, model_path
 
@@ -65,6 +69,29 @@ def test_a_vllm_that_fails_to_start_shows_the_end_of_its_log_and_leaves_nothing(
     child, folder = (tmp_path / "left").read_text().split()
     assert not psutil.pid_exists(int(child)) or psutil.Process(int(child)).status() == "zombie"
     assert folder.startswith(tempfile.gettempdir()) and not Path(folder).exists()
+
+
+@pytest.mark.slow
+def test_a_vllm_that_hangs_in_its_start_shows_its_log_too(tmp_path):
+    model_path()
+    python = fake_python(tmp_path, "0.36.0", "echo 'waiting for rank 1'; exec sleep 600")
+    settings = {"engine": "vllm", "engine_python": python, "prefill": 0, "device": "cpu"}
+    with (
+        pytest.raises(KvRelayError, match=r"(?s)waiting for rank 1.*took too long"),
+        kvrelay.Cluster(MODEL, step_timeout=3, **settings),
+    ):
+        pass
+
+
+async def test_engines_that_share_a_gpu_start_one_at_a_time(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"GPU-{os.getpid()}")
+    shared = RankResources(gpu=0, gpu_share=0.5)
+    with await _turn_to_start(shared):
+        second = asyncio.create_task(_turn_to_start(shared))
+        (await _turn_to_start(RankResources())).close()
+        await asyncio.sleep(0.05)
+        assert not second.done()
+    (await second).close()
 
 
 @pytest.mark.slow

@@ -3,15 +3,19 @@
 import pytest
 from msgspec import structs
 
+from kv_cache.hashes import chain_hashes, root_hash
 from kvrelay.config import make_settings
 from relay_protocol import messages as m
 from relay_protocol.errors import InvalidRequestError
 from relay_protocol.requests import FinishReason, Placement, Request, SamplingParams, Token
+from relay_protocol.step_time import MeasuredSpeeds, StepTime
 from relay_protocol.views import Capabilities, WorkerLoad
+from router.autoscaling.reconciler import ReplicaCounts
 from router.core import RouterCore
 from tests.support.virtual import hello
 
-PULLS = Capabilities(engine="vLLM", handoff="pull", prefix_fetch=False)
+PULLS = Capabilities(engine="vLLM", handoff="pull", prefix_fetch=False, own_scheduler=False)
+NO_FETCH = Capabilities(prefix_fetch=False)
 BLIND = Capabilities(
     engine="llama.cpp",
     handoff="none",
@@ -41,8 +45,10 @@ class ScriptedRouter:
         commands = self.core.take_actions(0).commands
         return {name.removesuffix("-i"): each for name, each in commands.items()}
 
-    def report(self, worker, *events, tokens=(), now=0):
-        self.core.handle_report(m.Report(f"{worker}-i", WorkerLoad(), events, tokens, [], 0), now)
+    def report(self, worker, *events, tokens=(), now=0, step=None, kv_events=()):
+        speeds = step and MeasuredSpeeds(step, 1e10)
+        report = m.Report(f"{worker}-i", WorkerLoad(), events, tokens, kv_events, 0, speeds)
+        self.core.handle_report(report, now)
 
     def cached(self, prompt):
         request = Request("preview", list(prompt), SamplingParams(max_tokens=1))
@@ -113,6 +119,51 @@ def test_in_a_pull_decode_is_told_where_the_kv_is_and_samples_the_first_token():
     assert router.commands()["decode-0"][0].pull_from == {"blocks": [5]}
     router.report("decode-0", m.Promoted(attempt), tokens=[Token(attempt, 0, 7)], now=3)
     assert ([token.id for token in request.unread], request.receipt.ttft_ms) == ([7], 3000)
+
+
+@pytest.mark.parametrize(
+    ("engine", "step_seconds", "slowness", "wins"),
+    [
+        (PULLS, 0.09, 1.4, True),  # Token timing cannot tell that this holder is slower.
+        (PULLS, 0.09, 3.0, False),
+        (NO_FETCH, 0.09, 1.4, False),
+        (NO_FETCH, 0.3, 1.2, True),  # No worker can meet the gap target of 0.1 s.
+        (NO_FETCH, 0.3, 4.0, False),
+    ],
+)
+def test_the_holder_of_a_prompt_gets_it_unless_it_is_clearly_slower(
+    engine, step_seconds, slowness, wins
+):
+    router = ScriptedRouter({"decode-0": engine, "decode-1": engine}, prefill=0, decode=2)
+    held = m.Stored(chain_hashes(range(24), 4, root_hash("toy", "")))
+    router.report("decode-0", step=StepTime(step_seconds, 0, 0, 0.05, 0))
+    router.report(
+        "decode-1", step=StepTime(step_seconds * slowness, 0, 0, 0.05, 0), kv_events=[held]
+    )
+    request = router.submit(range(25))
+    router.commands()
+    assert request.receipt.decode_worker == ("decode-1" if wins else "decode-0")
+
+
+def test_a_link_whose_pulls_keep_failing_rests_although_its_requests_succeed():
+    router = ScriptedRouter({"prefill-0": PULLS, "decode-0": PULLS}, disagg="always")
+    reasons = []
+    for token in range(4):
+        request = router.submit([token] * 9)
+        attempt = router.commands()["decode-0"][-1].attempt
+        router.report("decode-0", m.Manifest(attempt, "decode-0-i", "decode-0-i", 0, [0]))
+        router.report("prefill-0", m.Prefilled(attempt, 0, [], pull_from={}))
+        router.report("decode-0", m.Promoted(attempt), m.Pulled("prefill-0-i", None))
+        reasons.append(request.receipt.reason)
+    assert reasons == ["disagg_always"] * 3 + ["prefill_resting"]
+
+
+def test_no_prefill_worker_is_added_to_engines_that_could_not_take_its_kv():
+    alone = structs.replace(PULLS, handoff="none")
+    router = ScriptedRouter({"decode-0": alone}, engine="vllm", prefill=0)
+    router.core.scale(ReplicaCounts(0, 2), 0)
+    with pytest.raises(InvalidRequestError, match="no worker here can take KV"):
+        router.core.scale(ReplicaCounts(1, 2), 0)
 
 
 def test_a_request_that_the_engine_refuses_fails_as_invalid_and_is_not_retried():

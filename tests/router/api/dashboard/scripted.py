@@ -11,13 +11,14 @@ from kvrelay.client.clients import Client
 from relay_protocol import messages as m
 from relay_protocol.requests import Token
 from relay_protocol.settings import Settings, StepLimits
-from relay_protocol.views import Blocks, WorkerLoad
+from relay_protocol.views import ATTACHED, Blocks, Capabilities, WorkerLoad
 from router.autoscaling.reconciler import ReplicaCounts
 from router.server import RouterServer
 from tests.support.models import FIXED_POLICIES, MODEL
 
 BLOCKS = 100_000
 TOKEN = 7
+LLAMA_CPP = Capabilities(engine="llama.cpp", handoff="none", kv_events=False)
 ENDLESS = 1000  # a request with this `max_tokens` gets one token, and then stays in flight
 
 
@@ -32,12 +33,14 @@ class ScriptedWorker:
         self._received = {}  # by attempt: the request whose prompt another worker computes
 
     def join(self):
+        is_attached = self.name.startswith("attached")
         hello = m.Hello(
             worker=self.name,
             incarnation=self.incarnation,
-            role=self.name.partition("-")[0],
+            role="prefill" if self.name.startswith("prefill") else "decode",
             pid=1,
-            device="cuda:0",
+            device=ATTACHED if is_attached else "cuda:0",
+            capabilities=LLAMA_CPP if is_attached else Capabilities(),
             blocks=BLOCKS,
             max_context=2048,
             limits=StepLimits(64, 512, 576),
@@ -95,7 +98,8 @@ class ScriptedCluster:
         self._server = RouterServer(settings)
         self.router = self._server.router
         self.workers = {}
-        for name in ReplicaCounts(settings.model.prefill, settings.model.decode).replicas():
+        started = ReplicaCounts(settings.model.prefill, settings.model.decode).replicas()
+        for name in *started, *settings.model.attached:
             self.join(name)
         self.ports = self._server.open(self._folder)
         self._settings["http_port"] = self.ports.http

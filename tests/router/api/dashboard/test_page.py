@@ -257,6 +257,16 @@ def test_lost_restarted_and_starting_workers_show(page, open_cluster):
     expect(notices).to_contain_text("No decode worker is serving.")
 
 
+def test_an_attached_server_shows_its_engine_and_is_missed_when_it_is_away(page, start_cluster):
+    cluster = start_cluster(attach="http://server")
+    page.goto(cluster.url)
+    expect(worker_cell(page, "attached-0", "device")).to_have_text("attached, llama.cpp")
+    expect(worker_cell(page, "decode-0", "device")).to_have_text("cuda:0")
+    expect_status(page, "ready")
+    cluster.kill("attached-0")
+    expect_status(page, "degraded")
+
+
 def test_refusals_show(page, open_cluster, monkeypatch):
     now = time.time()  # The page's clock stands still, so a notice cannot expire unseen.
     stopped = SimpleNamespace(time=lambda: now, monotonic=time.monotonic)
