@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 from tokenizers import Tokenizer
 
 from engine_adapter.adapter import POLL_SECONDS, Adapter
-from engine_adapter.client import EngineClient
+from engine_adapter.client import EngineClient, KeyRefusedError
 from engine_adapter.completions import (
     LlamaCppCompletions,
     ServedModel,
@@ -67,13 +67,15 @@ async def attach(
     """With `waits`, a server that cannot be reached is waited for, however long that takes."""
     settings = config.settings.worker
     async with EngineClient(f"the server at {url}", url, api_key) as client:
-        served = await _find_model(client, config, waits)
         try:
+            served = await _find_model(client, config, waits)
             async with asyncio.timeout(settings.step_timeout):
                 await _check_tokenizer(client, config, served)
                 adapter = await _make_adapter(client, config, served)
         except TimeoutError:
             raise UnavailableError(f"{client.name} gave no completion in --step-timeout") from None
+        except KeyRefusedError as error:
+            raise SettingsError(f"{error}. Put its key in {API_KEY_VARIABLE}") from None
         except InvalidRequestError as error:
             raise SettingsError(f"a trial prompt of token ids was refused: {error}") from None
         # Callers may see errors from here on, and need not learn the server's address.
@@ -89,8 +91,6 @@ async def _find_model(client: EngineClient, config: AdapterConfig, waits: bool) 
         try:
             listed = await asyncio.wait_for(client.call("/v1/models", ServedModels), timeout)
             break
-        except SettingsError as error:
-            raise SettingsError(f"{error}. Put its key in {API_KEY_VARIABLE}") from None
         except (UnavailableError, TimeoutError) as error:
             cause = str(error) or f"{client.name} does not answer"
         if not waits and time.monotonic() - began > timeout:

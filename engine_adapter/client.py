@@ -21,25 +21,37 @@ from relay_protocol.errors import (
 
 T = TypeVar("T")
 
+
+class KeyRefusedError(SettingsError):
+    """The engine wants an API key, or another one."""
+
+
 _ERRORS: dict[int, type[KvRelayError]] = {
     **dict.fromkeys((400, 413, 422), InvalidRequestError),
-    **dict.fromkeys((401, 403), SettingsError),
+    **dict.fromkeys((401, 403), KeyRefusedError),
     **dict.fromkeys((404, 405), NotFoundError),
     **dict.fromkeys((502, 503, 504), UnavailableError),
 }
-_KEEP_ALIVE_S = 3  # vLLM and llama.cpp close an idle connection after 5 s.
 _MAX_EVENT_BYTES = 2**26  # vLLM's first event repeats the whole prompt.
 _MAX_QUOTED = 400  # characters of an engine's error
 
 
 class EngineClient:
-    def __init__(self, name: str, url: str, api_key: str | None) -> None:
-        """`name` is how errors refer to the engine."""
+    def __init__(
+        self, name: str, url: str, api_key: str | None, keep_alive_s: float | None = None
+    ) -> None:
+        """`name` is how errors refer to the engine.
+
+        Without `keep_alive_s`, each call has a connection of its own. A server may close a used one
+        without notice, as llama.cpp does after every stream, and the next call on it would fail.
+        """
         self.name, self._url, self._api_key = name, url, api_key
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._session = aiohttp.ClientSession(
             headers=headers | {"Content-Type": "application/json"},
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=keep_alive_s, force_close=not keep_alive_s
+            ),
             timeout=aiohttp.ClientTimeout(),  # The adapter decides when an engine has hung.
             read_bufsize=_MAX_EVENT_BYTES // 2,  # aiohttp allows a line twice this long.
         )

@@ -28,6 +28,7 @@ from relay_protocol.errors import KvRelayError, SettingsError, UnavailableError
 from relay_protocol.settings import StepLimits
 from relay_protocol.views import Capabilities
 
+_KEEP_ALIVE_S = 3  # vLLM closes an idle connection after 5 s.
 _START_POLL_S = 0.25
 _START_SHARE = 0.8  # of the controller's limit on a start, whose error would not have vLLM's log
 
@@ -106,7 +107,7 @@ class _VllmLaunch:
 
     def client(self) -> EngineClient:
         url = f"http://{LOOPBACK}:{self._addresses.http_port}"
-        return EngineClient(f"vLLM {self._vllm.version}", url, self._api_key)
+        return EngineClient(f"vLLM {self._vllm.version}", url, self._api_key, _KEEP_ALIVE_S)
 
     async def join(self, client: EngineClient, process: VllmProcess, revision: str) -> VllmAdapter:
         config, settings, on_gpu = self._config, self._settings, self._resources.gpu is not None

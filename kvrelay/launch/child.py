@@ -55,6 +55,7 @@ def _serve_attached(settings: Settings, parent: _ParentPipe) -> None:
             deployment.wait()
             ignore_stop_signals()
     except KvRelayError as error:
+        ignore_stop_signals()  # The parent answers a failure with SIGTERM.
         parent.send(ClusterFailed(str(error)))
 
 
@@ -72,6 +73,7 @@ def _serve_detached(settings: Settings, parent: _ParentPipe) -> None:
             parent.report_ready(deployment.ready_message())
             deployment.serve_until_drained(log.warning)
     except KvRelayError as error:
+        ignore_stop_signals()
         parent.report_end(str(error))
     finally:
         remove_record()

@@ -15,6 +15,7 @@ from kvrelay import InvalidRequestError, SettingsError
 from kvrelay.client.outputs import joined
 from tests.cluster.serve_process import FREE_PORTS, serving
 from tests.engine_adapter.llama_server import LlamaServer, needs_llama_server, write_gguf
+from tests.support import reference
 from tests.support.models import MODEL, model_path
 from tests.support.reference import greedy, prompt
 from tests.support.waiting import wait_for, wait_until_clean
@@ -41,7 +42,9 @@ def servers(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(servers):
-    with kvrelay.Cluster(MODEL, attach=[f"{each.url}/v1" for each in servers]) as running:
+    """The loose target keeps a server that other tests happen to slow from being avoided."""
+    urls = [f"{each.url}/v1" for each in servers]
+    with kvrelay.Cluster(MODEL, attach=urls, itl_target=10_000) as running:
         yield running
 
 
@@ -77,7 +80,10 @@ def test_a_chat_ends_at_its_end_token_and_keeps_split_characters(client):
 
     output = chat("What is the capital of France?")
     assert (output.text, output.finish_reason) == ("The capital of France is Paris.", "eos")
-    assert "日本語" in client.generate("日本語 " * 6, max_tokens=12, temperature=0).text
+    tokens = reference._tokenizer().encode("日本語" * 6)
+    output = client.generate(tokens, max_tokens=len(tokens) // 3, temperature=0)
+    assert output.token_ids == greedy(tokens, len(tokens) // 3)
+    assert not output.text.isascii() and len(output.text) < len(output.token_ids)
 
 
 @pytest.mark.parametrize(("holder", "topic"), [("attached-0", 1), ("attached-1", 2)])

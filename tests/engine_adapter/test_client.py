@@ -5,9 +5,9 @@ import asyncio
 import pytest
 from aiohttp import test_utils, web
 
-from engine_adapter.client import EngineClient
+from engine_adapter.client import EngineClient, KeyRefusedError
 from engine_adapter.completions import VllmCompletions
-from kvrelay import InvalidRequestError, KvRelayError, SettingsError, UnavailableError
+from kvrelay import InvalidRequestError, KvRelayError, UnavailableError
 from relay_protocol.requests import SamplingParams
 
 KEY = "the-secret"
@@ -42,7 +42,7 @@ def test_comments_and_either_line_end_are_read(line_end):
     ("status", "text", "kind", "cause"),
     [
         (400, '{"error": {"message": "too long"}}', InvalidRequestError, "answered 400: too long"),
-        (401, f'{{"error": "{KEY} is wrong"}}', SettingsError, r"401: \[key\] is wrong"),
+        (401, f'{{"error": "{KEY} is wrong"}}', KeyRefusedError, r"401: \[key\] is wrong"),
         (503, "<html>\nloading\n</html>", UnavailableError, "503: <html> loading </html>"),
         (500, "x" * 10**5, KvRelayError, "500: x{400}$"),
         (200, TOKEN, UnavailableError, "broke off its reply"),
@@ -62,3 +62,19 @@ def test_an_error_has_its_kind_and_its_cause_and_never_the_key(status, text, kin
 def test_a_redirect_is_not_followed():
     with pytest.raises(KvRelayError, match="answered 307"):
         tokens_from(307, "", {"Location": "/elsewhere"})
+
+
+def test_a_server_that_closes_a_used_connection_without_notice_fails_no_call():
+    async def answer_once(reader, writer):
+        await reader.readuntil(b"{}")
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+        await reader.read(1)  # It closes just as the next call arrives.
+        writer.close()
+
+    async def ask_twice():
+        async with await asyncio.start_server(answer_once, "127.0.0.1", 0) as server:
+            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            async with EngineClient("the engine", url, None) as client:
+                return [await client.read("/v1/completions", {}) for _ in range(2)]
+
+    assert asyncio.run(ask_twice()) == [b"ok", b"ok"]
