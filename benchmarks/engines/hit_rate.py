@@ -46,7 +46,7 @@ def stock_engines(python: str, kv_blocks: int) -> Iterator[list[str]]:
             addresses = command.VllmAddresses(port, f"ipc://@vllm-{port}", servers.HOST, 0)
             flags = command.serve_flags(settings, resources, 1, None, addresses)
             serve = [python, "-m", "vllm.entrypoints.cli.main", "serve", MODEL, *flags]
-            environment = os.environ | command.environment(resources, addresses)
+            environment = os.environ | command.environment(resources, None, addresses)
             urls.append(stack.enter_context(servers.serving(serve, port, environment)).url)
         yield urls
 

@@ -3,12 +3,14 @@
     python -m benchmarks.engines.overhead --python PYTHON_WITH_VLLM
 
 Both ways reach the same vLLM process, in alternating order. During a direct call, kvrelay's own
-processes are paused. Every prompt is new.
+processes are paused. Every prompt is new. The model's time varies by more than kvrelay adds, so
+the time that vLLM itself counts for a first token is taken off each first token's time.
 """
 
 import argparse
 import asyncio
 import contextlib
+import math
 import random
 import statistics
 import time
@@ -24,6 +26,7 @@ from engine_adapter.vllm.command import SERVED_NAME
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = "--engine vllm --prefill 0 --dtype float32 --device cpu --enforce-eager"
+FIRST_TOKEN_METRIC = "vllm:time_to_first_token_seconds_sum"
 SETTLE_SECONDS = 0.3  # for a resumed process's overdue timers
 
 
@@ -31,11 +34,16 @@ class Load(NamedTuple):
     streams: int
     prompt_tokens: int
     output_tokens: int
-    rounds: int
-    bursts: int  # each way, in a round
+    pairs: int  # of bursts, one each way
 
 
-LOADS = [Load(1, 16, 1, 20, 10), Load(1, 128, 32, 20, 1), Load(16, 32, 32, 12, 1)]
+class Timing(NamedTuple):
+    first_token: float  # the mean seconds over a burst's streams
+    outside_vllm: float  # the part of that which vLLM does not count as its own
+    whole: float
+
+
+LOADS = [Load(1, 16, 1, 100), Load(1, 128, 32, 60), Load(16, 32, 32, 40)]
 
 
 class Engine:
@@ -72,21 +80,28 @@ async def first_token_at(session: aiohttp.ClientSession, load: Load) -> float:
     return arrivals[0]
 
 
-async def timed(session: aiohttp.ClientSession, load: Load) -> tuple[float, float]:
-    """The median seconds to the first token of a burst, and to its end."""
+async def counted_seconds(to_engine: aiohttp.ClientSession) -> float:
+    async with to_engine.get("/metrics", raise_for_status=True) as page:
+        lines = (await page.text()).splitlines()
+    return next(float(line.split()[-1]) for line in lines if line.startswith(FIRST_TOKEN_METRIC))
+
+
+async def time_burst(
+    session: aiohttp.ClientSession, to_engine: aiohttp.ClientSession, load: Load
+) -> Timing:
+    before = await counted_seconds(to_engine)
     await asyncio.sleep(SETTLE_SECONDS)
-    times = []
-    for _ in range(load.bursts):
-        began = time.perf_counter()
-        firsts = await asyncio.gather(*(first_token_at(session, load) for _ in range(load.streams)))
-        times.append((min(firsts) - began, time.perf_counter() - began))
-    first, total = map(statistics.median, zip(*times, strict=True))
-    return first, total
+    began = time.perf_counter()
+    firsts = await asyncio.gather(*(first_token_at(session, load) for _ in range(load.streams)))
+    whole, first = time.perf_counter() - began, statistics.mean(firsts) - began
+    counted = (await counted_seconds(to_engine) - before) / load.streams
+    return Timing(first, first - counted, whole)
 
 
-def with_quartiles(values: list[float], form: str) -> str:
-    low, median, high = statistics.quantiles(values)
-    return f"{median:{form}} ({low:{form}} to {high:{form}})"
+def with_margin(values: list[float], form: str) -> str:
+    """The mean, and its 95% margin of error."""
+    margin = 1.96 * statistics.stdev(values) / math.sqrt(len(values))
+    return f"{statistics.mean(values):+{form}} ± {margin:{form}}"
 
 
 async def compare(server: servers.Server) -> None:
@@ -97,19 +112,20 @@ async def compare(server: servers.Server) -> None:
     ):
         for load in LOADS:
             direct, routed = [], []
-            for turn in range(2 * load.rounds):
+            for turn in range(2 * load.pairs):
                 if turn % 4 in (1, 2):
                     with engine.alone():
-                        direct.append(await timed(to_engine, load))
+                        direct.append(await time_burst(to_engine, to_engine, load))
                 else:
-                    routed.append(await timed(to_router, load))
-            pairs = list(zip(direct, routed, strict=True))
+                    routed.append(await time_burst(to_router, to_engine, load))
+            pairs = list(zip(routed, direct, strict=True))
+            whole = statistics.mean(each.whole for each in direct)
             print_row(
                 f"{load.streams} x {load.prompt_tokens} in, {load.output_tokens} out",
-                f"{1000 * statistics.median(first for first, _ in direct):.1f}",
-                with_quartiles([1000 * (ours[0] - theirs[0]) for theirs, ours in pairs], "+.1f"),
-                f"{statistics.median(total for _, total in direct):.2f}",
-                with_quartiles([ours[1] / theirs[1] - 1 for theirs, ours in pairs], "+.1%"),
+                f"{1000 * statistics.mean(each.first_token for each in direct):.0f}",
+                with_margin([1000 * (a.outside_vllm - b.outside_vllm) for a, b in pairs], ".1f"),
+                f"{whole:.2f}",
+                with_margin([(a.whole - b.whole) / whole for a, b in pairs], ".1%"),
             )
 
 

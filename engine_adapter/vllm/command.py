@@ -83,7 +83,9 @@ def serve_flags(
     return [*_flags(_translated(settings, resources)), *own, *_flags(required)]
 
 
-def environment(resources: RankResources, addresses: VllmAddresses) -> dict[str, str]:
+def environment(
+    resources: RankResources, role: Role | None, addresses: VllmAddresses
+) -> dict[str, str]:
     """These keep every listener but NIXL's on loopback, and send no usage reports."""
     variables = {
         "VLLM_HOST_IP": LOOPBACK,
@@ -96,7 +98,8 @@ def environment(resources: RankResources, addresses: VllmAddresses) -> dict[str,
     if resources.gpu is None:
         # By default every vLLM on a machine would bind its threads to the same cores.
         variables |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        variables |= {"OMP_NUM_THREADS": str(resources.threads)}
+        busy_cores = 2 if role else 1  # vLLM's scheduler spins on one, and NIXL on another.
+        variables |= {"OMP_NUM_THREADS": str(max(1, resources.threads - busy_cores))}
     return variables
 
 

@@ -67,8 +67,15 @@ def test_the_connector_pulls_recomputes_and_leases_for_six_worker_timeouts():
 
 
 def test_only_nixl_is_given_the_machines_address():
-    variables = environment(CPU, ADDRESSES)
+    variables = environment(CPU, "decode", ADDRESSES)
     assert [name for name, value in variables.items() if value == "10.0.0.2"] == [
         "VLLM_NIXL_SIDE_CHANNEL_HOST"
     ]
-    assert (variables["OMP_NUM_THREADS"], variables["VLLM_NO_USAGE_STATS"]) == ("3", "1")
+    assert variables["VLLM_NO_USAGE_STATS"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("cores", "role", "threads"), [(8, None, "7"), (8, "decode", "6"), (2, "prefill", "1")]
+)
+def test_the_model_leaves_a_core_to_each_thread_that_spins(cores, role, threads):
+    assert environment(RankResources(threads=cores), role, ADDRESSES)["OMP_NUM_THREADS"] == threads

@@ -29,12 +29,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500), needs_real_vllm]
 FLAGS = "--engine", "vllm", "--engine-python", REAL_PYTHON, "--dtype", "float32", "--enforce-eager"
 
 
-class TestOneCluster:
-    @pytest.fixture(scope="class")
-    def running(self):
-        with vllm_rig(REAL_PYTHON) as rig:
-            yield rig
+@pytest.fixture(scope="class")
+def running():
+    with vllm_rig(REAL_PYTHON) as rig:
+        yield rig
 
+
+class TestOneCluster:
     @pytest.fixture
     def rig(self, running):
         yield running
