@@ -11,7 +11,6 @@ import argparse
 import asyncio
 import contextlib
 import math
-import os
 import random
 import statistics
 import time
@@ -70,15 +69,6 @@ class Engine:
         for process in self._others:
             with contextlib.suppress(psutil.NoSuchProcess):
                 action(process)
-
-
-def give_the_model_its_own_core(server: servers.Server) -> None:
-    """Nothing else can then delay the model's steps, as is the case on a GPU."""
-    own, *shared = os.sched_getaffinity(0)
-    for process in psutil.Process(), *server.processes():
-        for thread in process.threads():
-            is_model = process.name().startswith("VLLM::Worker") and thread.id == process.pid
-            os.sched_setaffinity(thread.id, [own] if is_model else shared)
 
 
 async def first_token_at(session: aiohttp.ClientSession, load: Load) -> float:
@@ -142,10 +132,7 @@ async def compare(server: servers.Server) -> None:
 def main(args: argparse.Namespace) -> None:
     # The long timeout keeps a paused worker from being taken for a lost one.
     flags = *FLAGS.split(), "--served-model-name", SERVED_NAME, "--worker-timeout", "60"
-    flags += ("--threads", "1") if args.own_core else ()
     with servers.kvrelay(MODEL, *flags, "--engine-python", args.python, *args.flags) as server:
-        if args.own_core:
-            give_the_model_its_own_core(server)
         print_header("Load", "First token, direct, ms", "Added, ms", "All, direct, s", "Added")
         asyncio.run(compare(server))
 
@@ -153,6 +140,5 @@ def main(args: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--python", required=True, help="one that has vLLM")
-    parser.add_argument("--own-core", action="store_true", help="for the model's one thread")
     parser.add_argument("flags", nargs="*", help="more flags for kvrelay serve, after --")
     main(parser.parse_args())
