@@ -102,8 +102,8 @@ class ClusterController:
         self._replicas = ReplicaManager(
             self.router, lambda name: ReplicaSpec(name, source, settings, share, draft)
         )
-        self._replicas.start_missing(ReplicaCounts(model.prefill, model.decode).replicas())
-        self._replicas.start_missing(model.attached)
+        own = ReplicaCounts(model.prefill, model.decode).replicas()
+        self._replicas.start_missing([*own, *model.attached])
         self._closing = threading.Event()
         self._thread = ThreadPoolExecutor(1, "supervisor")
         self._supervising: Future[None] = Future()

@@ -52,6 +52,7 @@ def test_a_drain_is_not_logged_as_an_error(monkeypatch, caplog, cause, level):
 
 
 SETTINGS = Settings.from_flat(model="m", worker_timeout=5)
+DECODE = Mock(settings=SETTINGS, role="decode", url=None)
 SILENT = object()
 
 
@@ -95,7 +96,7 @@ def test_a_frozen_router_is_killed_and_a_busy_one_is_not(router, answers, second
 def test_a_worker_gets_longer_to_rejoin_a_busy_router(router, monkeypatch, unanswered, seconds):
     monkeypatch.setattr(supervisors.WorkerSupervisor, "has_returned", lambda _: False)
     supervisors.ActorGroup.on_one_machine.return_value.processes = [Mock()]
-    worker = supervisors.WorkerSupervisor(Mock(settings=SETTINGS, role="decode"), router)
+    worker = supervisors.WorkerSupervisor(DECODE, router)
     detached = status(**{worker.incarnation: WorkerPresence("decode-0", attached=False)})
     assert seconds_until_killed(worker, router, [None] * unanswered + [detached]) == seconds
 
@@ -116,7 +117,7 @@ def test_a_worker_that_fails_to_start_leaves_one_line_that_says_why(
     monkeypatch.setattr(processes.ray, "get", Mock(side_effect=error))
     monkeypatch.setattr(supervisors, "get", processes.get)
     supervisors.ActorGroup.on_one_machine.return_value.processes = [Mock()]
-    worker = supervisors.WorkerSupervisor(Mock(settings=SETTINGS, role="decode"), router)
+    worker = supervisors.WorkerSupervisor(DECODE, router)
     worker.tick()
     assert worker.start_failure.startswith(failure)
 
