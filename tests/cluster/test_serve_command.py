@@ -158,7 +158,7 @@ def test_when_serve_is_killed_nothing_is_left(tmp_path):
         process_tree, folder = serve.process_tree(), serve.ray_folder()
         serve.process.kill()
         wait_for(lambda: not survivors(process_tree), lambda: survivors(process_tree), timeout=20)
-        assert not folder.exists()
+        wait_for(lambda: not folder.exists(), "the reaper, which is no child of serve", timeout=20)
     assert re.search("Context +160 tokens", serve.printed)
     assert re.search("Warning: .* 8,192 tokens to 160.*--kv-blocks 512 ", serve.printed)
 

@@ -5,7 +5,6 @@ Its first argument is a folder, through which a test sets it up and holds back w
     setup.json       {"python": a real vLLM's Python or null, "version", "recording", "records"}
     hold-tokens      the next stream stops for good after this many tokens
     hold-pull        the next pull waits until this file is removed, and meanwhile `held` exists
-    stop-recording   nothing is recorded while this file exists
     late-reply.json  the answer to that pull, written even if the adapter has gone away
 """
 
@@ -28,6 +27,7 @@ from aiohttp import web
 KEPT_METRICS = ("vllm:cache_config_info", "vllm:kv_cache_usage", "vllm:nixl_bytes_transferred_sum")
 KEPT_METRICS += ("vllm:nixl_xfer_time_seconds_sum", "vllm:num_preemptions_total")
 KEPT_METRICS += ("vllm:nixl_num_failed_transfers_total",)
+UNRECORDED_LENGTH = 900  # Prompts this long only overwrite a pool, and a replay has no pool.
 TRIAL_TOKENS = 4  # The adapter times random prompts, with no salt and this many tokens.
 
 
@@ -52,10 +52,10 @@ def tokens_in(event):
 
 
 class RealVllm:
-    def __init__(self, folder, setup, arguments, publish):
+    def __init__(self, setup, arguments, publish):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        self.folder, self.url, self.publish = folder, f"http://127.0.0.1:{port}", publish
+        self.url, self.publish = f"http://127.0.0.1:{port}", publish
         events = json.loads(flag(arguments, "--kv-events-config"))
         self.endpoint = events["endpoint"] = events["endpoint"] + "-real"
         changes = ["--port", str(port), "--kv-events-config", json.dumps(events)]
@@ -76,15 +76,17 @@ class RealVllm:
         while self.process.poll() is None:
             if await events.poll(100):
                 batch = msgspec.msgpack.decode((await events.recv_multipart())[2])
-                self.record({"events_of": self.latest, "batch": batch})
+                if self.latest:
+                    self.record({"events_of": self.latest, "batch": batch})
                 await self.publish(batch)
         os._exit(1)
 
     async def answer(self, path, body, key, repeat):
         """Yield the status, and then each line."""
         exchange = {"id": uuid.uuid4().hex[:8], "request": key, "repeat": repeat, "lines": []}
+        is_kept = len(body["prompt"]) < UNRECORDED_LENGTH if body else not repeat
         if body:
-            self.latest, exchange["salt"] = exchange["id"], body.get("cache_salt")
+            self.latest, exchange["salt"] = is_kept and exchange["id"], body.get("cache_salt")
         async with self.session.request("POST" if body else "GET", path, json=body) as response:
             try:
                 exchange["status"] = response.status
@@ -95,11 +97,11 @@ class RealVllm:
                         exchange["lines"].append(line)
                         yield line
             finally:
-                if not repeat or body:
+                if is_kept:
                     self.record(exchange)
 
     def record(self, entry):
-        if self.recording and not (self.folder / "stop-recording").exists():
+        if self.recording:
             line = json.dumps(entry, separators=(",", ":"))
             with self.recording.open("a") as file:
                 print(line.replace(os.environ.get("HF_HOME", "~"), "~"), file=file)
@@ -142,7 +144,7 @@ class StandIn:
         self.events = zmq.asyncio.Context().socket(zmq.PUB)
         self.events.bind(json.loads(flag(arguments, "--kv-events-config"))["endpoint"])
         if setup["python"]:
-            self.vllm = RealVllm(folder, setup, arguments, self.publish)
+            self.vllm = RealVllm(setup, arguments, self.publish)
         else:
             self.vllm = RecordedVllm(setup, self.publish)
 

@@ -22,6 +22,7 @@ from tests.engine_adapter.vllm.rig import (
     through_stand_in,
     versions,
 )
+from tests.engine_adapter.vllm.stand_in import UNRECORDED_LENGTH
 from tests.support import reference
 from tests.support.reference import greedy, prompt
 from tests.support.waiting import wait_for
@@ -229,7 +230,6 @@ def test_a_handoff_that_outlasts_its_lease_gives_no_wrong_token(rig):
 
 
 def overwrite_the_pool_of_prefill(rig):
-    (rig.folder / "stop-recording").touch()  # These prompts are long, and a replay has no pool.
     for start in range(2000, 5000, 1000):
-        rig.generate(list(range(start, start + 900)), 1, decode_worker="decode-1", **REMOTE)
-    (rig.folder / "stop-recording").unlink()
+        tokens = list(range(start, start + UNRECORDED_LENGTH))
+        rig.generate(tokens, 1, decode_worker="decode-1", **REMOTE)
