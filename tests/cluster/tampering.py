@@ -139,6 +139,13 @@ def agents(actor):
     return list(agent._inbound), list(agent._remote)
 
 
+def overlook_open_transfers(actor):
+    """The bytes of the transfers that are open now may land, but they are never counted."""
+    receiver = actor.worker.loop.core._receiver
+    attempts, record = set(receiver._incoming), receiver.record_write
+    receiver.record_write = lambda notice: notice.attempt in attempts or record(notice)
+
+
 def drop_the_quarantine(actor):
     actor.worker.loop.core._receiver.quarantine.add = lambda *_: None
 

@@ -140,6 +140,9 @@ def test_a_sender_is_killed_with_its_write_on_the_way_to_a_frozen_receiver(rig):
     wanted = rig.generate(tokens(32), 12, **REMOTE).token_ids
     before, _ = rig.inside("decode-0", tampering.agents)
     held = hold_a_transfer(rig, tokens(32))
+    if rig.transport == "tcp":
+        # The write waits in a socket, and could be counted whole before decode hears of the death.
+        rig.inside("decode-0", tampering.overlook_open_transfers)
     decode = rig.signal("decode-0", signal.SIGSTOP)
     rig.inside("prefill-0", tampering.release_write)
     time.sleep(0.3)
