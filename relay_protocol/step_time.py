@@ -27,6 +27,9 @@ class StepWork(NamedTuple):
         )
 
 
+LONE_STEP = StepWork(rows=1, context=256)  # one request decodes on a worker that has no other
+
+
 class StepTime(Struct, frozen=True):
     """The seconds that every step takes, and that each unit of `StepWork` adds."""
 

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from relay_protocol.settings import Settings
-from relay_protocol.step_time import RESUME_SECONDS, SLOWDOWN
+from relay_protocol.step_time import LONE_STEP, RESUME_SECONDS, SLOWDOWN
 from relay_protocol.views import Blocks
 from router.scheduling.bookings import Bookings, PrefillOrder
 from router.scheduling.kv_index import KvIndex
@@ -65,9 +65,9 @@ class CostModel:
         target = settings.model.ttft_target
         self._ttft_target = SLOWDOWN * self._unloaded_ttft if target is None else target / 1000
         self._itl_target = self._sliced_step = settings.worker.itl_target / 1000
-        if self._median_step.base > self._itl_target:
+        if (shortest_gap := self._median_step.predict(LONE_STEP)) > self._itl_target:
             # No plan can meet that target, and gaps that are weighed by it would drown all else.
-            self._itl_target = SLOWDOWN * self._median_step.base
+            self._itl_target = SLOWDOWN * shortest_gap
 
     def allow_fetch_from(self, holders: list[WorkerInfo]) -> None:
         """Let plans fetch the prefix from whichever of these has reported the most of it."""

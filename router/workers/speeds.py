@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from relay_protocol.step_time import (
+    LONE_STEP,
     OPTIMISTIC_BANDWIDTH,
     TYPICAL_ON_CPU,
     TYPICAL_ON_GPU,
@@ -17,7 +18,6 @@ from router.workers.registry import WorkerInfo
 _WORKER_ROUNDS, _LINK_ROUNDS = 8, 256
 _MEDIANS_PER_ROUND = 8  # The median is recomputed this often while every worker reports once.
 _REFERENCE_STEP = StepWork(rows=8, context=4096).with_chunk(0, 128)  # for ranking workers
-_LONE_STEP = StepWork(rows=1, context=256)
 _TOKEN_TIMING_NOISE = 1.5  # the factor by which two equal engines' fits may differ
 
 
@@ -108,10 +108,13 @@ class SpeedTracker:
             self._median_link = _Bandwidth(fresh[len(fresh) // 2].bytes_per_second, self._bookings)
 
     def _stands_out(self, step: StepTime) -> bool:
-        """Whether a fit to token times is further from the median than its noise explains."""
-        works = _REFERENCE_STEP, _LONE_STEP
-        ratios = (step.predict(work) / self.median_step.predict(work) for work in works)
-        return not all(1 / _TOKEN_TIMING_NOISE < ratio < _TOKEN_TIMING_NOISE for ratio in ratios)
+        """Whether a fit to token times is further from the median than its noise explains.
+
+        Noise moves time between prefill and decode, but a slower engine is slower at both.
+        """
+        works = _REFERENCE_STEP, LONE_STEP
+        ratios = [step.predict(work) / self.median_step.predict(work) for work in works]
+        return min(ratios) > _TOKEN_TIMING_NOISE or max(ratios) < 1 / _TOKEN_TIMING_NOISE
 
     def _is_fresh(self, booking: int, rounds: int) -> bool:
         return self._bookings - booking <= rounds * len(self._last_booking)

@@ -121,25 +121,29 @@ def test_in_a_pull_decode_is_told_where_the_kv_is_and_samples_the_first_token():
     assert ([token.id for token in request.unread], request.receipt.ttft_ms) == ([7], 3000)
 
 
+def fit(base, per_row=0.0, per_token=0.05):
+    return StepTime(base, per_row, 0, per_token, 0)
+
+
 @pytest.mark.parametrize(
-    ("engine", "step_seconds", "slowness", "wins"),
+    ("engine", "other", "holder", "wins"),
     [
-        (PULLS, 0.09, 1.4, True),  # Token timing cannot tell that this holder is slower.
-        (PULLS, 0.09, 3.0, False),
-        (NO_FETCH, 0.09, 1.4, False),
-        (NO_FETCH, 0.3, 1.2, True),  # No worker can meet the gap target of 0.1 s.
-        (NO_FETCH, 0.3, 4.0, False),
+        # Token timing cannot tell a small difference, or one in decode alone, from its own noise.
+        (PULLS, fit(0.09), fit(0.126, per_token=0.07), True),
+        (PULLS, fit(0.09), fit(0.27), True),
+        (PULLS, fit(0.09), fit(0.27, per_token=0.15), False),
+        (NO_FETCH, fit(0.09), fit(0.126), False),
+        # No worker can meet the gap target of 0.1 s, however a fit divides the step among terms.
+        (NO_FETCH, fit(0.3), fit(0.36), True),
+        (NO_FETCH, fit(0.09, 0.21), fit(0.108, 0.252), True),
+        (NO_FETCH, fit(0.3), fit(1.2), False),
     ],
 )
-def test_the_holder_of_a_prompt_gets_it_unless_it_is_clearly_slower(
-    engine, step_seconds, slowness, wins
-):
+def test_the_holder_of_a_prompt_gets_it_unless_it_is_clearly_slower(engine, other, holder, wins):
     router = ScriptedRouter({"decode-0": engine, "decode-1": engine}, prefill=0, decode=2)
     held = m.Stored(chain_hashes(range(24), 4, root_hash("toy", "")))
-    router.report("decode-0", step=StepTime(step_seconds, 0, 0, 0.05, 0))
-    router.report(
-        "decode-1", step=StepTime(step_seconds * slowness, 0, 0, 0.05, 0), kv_events=[held]
-    )
+    router.report("decode-0", step=other)
+    router.report("decode-1", step=holder, kv_events=[held])
     request = router.submit(range(25))
     router.commands()
     assert request.receipt.decode_worker == ("decode-1" if wins else "decode-0")
