@@ -62,7 +62,7 @@ def stock_engines(python: str, kv_blocks: int) -> Iterator[dict[str, str]]:
             flags = command.serve_flags(settings, resources, 1, None, addresses)
             flags.append("--enable-scale-out")  # `kv_aware` gets a prompt's tokens from its routes.
             serve = [python, "-m", "vllm.entrypoints.cli.main", "serve", MODEL, *flags]
-            environment = os.environ | command.environment(resources, None, addresses)
+            environment = os.environ | command.environment(resources, 1, None, addresses)
             server = stack.enter_context(servers.serving(serve, port, environment))
             engines[server.url] = over_tcp(addresses.events)
         yield engines

@@ -84,7 +84,7 @@ def serve_flags(
 
 
 def environment(
-    resources: RankResources, role: Role | None, addresses: VllmAddresses
+    resources: RankResources, ranks: int, role: Role | None, addresses: VllmAddresses
 ) -> dict[str, str]:
     """These keep every listener but NIXL's on loopback, and send no usage reports."""
     variables = {
@@ -98,8 +98,10 @@ def environment(
     if resources.gpu is None:
         # By default every vLLM on a machine would bind its threads to the same cores.
         variables |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        busy_cores = 2 if role else 1  # vLLM's scheduler spins on one, and NIXL on another.
-        variables |= {"OMP_NUM_THREADS": str(max(1, resources.threads - busy_cores))}
+        if ranks == 1:  # Otherwise the rank gets a process, and the scheduler spins to wait for it.
+            variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        spinning = (ranks > 1) + (role is not None)  # NIXL's thread spins too.
+        variables |= {"OMP_NUM_THREADS": str(max(1, resources.threads - spinning))}
     return variables
 
 

@@ -90,7 +90,7 @@ class _VllmLaunch:
         # -P keeps the working directory off vLLM's import path.
         program = [self._vllm.python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", model]
         set_environment(settings.nixl_backend, on_gpu=resources.gpu is not None)
-        variables = os.environ | command.environment(resources, role, addresses)
+        variables = os.environ | command.environment(resources, self._ranks, role, addresses)
         variables |= {"VLLM_API_KEY": self._api_key, "VLLM_RPC_BASE_PATH": str(folder)}
         # vLLM runs tools of its own environment, such as ninja.
         variables["PATH"] = os.pathsep.join([str(Path(program[0]).parent), *os.get_exec_path()])

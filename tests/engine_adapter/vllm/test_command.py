@@ -67,7 +67,7 @@ def test_the_connector_pulls_recomputes_and_leases_for_six_worker_timeouts():
 
 
 def test_only_nixl_is_given_the_machines_address():
-    variables = environment(CPU, "decode", ADDRESSES)
+    variables = environment(CPU, 1, "decode", ADDRESSES)
     assert [name for name, value in variables.items() if value == "10.0.0.2"] == [
         "VLLM_NIXL_SIDE_CHANNEL_HOST"
     ]
@@ -75,7 +75,10 @@ def test_only_nixl_is_given_the_machines_address():
 
 
 @pytest.mark.parametrize(
-    ("cores", "role", "threads"), [(8, None, "7"), (8, "decode", "6"), (2, "prefill", "1")]
+    ("cores", "ranks", "role", "threads"),
+    [(8, 1, None, "8"), (8, 1, "decode", "7"), (8, 2, "decode", "6"), (1, 1, "prefill", "1")],
 )
-def test_the_model_leaves_a_core_to_each_thread_that_spins(cores, role, threads):
-    assert environment(RankResources(threads=cores), role, ADDRESSES)["OMP_NUM_THREADS"] == threads
+def test_the_model_leaves_a_core_to_each_thread_that_spins(cores, ranks, role, threads):
+    variables = environment(RankResources(threads=cores), ranks, role, ADDRESSES)
+    assert variables["OMP_NUM_THREADS"] == threads
+    assert ("VLLM_ENABLE_V1_MULTIPROCESSING" in variables) == (ranks == 1)
