@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 install: .venv/installed
 
 # The C sources are here because installing is what compiles them.
-.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard model_engine/backends/cpu/src/*)
+.venv/installed: pyproject.toml setup.py constraints.txt $(shell find model_engine/backends/cpu/src -type f)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@

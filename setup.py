@@ -30,7 +30,7 @@ if __name__ == "__main__":
             Extension(
                 f"model_engine.backends.cpu._{name}",
                 sources=sorted(map(str, SOURCE.glob("*.c"))),
-                depends=sorted(map(str, SOURCE.glob("*.h"))),
+                depends=sorted(map(str, SOURCE.rglob("*.h"))),
                 extra_compile_args=FLAGS + flags,
                 extra_link_args=["-pthread"],
                 libraries=["m"],

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from model_engine.layers.collective import SINGLE_RANK, Collective
 from model_engine.loader.checkpoint import revision
-from model_engine.loader.config import ModelConfig
+from model_engine.loader.config import load_spec
 from model_engine.loader.weights import WeightLoader, checkpoint_source, random_source
+from model_engine.spec import ModelSpec
 from model_engine.step import RankResources
 from relay_protocol.errors import SettingsError
 from relay_protocol.messages import KvFormat
@@ -24,7 +25,9 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
-    model: ModelConfig  # this rank's shard of the model
+    model: ModelSpec  # this rank's shard of the model
+    path: Path
+    load_format: str
     weights: WeightLoader
     revision: str
     resources: RankResources
@@ -47,10 +50,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         resources: RankResources,
         collective: Collective = SINGLE_RANK,
     ) -> "EngineConfig":
-        model = ModelConfig.load(path)
+        model = load_spec(path, settings.model_impl)
         gpu = resources.gpu
         device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         dtype = _auto_dtype(model, device) if settings.dtype == "auto" else _DTYPES[settings.dtype]
+        if dtype == torch.float16 and model.overflows_float16:
+            raise SettingsError("this model overflows in float16: use --dtype bfloat16 or float32")
         if settings.load_format == "dummy":
             source = random_source(device)
             identity = f"dummy-{device.type}-{xxhash.xxh3_64_hexdigest(repr(model).encode())}"
@@ -58,6 +63,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             source, identity = checkpoint_source(path), revision(path)
         return cls(
             model=model.of(collective.shard),
+            path=path,
+            load_format=settings.load_format,
             weights=WeightLoader(model, source, dtype, device, collective.shard),
             revision=identity,
             resources=resources,
@@ -81,7 +88,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     @property
     def block_shape(self) -> tuple[int, ...]:
         c = self.model
-        return c.kv_heads, c.layers, 2, self.block_size, c.head_dim
+        return c.kv_heads, len(c.layers), 2, self.block_size, c.head_dim
 
     @property
     def block_bytes(self) -> int:
@@ -90,7 +97,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     @property
     def format(self) -> KvFormat:
         """The KV format. Its block size in bytes counts the heads of all ranks together."""
-        size = self.block_bytes // self.model.kv_heads * self.weights.whole.kv_heads
+        size = self.block_bytes // self.model.kv_heads * self.weights.model.kv_heads
         dtype = str(self.dtype).removeprefix("torch.")
         return KvFormat(self.revision, dtype, self.block_size, LAYOUT, size)
 
@@ -107,9 +114,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             ) from error
 
 
-def _auto_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
+def _auto_dtype(model: ModelSpec, device: torch.device) -> torch.dtype:
     dtype = _DTYPES.get(model.dtype, torch.float32)
-    if device.type == "cpu":
-        return torch.float32 if dtype == torch.float16 else dtype
-    before_ampere = torch.cuda.get_device_capability(device) < (8, 0)
-    return torch.float16 if dtype == torch.bfloat16 and before_ampere else dtype
+    on_cpu = device.type == "cpu"
+    if dtype == torch.bfloat16 and not on_cpu and torch.cuda.get_device_capability(device) < (8, 0):
+        dtype = torch.float16
+    return (
+        torch.float32 if dtype == torch.float16 and (on_cpu or model.overflows_float16) else dtype
+    )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from model_engine.batch import BlockTables, ForwardBatch, states_wanted
 from model_engine.config import EngineConfig
-from model_engine.models.llama import CausalLM
+from model_engine.layers.decoder import CausalLM
 from model_engine.sampling.penalties import TokenCounts
 from model_engine.sampling.sampler import LogprobsTensors, SamplingKernels, entropies, sample
 from model_engine.step import LaunchedStep, Row, Step, StepResult
@@ -91,7 +91,7 @@ class ModelRunner:
     ) -> None:
         self.config, self.model, self.pool, self.kernels = config, model, pool, kernels
         self.limits, self.max_context = config.limits, config.max_context
-        self.format, self.kv_heads = config.format, config.weights.whole.kv_heads
+        self.format, self.kv_heads = config.format, config.weights.model.kv_heads
         self.self_check = SelfCheck()  # The code that chose the kernels fills this in.
         sequences = config.limits.max_batch_size
         self.tables = BlockTables(sequences, config.max_context, config.block_size, config.device)

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from model_engine.loader.config import ModelConfig
+from model_engine.loader.config import load_spec
 from model_engine.step import Step, StepResult
 from relay_protocol.messages import KvFormat
 from relay_protocol.requests import Logprobs
@@ -37,7 +37,7 @@ class SimulatedEngine:
     """Its KV pool has one byte for each token, which real transfers move and nothing reads."""
 
     def __init__(self, path: Path, settings: WorkerSettings) -> None:
-        config, size = ModelConfig.load(path), settings.block_size
+        config, size = load_spec(path, settings.model_impl), settings.block_size
         self.pool = torch.zeros(settings.kv_blocks or _POOL_TOKENS // size, size, dtype=torch.uint8)
         self.format = KvFormat("simulated", "uint8", size, "simulated", size)
         self.kv_heads, self.self_check = 1, SelfCheck()

@@ -16,12 +16,14 @@ MAX_WORKERS = 1024  # in a role
 PROPOSERS = ("ngram", "prompt-lookup", "shared-lookup", "self", "draft")
 # Other engines cannot follow these settings, so a cluster without kvrelay's own refuses them.
 OWN_ENGINE_ONLY = (
-    *("attention_backend", "scheduler", "always_mixed", "mixed_slice_tokens", "overlap"),
+    *("model_impl", "attention_backend"),
+    *("scheduler", "always_mixed", "mixed_slice_tokens", "overlap"),
     *("speculative", "draft_model", "num_drafts", "adaptive_drafts", "shared_lookup_mib"),
     *("swap_host_mib", "swap_disk_mib", "verify_transfers", "require_rdma"),
 )
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+ModelImpl = Literal["auto", "native", "transformers"]
 Ranks = Annotated[int, Meta(ge=1, le=64)]
 Workers = Annotated[int, Meta(ge=1, le=2 * MAX_WORKERS)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -138,7 +140,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     ] = False
     stop_at_new_turn: Annotated[bool, _doc("end a reply that opens another turn")] = False
     tool_format: Annotated[
-        Literal["auto", "hermes", "llama3", "mistral", "mistral-args"],
+        Literal["auto", "hermes", "llama3", "mistral", "mistral-args", "granite"],
         _doc("how the model writes tool calls"),
     ] = "auto"
 
@@ -187,6 +189,9 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     load_format: Annotated[
         Literal["safetensors", "dummy"], _doc("dummy makes random weights, for benchmarks")
     ] = "safetensors"
+    model_impl: Annotated[
+        ModelImpl, _doc("whose model code runs; auto is native if the model has a native family")
+    ] = "auto"
     attention_backend: Annotated[
         Literal["auto", "triton", "flash-attn", "flashinfer"],
         _doc("whose attention kernels a GPU runs; auto is triton"),

@@ -23,7 +23,8 @@ from typing import NamedTuple
 import numpy as np
 
 from model_engine.loader.checkpoint import locate
-from model_engine.loader.config import ModelConfig
+from model_engine.loader.config import load_spec
+from model_engine.spec import ModelSpec
 from model_engine.step import RankResources, Row, Step
 from relay_protocol.requests import SamplingParams
 from relay_protocol.settings import WorkerSettings
@@ -39,18 +40,18 @@ class MachineRates(NamedTuple):
     bandwidth: float  # bytes a second
     peak: float  # operations a second: bfloat16 where the CPU has it, else float32
 
-    def floor(self, config: ModelConfig, rows: list[Span]) -> float:
+    def floor(self, config: ModelSpec, rows: list[Span]) -> float:
         """The minimum time, in seconds, of one bfloat16 step in which each row draws a token."""
         c = config
         q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-        layer = c.hidden_size * (2 * q + 2 * kv + 3 * c.mlp_size)
-        head = c.hidden_size * c.vocab_size
+        layers, head = len(c.layers), c.hidden_size * c.vocab_size
         keys = sum(stop for _, stop in rows)
         tokens = sum(stop - start for start, stop in rows)
         pairs = sum((stop - start) * (start + stop + 1) // 2 for start, stop in rows)
-        read = 2 * (c.layers * (layer + 2 * kv * keys) + head)
+        read = 2 * (c.layer_weights(tokens) + layers * 2 * kv * keys + head)
+        layer = c.layer_weights(1) / layers
         # Of the last layer, a token that draws nothing needs only its key and value.
-        products = (c.layers - 1) * (tokens * layer + 2 * q * pairs)
+        products = (layers - 1) * (tokens * layer + 2 * q * pairs)
         products += tokens * c.hidden_size * 2 * kv + len(rows) * (layer + head)
         return max(read / self.bandwidth, 2 * products / self.peak)
 
@@ -93,7 +94,7 @@ def report(model: str, threads: int, rounds: int) -> None:
     from model_engine.engine import load_engine  # importers of measure_machine need no torch
 
     path = locate(model)
-    config = ModelConfig.load(path)
+    config = load_spec(path)
     blocks = 18 * CONTEXT // BLOCK
     settings = WorkerSettings(dtype="bfloat16", block_size=BLOCK, kv_blocks=blocks)
     engine = load_engine(path, settings, RankResources(threads=threads))

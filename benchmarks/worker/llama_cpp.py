@@ -24,7 +24,8 @@ from benchmarks import servers
 from benchmarks.figures import print_header, print_row, spread
 from benchmarks.worker.cpu_floor import MachineRates, measure_machine
 from model_engine.loader.checkpoint import locate
-from model_engine.loader.config import ModelConfig
+from model_engine.loader.config import load_spec
+from model_engine.spec import ModelSpec
 
 PEER = "llama.cpp"
 OUTPUT_TOKENS = 64
@@ -73,7 +74,7 @@ async def burst(url: str, prompts: list[list[int]]) -> RunTimes:
     )
 
 
-def floor(machine: MachineRates, config: ModelConfig, streams: int, length: int) -> RunTimes:
+def floor(machine: MachineRates, config: ModelSpec, streams: int, length: int) -> RunTimes:
     """One step for all the prompts, then one for each further token, each at its floor."""
     prefill = machine.floor(config, [(0, length)] * streams)
     positions = range(length, length + OUTPUT_TOKENS - 1)
@@ -102,7 +103,7 @@ def report(streams: int, timings: dict[str, list[RunTimes]], floors: list[RunTim
 
 
 def main(args: argparse.Namespace) -> None:
-    config = ModelConfig.load(locate(args.model))
+    config = load_spec(locate(args.model))
     threads = len(os.sched_getaffinity(0))
     rng = random.Random(0)
 

@@ -30,7 +30,8 @@ from kv_transfer.nixl.agents import AgentGroup
 from kvrelay import Cluster
 from model_engine.backends.cpu.packing import huge_pages
 from model_engine.loader.checkpoint import locate
-from model_engine.loader.config import ModelConfig
+from model_engine.loader.config import load_spec
+from model_engine.spec import ModelSpec
 from relay_protocol.messages import Endpoint, Failed, Hello, KvFormat, Manifest
 from relay_protocol.settings import StepLimits
 from relay_protocol.views import Role
@@ -180,9 +181,9 @@ def send(pipe: Connection, block_bytes: int, transport: str, pairs: int) -> None
     pipe.send(None)
 
 
-def compare_writes(config: ModelConfig, transport: str, pairs: int) -> None:
+def compare_writes(config: ModelSpec, transport: str, pairs: int) -> None:
     """In two new processes, because UCX reads its settings once."""
-    block_bytes = config.kv_heads * config.layers * 2 * BLOCK * config.head_dim * 2
+    block_bytes = config.kv_heads * len(config.layers) * 2 * BLOCK * config.head_dim * 2
     context = multiprocessing.get_context("spawn")
     near, far = context.Pipe()
     with near, far:  # once closed here, either process's end is the other's too
@@ -198,7 +199,7 @@ def compare_writes(config: ModelConfig, transport: str, pairs: int) -> None:
         raise SystemExit(f"the {transport} transfer failed")
 
 
-def time_handoffs(model: str, config: ModelConfig, transport: str, rounds: int) -> None:
+def time_handoffs(model: str, config: ModelSpec, transport: str, rounds: int) -> None:
     """Prefill's token leaves as prefill ends, and decode's first one step after decode starts.
 
     So the handoff is the first gap between tokens, less an ordinary gap.
@@ -221,7 +222,7 @@ def time_handoffs(model: str, config: ModelConfig, transport: str, rounds: int) 
 
 
 def main(model: str, pairs: int, rounds: int) -> None:
-    config = ModelConfig.load(locate(model))
+    config = load_spec(locate(model))
     os.environ["UCX_NET_DEVICES"] = "lo"
     print_header("Transport", "Tokens", "MB", "Bare, GB/s", "kvrelay, GB/s", "Share of bare")
     for transport, allowed in TRANSPORTS.items():

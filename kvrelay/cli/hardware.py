@@ -7,7 +7,7 @@ from kvrelay import config
 from kvrelay.cli.traffic import between
 from load_test.simulator.hardware import GpuSpec, ModelDimensions, estimate_profile, load_profiles
 from model_engine.loader.checkpoint import locate
-from model_engine.loader.config import ModelConfig
+from model_engine.loader.config import load_spec
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Settings
 from relay_protocol.views import Profile
@@ -58,5 +58,5 @@ def load(args: argparse.Namespace) -> tuple[Settings, dict[str, Profile]]:
     dimensions = ModelDimensions()
     if model.name_or_path != _DEFAULT_MODEL:
         folder = locate(model.name_or_path, weights=False)
-        dimensions = ModelDimensions.of(ModelConfig.load(folder), settings)
+        dimensions = ModelDimensions.of(load_spec(folder, "native"), settings)
     return settings, {"any": estimate_profile(dimensions, GpuSpec(**gpu))}

@@ -6,7 +6,7 @@ from pathlib import Path
 import xxhash
 
 from model_engine.loader.checkpoint import loads_weights, locate, revision
-from model_engine.loader.config import ModelConfig
+from model_engine.loader.config import load_spec
 from model_engine.loader.summary import ModelSummary
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Settings
@@ -45,6 +45,7 @@ class ModelFiles:
     def __init__(self, settings: Settings, model: Path, draft: Path | None = None) -> None:
         self.model, self.draft = model, draft
         self._vocab_size = ModelSummary.load(model).vocab_size
+        self._impl = settings.worker.model_impl
         self._has_weights = _holds_weights(settings.model.name_or_path, settings)
         self._has_draft_weights = _holds_weights(settings.worker.draft_model or "", settings)
         self._at_start = self._fingerprints()
@@ -71,7 +72,7 @@ class ModelFiles:
     def _check_draft(self) -> None:
         if self.draft is None:
             return
-        size = ModelConfig.load(locate(str(self.draft), self._has_draft_weights)).vocab_size
+        size = load_spec(locate(str(self.draft), self._has_draft_weights), self._impl).vocab_size
         if size != self._vocab_size:
             raise SettingsError(
                 f"--draft-model has a vocabulary of {size} tokens, and the model"
@@ -86,7 +87,9 @@ def checked_context(settings: Settings, model: Path) -> int | None:
     """
     if not settings.runs_own_engine:
         return None
-    config = ModelConfig.load(model)
+    config = load_spec(model, settings.worker.model_impl)
+    if config.impl == "transformers" and "self" in settings.worker.proposers:
+        raise SettingsError("--speculative self needs a model of a native family")
     context = config.context(settings.worker)
     for role in ("prefill", "decode"):
         config.check_ranks(settings.model.ranks(role), f"--{role}-tp")

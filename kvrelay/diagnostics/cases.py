@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from model_engine.loader.config import ModelConfig
+from model_engine.spec import ModelSpec
 
 LLAMA_3_8B = {
     "model_type": "llama",
@@ -106,15 +106,14 @@ class CaseTiming(NamedTuple):
         return cls(*(sum(values) / len(gaps) for values in zip(*gaps, strict=True)))
 
 
-def floor(case: TimingCase, context: float, config: ModelConfig, machine: Roofline) -> float:
+def floor(case: TimingCase, context: float, config: ModelSpec, machine: Roofline) -> float:
     """The floor in seconds: decode's bytes / bandwidth, or prefill's operations / peak."""
     c = config
     q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-    layer = c.hidden_size * (2 * q + 2 * kv + 3 * c.mlp_size)
-    head = c.hidden_size * c.vocab_size
+    layers, head = len(c.layers), c.hidden_size * c.vocab_size
     if not case.is_prefill:
-        elements = c.layers * (layer + 2 * kv * case.streams * context) + head
+        elements = c.layer_weights(case.streams) + layers * 2 * kv * case.streams * context + head
         return 2 * elements / machine.bandwidth
     causal_pairs = context * (context + 1) / 2
-    products = c.layers * (context * layer + 2 * q * causal_pairs) + head
+    products = context * c.layer_weights(1) + layers * 2 * q * causal_pairs + head
     return 2 * case.streams * products / machine.peak

@@ -7,7 +7,7 @@ from msgspec import Struct, json
 
 from kvrelay.diagnostics.cases import CaseTiming, DoctorWorkload, Roofline, floor
 from kvrelay.diagnostics.machine_checks import Finding
-from model_engine.loader.config import ModelConfig
+from model_engine.loader.config import load_spec
 
 SYSTEMS = {
     "worker": "kvrelay worker",
@@ -49,7 +49,7 @@ class RooflineTable(Struct):
 
     @classmethod
     def load(cls, folder: Path, workload: DoctorWorkload) -> Self:
-        config, machine = ModelConfig.load(folder), StageResults.load(folder, "machine").machine
+        config, machine = load_spec(folder), StageResults.load(folder, "machine").machine
         figures = []
         for system in SYSTEMS:
             timings = StageResults.load(folder, system).timings

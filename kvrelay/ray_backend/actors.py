@@ -17,7 +17,7 @@ from kvrelay.diagnostics.software import software_versions, unusable_gpu_message
 from kvrelay.pids import ProcessHandle
 from kvrelay.ray_backend.processes import own_address, own_node
 from model_engine.loader.checkpoint import loads_weights, locate
-from model_engine.loader.config import ModelConfig
+from model_engine.loader.summary import ModelSummary
 from model_engine.step import Engine, RankResources
 from relay_protocol import logs
 from relay_protocol.errors import SettingsError
@@ -168,7 +168,7 @@ class RankActor(DrainableActor):
             FollowerGroup(incarnation, shard.ranks, router.secret) if shard.ranks > 1 else None
         )
         model = spec.model.find(spec.settings)
-        grammars = load_grammar_backend(model, ModelConfig.load(model).vocab_size)
+        grammars = load_grammar_backend(model, ModelSummary.load(model).vocab_size)
         draft = _load_draft_engine(spec)
         engine = _load_engine(spec, shard, followers.meeting if followers else None)
         roles: Roles = {"prefill": PrefillScheduler, "decode": DecodeScheduler}

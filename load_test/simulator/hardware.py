@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from load_test.report.files import read_versioned
-from model_engine.loader.config import ModelConfig
+from model_engine.spec import ModelSpec
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Settings, StepLimits, WorkerSettings
 from relay_protocol.step_time import StepTime
@@ -17,6 +17,8 @@ _MAX_FILE_CHARS = 2**22
 # The shares of a GPU that an engine can use. These are assumed, and were not measured.
 _BANDWIDTH_SHARE, _PEAK_SHARE, _MEMORY_SHARE = 0.75, 0.65, 0.9
 _DTYPE_BYTES = 2  # in bfloat16
+_WEIGHTS_OF_8B = 6_979_321_856
+_TYPICAL_ROWS = 32  # Every step is taken to read the experts that this many tokens choose.
 
 
 class ModelDimensions(Struct, frozen=True):
@@ -24,17 +26,21 @@ class ModelDimensions(Struct, frozen=True):
 
     layers: int = 32
     hidden_size: int = 4096
-    mlp_size: int = 14336
     heads: int = 32
     kv_heads: int = 8
     head_dim: int = 128
     vocab_size: int = 128_256
     context: int = 131_072
+    # The layers' weights. With experts, a step reads only some of them, and a token uses fewer.
+    weights: float = _WEIGHTS_OF_8B
+    step_weights: float = _WEIGHTS_OF_8B
+    token_weights: float = _WEIGHTS_OF_8B
 
     @classmethod
-    def of(cls, config: ModelConfig, settings: Settings) -> "ModelDimensions":
-        sizes = {name: getattr(config, name) for name in cls.__struct_fields__ if name != "context"}
-        return cls(**sizes, context=config.context(settings.worker))
+    def of(cls, spec: ModelSpec, settings: Settings) -> "ModelDimensions":
+        shape = spec.hidden_size, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab_size
+        weights = map(spec.layer_weights, (None, _TYPICAL_ROWS, 1))
+        return cls(len(spec.layers), *shape, spec.context(settings.worker), *weights)
 
 
 class GpuSpec(Struct, frozen=True):
@@ -47,22 +53,20 @@ class GpuSpec(Struct, frozen=True):
 
 
 def estimate_profile(model: ModelDimensions, gpu: GpuSpec) -> Profile:
-    """A step reads every weight and its sequences' KV, and does two FLOPs per weight and token."""
+    """A step reads its weights and its sequences' KV, and does two FLOPs per weight and token."""
     bandwidth, flops = 1e9 * gpu.bandwidth * _BANDWIDTH_SHARE, 1e12 * gpu.peak * _PEAK_SHARE
-    attention = 2 * model.head_dim * (model.heads + model.kv_heads)
-    body = model.layers * model.hidden_size * (attention + 3 * model.mlp_size)
     head = model.vocab_size * model.hidden_size
     kv_bytes = _DTYPE_BYTES * 2 * model.layers * model.kv_heads * model.head_dim
-    kv_room = 1e9 * gpu.memory * _MEMORY_SHARE - _DTYPE_BYTES * (body + 2 * head)
+    kv_room = 1e9 * gpu.memory * _MEMORY_SHARE - _DTYPE_BYTES * (model.weights + 2 * head)
     if kv_room < kv_bytes:
         raise SettingsError(f"the model's weights leave no room for KV in {gpu.memory:g} GB")
     return Profile(
         device="cuda",
         step=StepTime(
-            base=_DTYPE_BYTES * (body + head) / bandwidth,
-            per_row=2 * (body + head) / flops,
+            base=_DTYPE_BYTES * (model.step_weights + head) / bandwidth,
+            per_row=2 * (model.token_weights + head) / flops,
             per_context=kv_bytes / bandwidth,
-            per_token=2 * body / flops,
+            per_token=2 * model.token_weights / flops,
             per_pair=4 * model.layers * model.heads * model.head_dim / flops,
         ),
         link_bytes_per_second=1e9 * gpu.link,

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from model_engine.loader.config import ModelConfig, RopeConfig
+from model_engine.spec import RopeSpec
 
 
-def rope_table(config: ModelConfig, context: int) -> Tensor:
-    """Float32 [position, head_dim]: the cosines of a position's angles, then their sines."""
-    rope, dim = config.rope, config.head_dim
+def rope_table(rope: RopeSpec, head_dim: int, context: int) -> Tensor:
+    """Float32 [position, rotated width]: the cosines of a position's angles, then their sines."""
+    dim = rope.width(head_dim)
     frequency = 1.0 / rope.rope_theta ** (torch.arange(0, dim, 2).float() / dim)
     magnitude = 1.0
     # Dynamic scaling changes nothing up to max_position_embeddings, where the context ends.
@@ -32,7 +32,7 @@ def _ramp(x: Tensor, low: float, high: float) -> Tensor:
     return ((x - low) / (high - low or 1e-3)).clamp(0, 1)
 
 
-def _yarn_range(rope: RopeConfig, dim: int) -> tuple[float, float]:
+def _yarn_range(rope: RopeSpec, dim: int) -> tuple[float, float]:
     """The dimension pairs that turn `beta_fast` and `beta_slow` times in the original context."""
     low, high = (
         dim / 2 * math.log(rope.original_max_position_embeddings / (math.tau * n), rope.rope_theta)
@@ -43,7 +43,7 @@ def _yarn_range(rope: RopeConfig, dim: int) -> tuple[float, float]:
     return max(low, 0), min(high, dim - 1)
 
 
-def _yarn_magnitude(rope: RopeConfig) -> float:
+def _yarn_magnitude(rope: RopeSpec) -> float:
     if rope.attention_factor is not None:
         return rope.attention_factor
     growth = 0.1 * math.log(max(rope.factor, 1.0))

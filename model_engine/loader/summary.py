@@ -1,6 +1,6 @@
 """The few facts about a model that the router and other engines' adapters need.
 
-Unlike `ModelConfig`, this reads the config.json of any architecture.
+Unlike `load_spec`, this reads the config.json of any architecture.
 """
 
 from pathlib import Path
@@ -19,6 +19,7 @@ _OLDER_NAMES = {
     "n_embd": "hidden_size",
     "torch_dtype": "dtype",
 }
+_GEMMA_3 = {"vocab_size": 262_208, "max_position_embeddings": 131_072}
 
 
 class ModelSummary(Struct, frozen=True):
@@ -42,6 +43,8 @@ class ModelSummary(Struct, frozen=True):
             raw = msgspec.json.decode(source.read_bytes(), type=dict[str, Any])
             raw |= msgspec.convert(raw.get("text_config") or {}, dict[str, Any])
             given = {_OLDER_NAMES.get(key, key): v for key, v in raw.items() if v is not None}
+            if given.get("model_type") in ("gemma3", "gemma3_text"):  # Google's files omit these.
+                given = _GEMMA_3 | given
             return msgspec.convert(given, cls)
         except (OSError, RecursionError, msgspec.DecodeError) as error:
             raise SettingsError(f"{source}: {error}") from error

@@ -1,6 +1,6 @@
-"""Reads a checkpoint a layer at a time, fusing the projections that share an input."""
+"""Reads one rank's part of a checkpoint's tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model_engine.loader.checkpoint import weight_files
-from model_engine.loader.config import ModelConfig
+from model_engine.spec import ModelSpec
 from relay_protocol.errors import SettingsError
 from relay_protocol.shard import WHOLE, Shard
 
@@ -20,92 +20,69 @@ TensorSource = Callable[[str, tuple[int, ...], Index], Tensor]  # (name, full sh
 
 
 class LinearWeights(NamedTuple):
+    """A matrix and its bias. The matrices of experts have one more dimension in front."""
+
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
 
 
-class LayerWeights(NamedTuple):
-    attention_norm: Tensor
-    qkv: LinearWeights  # all query heads, then the key heads, then the value heads
-    q_norm: Tensor | None
-    k_norm: Tensor | None
-    out: LinearWeights
-    mlp_norm: Tensor
-    gate_up: LinearWeights  # the gate, then the up projection
-    down: LinearWeights
-
-
-class _Dim(NamedTuple):
+class Dim(NamedTuple):
     size: int  # in the checkpoint
     kept: slice = slice(None)  # this rank's part
 
 
-class WeightLoader:
-    """Reads one rank's weights. It keeps none, so a backend that repacks them holds one copy."""
+class WeightLoader(NamedTuple):
+    """Reads the tensors of one module. It keeps none, so a backend that repacks holds one copy."""
 
-    def __init__(
-        self,
-        whole: ModelConfig,
-        source: TensorSource,
-        dtype: torch.dtype,
-        device: torch.device,
-        shard: Shard = WHOLE,
-    ) -> None:
-        self.config, self.dtype, self.device, self.shard = whole.of(shard), dtype, device, shard
-        self.whole, self._source = whole, source
+    model: ModelSpec  # all ranks' parts together
+    source: TensorSource
+    dtype: torch.dtype
+    device: torch.device
+    shard: Shard = WHOLE
+    prefix: str = ""
 
-    def embedding(self) -> Tensor:
-        return self._read_vocabulary("model.embed_tokens.weight")
+    def module(self, name: str) -> "WeightLoader":
+        return self._replace(prefix=f"{self.prefix}{name}.")
 
-    def head(self) -> Tensor | None:
-        """The LM head, or None if it is tied to the embedding."""
-        return None if self.config.tied_embeddings else self._read_vocabulary("lm_head.weight")
+    def in_float32(self) -> "WeightLoader":
+        return self._replace(dtype=torch.float32)
 
-    def final_norm(self) -> Tensor:
-        return self._read("model.norm.weight", _Dim(self.config.hidden_size))
+    @property
+    def hidden(self) -> Dim:
+        return Dim(self.model.hidden_size)
 
-    def layer(self, index: int) -> LayerWeights:
-        """This rank's part of a layer. The outputs of `out` and `down` need an all-reduce."""
-        c, prefix, leads = self.whole, f"model.layers.{index}", self.shard.leads
-        hidden, mlp = _Dim(c.hidden_size), self._split(c.mlp_size, 1)
-        q, kv = self._split(c.heads, c.head_dim), self._split(c.kv_heads, c.head_dim)
-
-        def norm(name: str, size: int) -> Tensor:
-            return self._read(f"{prefix}.{name}.weight", _Dim(size))
-
-        def fused(module: str, inputs: _Dim, biased: bool, **outputs: _Dim) -> LinearWeights:
-            parts = {f"{prefix}.{module}.{name}_proj": dim for name, dim in outputs.items()}
-            weight = torch.cat([self._read(f"{p}.weight", n, inputs) for p, n in parts.items()])
-            biases = [self._read(f"{p}.bias", n) for p, n in parts.items() if biased]
-            return LinearWeights(weight, torch.cat(biases) if biased else None)
-
-        return LayerWeights(
-            attention_norm=norm("input_layernorm", c.hidden_size),
-            qkv=fused("self_attn", hidden, c.qkv_bias, q=q, k=kv, v=kv),
-            q_norm=norm("self_attn.q_norm", c.head_dim) if c.qk_norm else None,
-            k_norm=norm("self_attn.k_norm", c.head_dim) if c.qk_norm else None,
-            out=fused("self_attn", q, c.out_bias and leads, o=hidden),
-            mlp_norm=norm("post_attention_layernorm", c.hidden_size),
-            gate_up=fused("mlp", hidden, c.mlp_bias, gate=mlp, up=mlp),
-            down=fused("mlp", mlp, c.mlp_bias and leads, down=hidden),
-        )
-
-    def _read_vocabulary(self, name: str) -> Tensor:
-        """This rank's rows of an embedding. The last rank's are padded with zeros to equal size."""
-        c, (rank, ranks) = self.config, self.shard
-        size = -(-c.vocab_size // ranks)
-        tokens = _Dim(c.vocab_size, slice(rank * size, (rank + 1) * size))
-        rows = self._read(name, tokens, _Dim(c.hidden_size))
-        return F.pad(rows, (0, 0, 0, size - len(rows))) if len(rows) < size else rows
-
-    def _split(self, count: int, width: int) -> _Dim:
+    def split(self, count: int, width: int = 1) -> Dim:
+        """A dimension that ranks divide: `count` items, such as heads, that are `width` wide."""
         part = self.shard.part(count)
-        return _Dim(count * width, slice(part.start * width, part.stop * width))
+        return Dim(count * width, slice(part.start * width, part.stop * width))
 
-    def _read(self, name: str, *dims: _Dim) -> Tensor:
+    def read(self, name: str, *dims: Dim) -> Tensor:
         shape, index = zip(*dims, strict=True)
-        # A copy, because a view would keep the whole file mapped.
-        return self._source(name, shape, index).to(self.device, self.dtype, copy=True)
+        tensor = self.source(self.model.prefix + self.prefix + name, shape, index)
+        # This makes a copy, because a view would keep the whole file mapped.
+        return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def gain(self, norm: str, size: int) -> Tensor:
+        """A norm's gain, which is always float32."""
+        return self.in_float32().read(f"{norm}.weight", Dim(size)) + self.model.norm_offset
+
+    def linear(self, inputs: Dim, outputs: Mapping[str, Dim], bias: bool = False) -> LinearWeights:
+        """The named projections of one input, fused in order."""
+        weights = [self.read(f"{name}.weight", dim, inputs) for name, dim in outputs.items()]
+        biases = [self.read(f"{name}.bias", dim) for name, dim in outputs.items() if bias]
+        return LinearWeights(torch.cat(weights), torch.cat(biases) if bias else None)
+
+    def reduced_linear(self, inputs: Dim, name: str, bias: bool = False) -> LinearWeights:
+        """A projection to the hidden size, whose output the ranks add up. One adds the bias."""
+        return self.linear(inputs, {name: self.hidden}, bias and self.shard.leads)
+
+    def vocabulary(self, name: str) -> LinearWeights:
+        """This rank's rows of an embedding. The last rank's are padded with zeros to equal size."""
+        vocab_size, (rank, ranks) = self.model.vocab_size, self.shard
+        size = -(-vocab_size // ranks)
+        tokens = Dim(vocab_size, slice(rank * size, (rank + 1) * size))
+        rows = self.read(f"{name}.weight", tokens, self.hidden)
+        return LinearWeights(F.pad(rows, (0, 0, 0, size - len(rows))) if len(rows) < size else rows)
 
 
 def checkpoint_source(path: Path) -> TensorSource:

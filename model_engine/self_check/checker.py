@@ -7,10 +7,12 @@ from functools import partial
 from typing import TypeVar
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from model_engine.batch import BlockTables, ForwardBatch
 from model_engine.config import EngineConfig
+from model_engine.spec import MlpSpec
 from model_engine.step import Row, Step
 from relay_protocol.errors import SettingsError
 from relay_protocol.requests import SamplingParams
@@ -23,6 +25,14 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _GREEDY = SamplingParams(max_tokens=1)
 T = TypeVar("T")
 PLAIN = "torch"  # the name of the reference path
+# A large model's MLP is cut short, because its weights take seconds to fill. It shrinks by a
+# multiple of the step, so that its last tile keeps its real width.
+_MAX_WEIGHTS, _MLP_STEP = 2**24, 256
+
+
+def shortened(mlp: MlpSpec, hidden_size: int, copies: int = 1) -> MlpSpec:
+    excess = max(0, mlp.size - _MAX_WEIGHTS // (hidden_size * copies))
+    return structs.replace(mlp, size=mlp.size - excess // _MLP_STEP * _MLP_STEP)
 
 
 class RandomInputs:
@@ -38,7 +48,7 @@ class RandomInputs:
         return values.to(dtype or self._config.dtype)
 
     def gains(self, size: int) -> Tensor:
-        return 1 + self.normal(size) / 4
+        return 1 + self.normal(size, dtype=torch.float32) / 4
 
     def integers(self, limit: int, *shape: int) -> Tensor:
         device, generator = self._config.device, self._generator

@@ -8,19 +8,24 @@ from msgspec import structs
 from torch import Tensor
 
 from kv_cache.hashes import blocks_for
-from model_engine.backends.reference.kernels import LayerKernels
+from model_engine.backends.reference.kernels import TORCH_KERNELS
 from model_engine.batch import ForwardBatch
 from model_engine.config import EngineConfig
 from model_engine.layers.collective import SINGLE_RANK
+from model_engine.layers.decoder import CausalLM, Decoder
 from model_engine.loader.weights import Index, WeightLoader
-from model_engine.models.llama import CausalLM, Transformer
-from model_engine.self_check.checker import TOLERANCES, RandomInputs, batch_of, require_close, row
+from model_engine.self_check.checker import (
+    TOLERANCES,
+    RandomInputs,
+    batch_of,
+    require_close,
+    row,
+    shortened,
+)
+from model_engine.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, SoftmaxRouting
 from model_engine.step import Row
 
-# The vocabulary and a large model's MLP are cut short, because their weights take seconds to fill.
-_MAX_VOCAB, _MAX_WEIGHTS = 1001, 2**24  # The second limit is for each MLP matrix.
-_MLP_STEP = 256  # The MLP shrinks by a multiple of this, so its last panel keeps its real width.
-_CONTEXT = 600
+_MAX_VOCAB, _MAX_WINDOW, _CONTEXT = 1001, 20, 600
 # Each step is its rows' spans and its number of extends. Their sizes take different code paths, and
 # the last row is long enough for its attention to be split.
 _STEPS = [
@@ -31,17 +36,39 @@ _STEPS = [
 _TOKENS, _DECODES = 16, 4  # Graphs are captured for exactly these sizes.
 
 
-def check_forward(config: EngineConfig, build: Callable[[WeightLoader, int], CausalLM]) -> None:
-    """Compare one synthetic layer of the served model's widths with plain torch in float32.
+def check_forward(config: EngineConfig, build: Callable[[EngineConfig], CausalLM]) -> None:
+    """Compare synthetic layers of this rank's widths with plain torch in float32.
 
-    `build` takes the weights and the length of the context.
+    Each kind of attention gets a model of one layer, so that rounding errors do not add up.
     """
-    vocab = min(config.model.vocab_size, _MAX_VOCAB)
-    excess = max(0, config.model.mlp_size - _MAX_WEIGHTS // config.model.hidden_size)
-    mlp = config.model.mlp_size - excess // _MLP_STEP * _MLP_STEP
-    small = structs.replace(config.model, layers=1, vocab_size=vocab, mlp_size=mlp)
-    config, inputs = structs.replace(config, model=small), RandomInputs(config)
-    tokens = inputs.integers(vocab, _CONTEXT).tolist()
+    for attention in config.model.attentions:
+        small = _one_layer(config.model, attention)
+        weights = WeightLoader(small, _synthetic_weights, config.dtype, config.device)
+        alone = structs.replace(config, collective=SINGLE_RANK, max_context=_CONTEXT)
+        _compare_forward(structs.replace(alone, model=small, weights=weights), build)
+
+
+def _one_layer(model: ModelSpec, attention: AttentionSpec) -> ModelSpec:
+    if window := attention.softmax.window:
+        softmax = structs.replace(attention.softmax, window=min(window, _MAX_WINDOW))
+        attention = structs.replace(attention, softmax=softmax)
+    mlp: MlpSpec | MoeSpec = model.layers[-1].mlp
+    if isinstance(mlp, MlpSpec):
+        mlp = shortened(mlp, model.hidden_size)
+    else:  # Every token takes both experts, because rounding could change a choice among more.
+        expert = shortened(mlp.expert, model.hidden_size, copies=2)
+        shared = mlp.shared and shortened(mlp.shared, model.hidden_size)
+        routing = SoftmaxRouting()
+        mlp = structs.replace(
+            mlp, experts=2, top_k=2, routing=routing, expert=expert, shared=shared
+        )
+    vocab = min(model.vocab_size, _MAX_VOCAB)
+    return structs.replace(model, layers=(LayerSpec(attention, mlp),), vocab_size=vocab)
+
+
+def _compare_forward(config: EngineConfig, build: Callable[[EngineConfig], CausalLM]) -> None:
+    inputs = RandomInputs(config)
+    tokens = inputs.integers(config.model.vocab_size, _CONTEXT).tolist()
     blocks = inputs.shuffled(blocks_for(_CONTEXT, config.block_size))
     pool = inputs.normal(len(blocks), *config.block_shape)
     expected_pool = pool.to(torch.float32, copy=True)
@@ -51,11 +78,10 @@ def check_forward(config: EngineConfig, build: Callable[[WeightLoader, int], Cau
         return model.logits(model.forward(batch, pool))
 
     # Each model is dropped before the next is built, which bounds the memory that this takes.
-    model = build(WeightLoader(small, _synthetic_weights, config.dtype, config.device), _CONTEXT)
+    model = build(config)
     logits = torch.cat([run(model, pool, *step) for step in _STEPS])
     del model
-    weights = WeightLoader(small, _synthetic_weights, torch.float32, config.device)
-    model = Transformer(weights, _CONTEXT, LayerKernels(), SINGLE_RANK)
+    model = Decoder(config.weights.in_float32(), _CONTEXT, TORCH_KERNELS, SINGLE_RANK)
     spans = [span for spans, _ in _STEPS for span in spans]
     expected = run(model, expected_pool, spans, len(spans))
     require_close("the stored KV", pool, expected_pool, TOLERANCES[config.dtype])
@@ -69,7 +95,12 @@ def _synthetic_weights(name: str, shape: tuple[int, ...], index: Index) -> Tenso
     """
     generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode()))
     values = torch.randn(sum(shape), generator=generator)
-    values = 1 + values / 4 if name.endswith("norm.weight") else values / shape[-1] ** 0.5
+    if name.endswith("norm.weight"):
+        values = 1 + values / 4
+    elif name.endswith("sinks"):
+        values += 3  # A sink then takes about as much weight as a short row's keys.
+    else:
+        values /= shape[-1] ** 0.5
     return values.bfloat16().as_strided(shape, [1] * len(shape))[index]
 
 

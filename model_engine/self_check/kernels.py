@@ -1,14 +1,17 @@
 """Checks each kernel against plain torch in float32, in the served model's shapes and type."""
 
-from itertools import islice
+from itertools import islice, product
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from kv_cache.hashes import blocks_for
 from model_engine.backends.reference import kernels
 from model_engine.config import EngineConfig
+from model_engine.layers.kernels import AddNorm, AttentionBackend, BuildExperts, RopeStore
 from model_engine.layers.rope import rope_table
+from model_engine.loader.weights import LinearWeights
 from model_engine.sampling.gumbel import SamplingMetadata, gumbel_max
 from model_engine.sampling.penalties import PenaltyKernel, penalize
 from model_engine.sampling.sampler import SampleKernel
@@ -19,7 +22,9 @@ from model_engine.self_check.checker import (
     batch_of,
     require_close,
     row,
+    shortened,
 )
+from model_engine.spec import AttentionSpec, MoeSpec
 from relay_protocol.requests import SamplingParams
 
 _TOKENS = 5
@@ -28,6 +33,10 @@ _EXTENDS = [(0, 37), (70, 75)]
 _DECODES = [(0, 1), (63, 64)]
 # A long row alone gets many splits, and in a full batch each split has many tiles of keys.
 _LONG, _MAX_LONG_ROWS = 1100, 256
+_SHORT_WINDOW = 100  # A window that no row would pass is cut to this.
+_LOW_CAP = 2.0  # A real soft cap would change these scores by less than rounding does.
+# One expert is never chosen, and the others' rows fill tiles of every size.
+_EXPERTS, _TOP_K, _ROUTED_TOKENS = 4, 2, (1, 5, 105)
 _SAMPLINGS = [
     SamplingParams(max_tokens=1, temperature=0),
     SamplingParams(max_tokens=1, temperature=0.7),
@@ -38,28 +47,67 @@ _SAMPLINGS = [
 ]
 
 
-def check_add_norm(config: EngineConfig, kernel: kernels.AddNorm) -> None:
+def check_add_norm(config: EngineConfig, kernel: AddNorm) -> None:
     inputs, width, eps = RandomInputs(config), config.model.hidden_size, config.model.norm_eps
-    x, weight = inputs.normal(_TOKENS, width), inputs.gains(width)
+    x, gain = inputs.normal(_TOKENS, width), inputs.gains(width)
     for residual in (None, inputs.normal(_TOKENS, width)):
-        normed, summed = kernel(x, residual, weight, eps)
-        expected = kernels.add_norm(x.float(), residual, weight.float(), eps)
+        normed, summed = kernel(x, residual, gain, eps)
+        expected = kernels.add_norm(x.float(), residual, gain, eps)
         require_close("the norm", normed, expected[0], TOLERANCES[config.dtype])
         require_close("the residual", summed, expected[1], TOLERANCES[config.dtype])
 
 
-def check_silu(config: EngineConfig, kernel: kernels.SiluAndMul) -> None:
-    gate_up = 3 * RandomInputs(config).normal(_TOKENS, 2 * config.model.mlp_size)
-    expected = kernels.silu_and_mul(gate_up.float())
-    require_close("the output", kernel(gate_up), expected, TOLERANCES[config.dtype])
+def check_activation(config: EngineConfig, kernel: kernels.ActAndMul) -> None:
+    for mlp in config.model.mlps:
+        gate_up = 3 * RandomInputs(config).normal(_TOKENS, 2 * mlp.size)
+        actual = kernel(gate_up, mlp.activation)
+        expected = kernels.act_and_mul(gate_up.float(), mlp.activation)
+        require_close("the output", actual, expected, TOLERANCES[config.dtype])
 
 
-def check_rope_store(config: EngineConfig, kernel: kernels.RopeStore) -> None:
+def check_experts(config: EngineConfig, build: BuildExperts) -> None:
+    for moe in config.model.moes:
+        _check_experts(config, build, moe)
+
+
+def _check_experts(config: EngineConfig, build: BuildExperts, moe: MoeSpec) -> None:
+    inputs, hidden = RandomInputs(config), config.model.hidden_size
+    size, activation, has_bias = structs.astuple(shortened(moe.expert, hidden, _EXPERTS))
+
+    def matrices(outputs: int, width: int) -> LinearWeights:
+        # The rows are overlapping windows on one random vector, which is quick to make.
+        values = inputs.normal(_EXPERTS * outputs + width - 1) * (2 / width**0.5)
+        weight = values.unfold(0, width, 1).unflatten(0, (_EXPERTS, outputs)).contiguous()
+        return LinearWeights(weight, inputs.normal(_EXPERTS, outputs) if has_bias else None)
+
+    def widened(linear: LinearWeights) -> LinearWeights:
+        weight, bias = linear
+        return LinearWeights(weight.float(), None if bias is None else bias.float())
+
+    gate_up, down = matrices(2 * size, hidden), matrices(hidden, size)
+    experts = build(gate_up, down, activation)
+    reference = kernels.TorchExperts(widened(gate_up), widened(down), activation)
+    for tokens in _ROUTED_TOKENS:
+        x = inputs.normal(tokens, hidden)
+        scores = inputs.normal(tokens, _EXPERTS, dtype=torch.float32)
+        scores[:, 1] = -torch.inf
+        weights, chosen = scores.softmax(1).topk(_TOP_K)
+        actual, expected = experts(x, chosen, weights), reference(x.float(), chosen, weights)
+        require_close("a token's output", actual, expected, TOLERANCES[config.dtype])
+
+
+def check_rope_store(config: EngineConfig, kernel: RopeStore) -> None:
+    for attention in config.model.attentions:
+        _check_rope_store(config, kernel, attention)
+
+
+def _check_rope_store(config: EngineConfig, kernel: RopeStore, spec: AttentionSpec) -> None:
     """The last token is a graph's padding, for which the kernel must store nothing."""
     inputs, c = RandomInputs(config), config.model
     qkv = inputs.normal(_TOKENS, (c.heads + 2 * c.kv_heads) * c.head_dim)
-    gains = (inputs.gains(c.head_dim), inputs.gains(c.head_dim)) if c.qk_norm else (None, None)
-    rope, positions = rope_table(c, 256).to(config.device), inputs.integers(256, _TOKENS)
+    gains = (inputs.gains(c.head_dim), inputs.gains(c.head_dim)) if spec.qk_norm else (None, None)
+    rope = rope_table(spec.rope, c.head_dim, 256).to(config.device)
+    positions = inputs.integers(256, _TOKENS)
     pool = inputs.normal(_TOKENS, *config.block_shape)
     expected_pool = pool.to(torch.float32, copy=True)
     slots = positions.new_tensor([*inputs.shuffled(_TOKENS * config.block_size)[: _TOKENS - 1], -1])
@@ -73,7 +121,7 @@ def check_rope_store(config: EngineConfig, kernel: kernels.RopeStore) -> None:
     require_close("the stored KV", pool, expected_pool, TOLERANCES[config.dtype])
 
 
-def check_attention(config: EngineConfig, backend: kernels.AttentionBackend) -> None:
+def check_attention(config: EngineConfig, backend: AttentionBackend) -> None:
     """Rows lie in shuffled blocks. Every unused slot is NaN, as it may be in a new pool."""
     inputs, c, long = RandomInputs(config), config.model, min(_LONG, config.max_context)
     spans = [(max(0, long - 9), long), *_EXTENDS, *_DECODES]
@@ -92,14 +140,24 @@ def check_attention(config: EngineConfig, backend: kernels.AttentionBackend) -> 
     longest = rows[0]
     stops = range(long, 0, -1)[: min(config.limits.max_batch_size, _MAX_LONG_ROWS)]
     decodes = [row(longest.tokens, stop - 1, stop, longest.blocks) for stop in stops]
-    for what, batch in (
-        ("a mixed step's output", batch_of(config, rows, len(rows) - len(_DECODES))),
-        ("a lone decode's output", batch_of(config, decodes[:1], 0)),
-        ("a full decode step's output", batch_of(config, decodes, 0)),
-    ):
-        q = 2 * inputs.normal(len(batch.tokens), c.heads, c.head_dim)
-        expected = kernels.TorchAttention()(q.float(), kv.float(), batch)
-        require_close(what, backend(q, kv, batch), expected, TOLERANCES[config.dtype])
+    batches = {
+        "a mixed step's output": batch_of(config, rows, len(rows) - len(_DECODES)),
+        "a lone decode's output": batch_of(config, decodes[:1], 0),
+        "a full decode step's output": batch_of(config, decodes, 0),
+    }
+    for spec, (what, batch) in product(c.attentions, batches.items()):
+        softmax, sinks = spec.softmax, None
+        if softmax.window and softmax.window > long - _SHORT_WINDOW:
+            softmax = structs.replace(softmax, window=_SHORT_WINDOW)
+        if softmax.soft_cap:
+            softmax = structs.replace(softmax, soft_cap=_LOW_CAP)
+        if spec.sinks:
+            sinks = 4 + inputs.normal(c.heads, dtype=torch.float32)
+        q = inputs.normal(len(batch.tokens), c.heads, c.head_dim)
+        q *= 2 / (softmax.scale * c.head_dim**0.5)  # The scores then have a deviation of 2.
+        expected = kernels.TorchAttention()(q.float(), kv.float(), batch, softmax, sinks)
+        actual = backend(q, kv, batch, softmax, sinks)
+        require_close(what, actual, expected, TOLERANCES[config.dtype])
 
 
 def check_sampling(config: EngineConfig, pick: SampleKernel) -> None:

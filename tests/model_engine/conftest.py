@@ -2,9 +2,8 @@ from functools import partial
 
 import pytest
 
-from model_engine.backends.cpu.engine import reference_engine
+from model_engine.backends.cpu.engine import native_engine, reference_engine
 from model_engine.backends.cpu.library import NativeLibrary, builds
-from model_engine.backends.cpu.native import native_engine
 from model_engine.sampling.gumbel import gumbel_max
 from tests.model_engine.tiny import write_model
 

@@ -27,6 +27,12 @@ def heads(query, kv, dim, **config):
     return hidden | shape | config
 
 
+def experts(count, top_k, size):
+    return {"num_local_experts": count, "num_experts_per_tok": top_k, "intermediate_size": size}
+
+
+LONG_CONTEXT = {"max_position_embeddings": 1502}
+SCALED = {"attention_multiplier": 0.1, "residual_multiplier": 0.5}
 SHAPES = {
     "groups of 1": Shape("llama", heads(3, 3, 64, tie_word_embeddings=True), 1),
     "groups of 2": Shape("qwen3", heads(4, 2, 128, attention_bias=True), 64),
@@ -37,8 +43,16 @@ SHAPES = {
     "heads of 22": Shape("qwen3", heads(6, 2, 22, hidden_size=78, intermediate_size=51), 3),
     "heads of 80": Shape("llama", heads(5, 1, 80, hidden_size=65, mlp_bias=True), 7),
     "heads of 256": Shape("llama", heads(2, 1, 256), 300),
+    "a window of 1": Shape("mistral", heads(4, 2, 64, sliding_window=1)),
+    "long windows": Shape("mistral", heads(2, 1, 64, **LONG_CONTEXT, sliding_window=300), 7, LONG),
+    "gemma": Shape("gemma3_text", heads(4, 2, 32, sliding_window=40, sliding_window_pattern=2)),
+    "sinks": Shape("gpt_oss", heads(6, 2, 64, sliding_window=19, **experts(5, 2, 51)), 5),
+    "one expert each": Shape("mixtral", heads(3, 1, 22, hidden_size=39, **experts(3, 1, 1))),
+    "many experts": Shape(
+        "granitemoe", heads(2, 1, 64, **experts(40, 8, 32), **SCALED), cuts=CROWD
+    ),
     "wide": Shape("llama", heads(3, 1, 64, intermediate_size=2100)),
-    "long": Shape("llama", heads(6, 2, 64, max_position_embeddings=1502), cuts=LONG),
+    "long": Shape("llama", heads(6, 2, 64, **LONG_CONTEXT), cuts=LONG),
     "crowd": Shape("llama", heads(6, 2, 64), cuts=CROWD),
 }
 

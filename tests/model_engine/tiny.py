@@ -29,13 +29,20 @@ def write_model(folder, family="llama", shard="1GB", **options):
     import transformers  # slow to import, and the sanitized process does without
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SHAPE | options)
+    given = SHAPE | options
+    unset = [name for name in SHAPE if given[name] is None]  # Not every family has all of these.
+    config = transformers.AutoConfig.for_model(
+        family, **{k: given[k] for k in given if k not in unset}
+    )
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-    for name, weight in model.named_parameters():
+    model.set_attn_implementation("eager")  # The others may drop a soft cap.
+    model.set_experts_implementation("eager")  # The others take no odd sizes.
+    routing_biases = [each for each in model.named_buffers() if "e_score" in each[0]]
+    for name, weight in [*model.named_parameters(), *routing_biases]:
         if "norm" in name:
             weight.uniform_(0.5, 1.5)
         else:
-            weight.normal_(std=0.5 if weight.dim() == 1 else 1.5 / weight.shape[1] ** 0.5)
+            weight.normal_(std=0.5 if weight.dim() == 1 else 1.5 / weight.shape[-1] ** 0.5)
     model.save_pretrained(folder, max_shard_size=shard)
     return model
 

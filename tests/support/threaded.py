@@ -9,7 +9,7 @@ from pathlib import Path
 from guided_decoding.backend import load_grammar_backend
 from kvrelay.client.clients import Client
 from load_test.simulator.virtual_worker import ROLES
-from model_engine.loader.config import ModelConfig
+from model_engine.loader.summary import ModelSummary
 from model_engine.simulated import SimulatedEngine
 from relay_protocol.settings import Settings
 from router.server import RouterServer
@@ -33,7 +33,7 @@ class ThreadedCluster:
         self.workers = {}
         self._path = path or model_path()
         self.grammar_backend = load_grammar_backend(
-            self._path, ModelConfig.load(self._path).vocab_size
+            self._path, ModelSummary.load(self._path).vocab_size
         )
         self._make_engine = make_engine
         self._join = join

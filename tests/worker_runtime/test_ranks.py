@@ -16,6 +16,7 @@ from model_engine.layers.collective import DistributedCollective
 from model_engine.step import RankResources
 from relay_protocol.errors import SettingsError
 from relay_protocol.shard import Shard
+from tests.model_engine.models.cases import write_case
 from tests.model_engine.tiny import random_tokens, write_model
 from tests.support import bad_links
 from tests.support.models import model_path
@@ -99,6 +100,15 @@ def test_any_two_sizes_give_the_tokens_of_one_rank(model, prefill, decode):
         assert answers(cluster, **REMOTE) == answers(cluster) == wanted
 
 
+@pytest.mark.parametrize("case", ["granite", "glm", "gemma", "gpt-oss"])
+def test_ranks_divide_experts_sinks_and_windows(tmp_path, case):
+    write_case(tmp_path, case, num_attention_heads=8, vocab_size=VOCAB)
+    with RankedCluster(tmp_path, prefill=0) as cluster:
+        wanted = answers(cluster)
+    with RankedCluster(tmp_path, prefill_tp=4, decode_tp=2) as cluster:
+        assert answers(cluster, **REMOTE) == wanted
+
+
 def test_ranks_share_the_head_for_prompt_logprobs_and_grammars(model):
     def ask(**sizes):
         cluster = RankedCluster(model[0], prefill=0, overlap=True, **sizes)
@@ -133,8 +143,10 @@ def test_three_ranks_to_one_give_the_real_models_tokens():
 def test_a_rank_holds_only_its_shard(model):
     with RankedCluster(model[0], prefill_tp=4) as cluster:
         whole, follower = cluster.engines["decode-0", 0], cluster.engines["prefill-0", 3]
-    assert follower.model.layers[0].out.weight.shape == (96, 2 * 32)
-    assert follower.model.embedding.shape == follower.model.head.shape == (VOCAB // 4 + 1, 96)
+    o_proj = follower.model.layers[0].self_attn.o_proj.matrix
+    assert (o_proj.outputs, o_proj.inputs) == (96, 2 * 32)
+    assert follower.model.lm_head(torch.zeros(1, 96)).shape == (1, VOCAB // 4 + 1)
+    assert not follower.self_check.fallbacks
     assert follower.pool.nbytes * 2 == whole.pool.nbytes and follower.format == whole.format
 
 

@@ -4,24 +4,36 @@ from functools import partial
 
 import torch
 
-from model_engine.backends.cpu.library import NativeLibrary, builds
-from model_engine.backends.cpu.native import DTYPES, MAX_HEAD_DIM, NativeModel, native_engine
-from model_engine.backends.reference.kernels import LayerKernels
+from model_engine.backends.cpu.kernels import NativeAttention, native_kernels
+from model_engine.backends.cpu.library import DTYPES, MAX_HEAD_DIM, NativeLibrary, builds
+from model_engine.backends.cpu.packing import huge_pages
+from model_engine.backends.cpu.whole_pass import WholePass, suits_whole_pass
+from model_engine.backends.reference.kernels import TORCH_KERNELS
 from model_engine.config import EngineConfig
-from model_engine.models.llama import Transformer
+from model_engine.layers.decoder import CausalLM, Decoder
+from model_engine.layers.kernels import AttentionBackend
 from model_engine.runner import ModelRunner
 from model_engine.sampling.penalties import penalize_sparsely
-from model_engine.sampling.sampler import SamplingKernels
+from model_engine.sampling.sampler import SampleKernel, SamplingKernels
 from model_engine.self_check.checker import PLAIN, SelfChecker, require_collectives
 from model_engine.self_check.forward import check_forward
-from model_engine.self_check.kernels import check_penalties, check_sampling
+from model_engine.self_check.kernels import (
+    check_attention,
+    check_experts,
+    check_penalties,
+    check_sampling,
+)
 
 
 def cpu_engine(config: EngineConfig) -> ModelRunner:
     torch.set_num_threads(config.resources.threads)
     checker = SelfChecker(config)
-    build = choose_build(config, checker)
-    engine = native_engine(config, build) if build else reference_engine(config)
+    if config.model.impl == "transformers":
+        engine = transformers_engine(config, checker)
+    elif build := choose_build(config, checker):
+        engine = native_engine(config, build)
+    else:
+        engine = reference_engine(config)
     engine.self_check = checker.report()
     return engine
 
@@ -29,26 +41,72 @@ def cpu_engine(config: EngineConfig) -> ModelRunner:
 def reference_engine(config: EngineConfig) -> ModelRunner:
     """An engine in plain torch. It is slow, and the tuned backends are tested against it."""
     torch.set_num_threads(config.resources.threads)
-    model = Transformer(config.weights, config.max_context, LayerKernels(), config.collective)
+    model = Decoder(config.weights, config.max_context, TORCH_KERNELS, config.collective)
     return ModelRunner(config, model, config.allocate_pool(), SamplingKernels())
+
+
+def native_engine(config: EngineConfig, build: str) -> ModelRunner:
+    """`build` is one of the files that `builds()` lists."""
+    library = NativeLibrary(build, config.resources.threads)
+    model = native_model(library, suits_whole_pass(config), config)
+    torch.set_num_threads(1)  # Torch has little work left, and its idle threads spin.
+    pool = config.allocate_pool()  # Never written: this only gives the size, and checks it fits.
+    pool = huge_pages(pool.nbytes).view(pool.dtype).view(pool.shape)
+    return ModelRunner(config, model, pool, SamplingKernels(library.gumbel_max, penalize_sparsely))
+
+
+def native_model(library: NativeLibrary, whole_pass: bool, config: EngineConfig) -> CausalLM:
+    kernels = native_kernels(library, config.dtype)
+    decoder = Decoder(config.weights, config.max_context, kernels, config.collective)
+    return WholePass(decoder, library, config.dtype) if whole_pass else decoder
+
+
+def transformers_engine(config: EngineConfig, checker: SelfChecker) -> ModelRunner:
+    """Torch runs the model's own code, and the C code runs attention and sampling."""
+    from model_engine.transformers_impl.model import TransformersModel  # This is slow to import.
+
+    model, files = TransformersModel(config), builds()
+    checker.use("forward", "transformers")
+    if reason := _why_no_c(config):
+        checker.fall_back(f"plain torch serves, because {reason}")
+        files = {}
+    libraries = {
+        name: NativeLibrary(file, config.resources.threads) for name, file in files.items()
+    }
+    attentions: dict[str, AttentionBackend] = {
+        name: NativeAttention(library, config.dtype) for name, library in libraries.items()
+    }
+    picks: dict[str, SampleKernel] = {name: each.gumbel_max for name, each in libraries.items()}
+    model.attention = checker.choose(
+        "attention", attentions, model.attention, lambda _, x: check_attention(model.config, x)
+    )
+    plain_pick, penalize = SamplingKernels()
+    sampling = SamplingKernels(
+        checker.choose("sampling", picks, plain_pick, check_sampling), penalize
+    )
+    return ModelRunner(config, model, config.allocate_pool(), sampling)
 
 
 def choose_build(config: EngineConfig, checker: SelfChecker) -> str | None:
     """The file of the fastest build that passes every check, or None if no build does."""
     require_collectives(config, checker)
+    parts = ["forward", *["experts"] * bool(config.model.moes), "sampling", "penalties"]
     if reason := _why_no_c(config):
         checker.fall_back(f"plain torch serves, because {reason}")
     else:
         for name, file in builds().items():
             library = NativeLibrary(file, config.resources.threads)
+            build_model = partial(native_model, library, suits_whole_pass(config))
+            experts = native_kernels(library, config.dtype).experts
             checks = {
-                "forward": partial(check_forward, config, partial(NativeModel, library=library)),
+                "forward": partial(check_forward, config, build_model),
+                "experts": partial(check_experts, config, experts),
                 "sampling": partial(check_sampling, config, library.gumbel_max),
                 "penalties": partial(check_penalties, config, penalize_sparsely),
             }
-            if all(checker.passes(part, name, check) for part, check in checks.items()):
+            if all(checker.passes(part, name, checks[part]) for part in parts):
                 return file
-    for part in ("forward", "sampling", "penalties"):
+    for part in parts:
         checker.use(part, PLAIN)
     return None
 
@@ -56,8 +114,6 @@ def choose_build(config: EngineConfig, checker: SelfChecker) -> str | None:
 def _why_no_c(config: EngineConfig) -> str | None:
     if not builds():
         return "kvrelay was installed without its C code; reinstall it with a C compiler present"
-    if config.collective.shard.ranks > 1:
-        return "the tuned CPU path has no tensor parallelism"
     if config.dtype not in DTYPES:
         return f"the tuned CPU path takes bfloat16 or float32, not {config.dtype}"
     if config.model.head_dim > MAX_HEAD_DIM:

@@ -5,14 +5,27 @@ It is called through ctypes, which releases the GIL, and it links to neither Pyt
 
 import ctypes
 import weakref
-from ctypes import Structure, c_bool, c_float, c_int, c_void_p
+from collections.abc import Callable
+from ctypes import POINTER, Structure, c_bool, c_float, c_int, c_size_t, c_void_p
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from model_engine.batch import ForwardBatch
+from model_engine.layers.kernels import Gains
 from model_engine.sampling.gumbel import SamplingMetadata
+from model_engine.spec import Activation, SoftmaxSpec
+
+DTYPES = {torch.bfloat16: "bfloat16", torch.float32: "float32"}
+MAX_HEAD_DIM = 256  # Attention works on its threads' stacks.
+EPILOGUES: dict[Activation | None, int] = {None: 0, "silu": 2, "gelu_tanh": 3, "clamped_swiglu": 4}
+_OUT_OF_RANGE, _OUT_OF_MEMORY = 1, 2
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, Any]]:
@@ -23,29 +36,88 @@ class CMatrix(Structure):
     _fields_ = _fields(c_void_p, "weight bias") + _fields(c_int, "inputs outputs")
 
 
+class CBatch(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "tokens positions slots offsets lengths tables wanted"),
+        *_fields(c_int, "token_count row_count wanted_count table_width"),
+    )
+
+    @classmethod
+    def of(cls, batch: ForwardBatch) -> "CBatch":
+        counts = batch.tokens.numel(), len(batch.spans), batch.wanted.numel()
+        return cls(*map(Tensor.data_ptr, batch[:7]), *counts, batch.tables.shape[1])
+
+
+class CKv(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *_fields(c_size_t, "block_stride head_stride"),
+        *_fields(c_int, "blocks heads block_size dim"),
+    )
+
+    @classmethod
+    def of(cls, kv: Tensor) -> "CKv":
+        """Given the whole pool, this describes its first layer."""
+        blocks, heads, *_, block_size, dim = kv.shape
+        return cls(kv.data_ptr(), *kv.stride()[:2], blocks, heads, block_size, dim)
+
+
+class CRope(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "q_norm k_norm table"),
+        *_fields(c_int, "context width"),
+        ("eps", c_float),
+    )
+
+    @classmethod
+    def of(cls, gains: Gains, table: Tensor, eps: float) -> "CRope":
+        return cls(*map(address, gains), table.data_ptr(), *table.shape, eps)
+
+
+class CSoftmax(Structure):
+    _fields_ = (("sinks", c_void_p), *_fields(c_float, "scale soft_cap"), ("window", c_int))
+
+    @classmethod
+    def of(cls, spec: SoftmaxSpec, sinks: Tensor | None) -> "CSoftmax":
+        return cls(address(sinks), spec.scale, spec.soft_cap or 0, spec.window or 2**31 - 1)
+
+
+class CExperts(Structure):
+    _fields_ = _fields(CMatrix, "gate_up down") + _fields(c_int, "activation count")
+
+
+class CRouted(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "input chosen weights out sorted gated results"),
+        *_fields(c_int, "tokens top_k"),
+    )
+
+
 class CLayer(Structure):
     _fields_ = (
-        *_fields(c_void_p, "attention_norm mlp_norm q_norm k_norm"),
-        *_fields(CMatrix, "qkv out down gate_up"),
+        *_fields(c_void_p, "attention_norm mlp_norm"),
+        ("rope", CRope),
+        ("softmax", CSoftmax),
+        *_fields(CMatrix, "qkv out gate_up down"),
+        ("activation", c_int),
     )
 
 
 class CModel(Structure):
     _fields_ = (
-        ("thread_pool", c_void_p),
-        ("layers", ctypes.POINTER(CLayer)),
-        *_fields(c_void_p, "final_norm rope"),
-        *_fields(CMatrix, "embedding head"),
-        *_fields(c_int, "layer_count hidden_size heads kv_heads head_dim vocab_size context"),
+        ("layers", POINTER(CLayer)),
+        ("final_norm", c_void_p),
+        ("embedding", CMatrix),
+        *_fields(c_int, "layer_count hidden_size heads vocab_size"),
         ("norm_eps", c_float),
     )
 
 
 class CStep(Structure):
     _fields_ = (
-        *_fields(c_void_p, "tokens positions slots offsets lengths tables wanted"),
-        *_fields(c_void_p, "pool residual qkv normed attended gated skipped"),
-        *_fields(c_int, "token_count row_count wanted_count table_width pool_blocks block_size"),
+        ("batch", CBatch),
+        ("kv", CKv),
+        *_fields(c_void_p, "residual qkv normed attended gated skipped"),
     )
 
 
@@ -54,6 +126,17 @@ class CDraws(Structure):
         *_fields(c_void_p, "thread_pool logits keys temperature top_p log_min_p top_k tokens"),
         *_fields(c_int, "count vocab"),
     )
+
+
+# The arguments of each function in exports.h, after the thread pool.
+_SIGNATURES: dict[str, list[Any]] = {
+    "linear": [POINTER(CMatrix), c_void_p, c_int, c_int, c_void_p],
+    "experts": [POINTER(CExperts), POINTER(CRouted)],
+    "add_norm": [*[c_void_p] * 5, c_int, c_int, c_float],
+    "rope_store": [POINTER(CRope), POINTER(CKv), *[c_void_p] * 4, c_int, c_int],
+    "attention": [POINTER(CBatch), POINTER(CKv), POINTER(CSoftmax), c_void_p, c_void_p, c_int],
+    "forward": [POINTER(CModel), POINTER(CStep)],
+}
 
 
 def builds() -> dict[str, str]:
@@ -82,6 +165,20 @@ class NativeLibrary:
             raise MemoryError
         # The pool is not closed at exit, when a daemon thread may still be inside a step.
         weakref.finalize(self, self.c.thread_pool_close, c_void_p(self.thread_pool)).atexit = False
+
+    def function(self, name: str, dtype: torch.dtype) -> Callable[..., None]:
+        """A function of exports.h, which runs on this thread pool and raises if it fails."""
+        function = self.c[f"{name}_{DTYPES[dtype]}"]
+        function.argtypes = [c_void_p, *_SIGNATURES[name]]
+
+        def call(*arguments: object) -> None:
+            status = function(self.thread_pool, *arguments)
+            if status == _OUT_OF_RANGE:
+                raise IndexError("a token id, a position or a block of this step is out of range")
+            if status == _OUT_OF_MEMORY:
+                raise MemoryError
+
+        return call
 
     def gumbel_max(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         """A `SampleKernel`, for contiguous float32 logits."""

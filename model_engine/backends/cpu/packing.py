@@ -2,13 +2,14 @@
 
 import contextlib
 import mmap
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_engine.backends.cpu.library import CLayer, CMatrix
-from model_engine.loader.weights import LayerWeights, LinearWeights
+from model_engine.backends.cpu.library import CMatrix, address
+from model_engine.loader.weights import LinearWeights
 
 _SLAB_BYTES = 256 * 2**20  # only the part that is written takes memory
 
@@ -21,53 +22,48 @@ def huge_pages(size: int) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
+class PackedMatrix(NamedTuple):
+    """`c` describes the first matrix, if there is one for each expert."""
+
+    c: CMatrix
+    words: Tensor  # [panel, word of input, column of the panel]
+    bias: Tensor | None
+
+
 class WeightPacker:
-    """Packs weights, and owns the memory behind every address that it returns."""
+    """Packs weights into shared slabs. A slab lives as long as any of its matrices."""
 
     def __init__(self, panel: int) -> None:
         self._panel = panel
-        self._kept: list[Tensor] = []
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def layer(self, layer: LayerWeights) -> CLayer:
-        weight, bias = layer.gate_up
-        gate_up = LinearWeights(self._pair(weight), None if bias is None else self._pair(bias))
-        return CLayer(
-            attention_norm=self.floats(layer.attention_norm),
-            mlp_norm=self.floats(layer.mlp_norm),
-            q_norm=self.floats(layer.q_norm),
-            k_norm=self.floats(layer.k_norm),
-            qkv=self.matrix(layer.qkv),
-            out=self.matrix(layer.out),
-            gate_up=self.matrix(gate_up),
-            down=self.matrix(layer.down),
-        )
+    def matrix(self, linear: LinearWeights) -> PackedMatrix:
+        weight = self._pad(self._pad(linear.weight, -2), -1).contiguous()
+        outputs, inputs = weight.shape[-2:]
+        rows = weight.view(torch.int32).flatten(0, -2)
+        words = self._keep(torch.unflatten(rows, 0, (-1, self._panel)).mT)
+        bias = None if linear.bias is None else self._keep(self._pad(linear.bias.float(), -1))
+        return PackedMatrix(CMatrix(words.data_ptr(), address(bias), inputs, outputs), words, bias)
 
-    def matrix(self, linear: LinearWeights) -> CMatrix:
-        weight = self._pad(self._pad(linear.weight, 0), 1)
-        words = weight.view(torch.int32)
-        panels = words.view(-1, self._panel, words.shape[1]).transpose(1, 2)
-        outputs, inputs = weight.shape
-        return CMatrix(self._keep(panels), self.floats(linear.bias), inputs, outputs)
-
-    def floats(self, values: Tensor | None) -> int | None:
-        return None if values is None else self._keep(self._pad(values.float(), 0))
+    def gated_matrix(self, gate_up: LinearWeights) -> PackedMatrix:
+        """Each panel gets some gates, and then their up projections."""
+        weight, bias = gate_up
+        paired_bias = None if bias is None else self._pair(bias.unsqueeze(-1)).squeeze(-1)
+        return self.matrix(LinearWeights(self._pair(weight), paired_bias))
 
     def _pair(self, gate_up: Tensor) -> Tensor:
-        """Reorder so that each panel holds some gates, then their up projections."""
-        halves = self._pad(gate_up.reshape(2, len(gate_up) // 2, -1), 1)
-        pairs = halves.view(2, -1, self._panel // 2, halves.shape[2]).transpose(0, 1)
-        return pairs.reshape(-1, *gate_up.shape[1:])
+        halves = self._pad(torch.unflatten(gate_up, -2, (2, -1)), -2)
+        by_panel = torch.unflatten(halves, -2, (-1, self._panel // 2))
+        return by_panel.transpose(-4, -3).flatten(-4, -2)
 
     def _pad(self, tensor: Tensor, dim: int) -> Tensor:
+        """Pad to whole panels. `dim` is negative."""
         missing = -tensor.shape[dim] % self._panel
-        after = [0, 0] * (tensor.dim() - 1 - dim)
-        return F.pad(tensor, [*after, 0, missing]) if missing else tensor
+        return F.pad(tensor, [*[0, 0] * (-dim - 1), 0, missing]) if missing else tensor
 
-    def _keep(self, tensor: Tensor) -> int:
+    def _keep(self, tensor: Tensor) -> Tensor:
         size = tensor.nbytes
         if len(self._free) < size:
             self._free = huge_pages(max(size, _SLAB_BYTES))
-            self._kept.append(self._free)
         place, self._free = self._free[:size], self._free[size + -size % 64 :]
-        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor).data_ptr()
+        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -10,9 +10,10 @@ from torch import Tensor
 from model_engine.backends.gpu.device import CudaDevice, GpuMemory
 from model_engine.backends.gpu.graphs import DecodeGraphs, PiecewiseGraphs
 from model_engine.backends.gpu.runner import GpuRunner
-from model_engine.backends.reference.kernels import LayerKernels, TorchAttention
+from model_engine.backends.reference import kernels as plain
 from model_engine.config import EngineConfig
-from model_engine.models.llama import Transformer
+from model_engine.layers.decoder import CausalLM, Decoder
+from model_engine.layers.kernels import AttentionBackend, BuildExperts, LayerKernels
 from model_engine.sampling.sampler import SamplingKernels
 from model_engine.self_check import kernels as checks
 from model_engine.self_check.checker import PLAIN, MismatchError, SelfChecker, require_collectives
@@ -34,7 +35,7 @@ _WORST_CASE = SamplingParams(
 )
 MAX_HEAD_DIM = 256  # attention's tiles for a wider head would not fit in shared memory
 _PARTS = "norm", "activation", "rope", "attention", "sampling", "penalties"
-_PLAIN_KERNELS, _PLAIN_SAMPLING = LayerKernels(), SamplingKernels()
+_PLAIN_SAMPLING = SamplingKernels()
 
 
 def gpu_engine(config: EngineConfig, gpu: CudaDevice) -> GpuRunner:
@@ -52,12 +53,12 @@ def gpu_engine(config: EngineConfig, gpu: CudaDevice) -> GpuRunner:
 def _start(config: EngineConfig, gpu: CudaDevice, allowed: int) -> GpuRunner:
     before, checker = gpu.memory(), SelfChecker(config)
     require_collectives(config, checker)
-    kernels, sampling = choose_kernels(config, gpu, checker)
-    model = Transformer(config.weights, config.max_context, kernels, config.collective)
+    model, attention, sampling = _load_model(config, gpu, checker)
 
     def warm_runner(pool: Tensor) -> GpuRunner:
         runner = GpuRunner(config, gpu, model, pool, sampling)
-        capture_graphs(runner, model, checker)
+        if isinstance(model, Decoder):
+            capture_graphs(runner, model, checker)
         runner.self_check = checker.report()
         gpu.empty_cache()  # the peak then counts the graphs and the largest step together
         _profile_run(runner)
@@ -71,12 +72,30 @@ def _start(config: EngineConfig, gpu: CudaDevice, allowed: int) -> GpuRunner:
     del trial
     gpu.release_graphs()
     budget = config.collective.all_reduce_min(max(_pool_budget(config, allowed, before, after), 0))
-    if isinstance(kernels.attention, TorchAttention) and config.kv_blocks is None:
+    if isinstance(attention, plain.TorchAttention) and config.kv_blocks is None:
         budget //= 2  # Torch attention's temporaries grow with the context, far past the profile's.
     if budget < (config.kv_blocks or 1) * config.block_bytes:
         raise _out_of_memory(config, gpu, budget)
     gpu.empty_cache()
     return warm_runner(config.allocate_pool(budget))
+
+
+def _load_model(
+    config: EngineConfig, gpu: CudaDevice, checker: SelfChecker
+) -> tuple[CausalLM, AttentionBackend, SamplingKernels]:
+    if config.model.impl == "native":
+        kernels, sampling = choose_kernels(config, gpu, checker)
+        decoder = Decoder(config.weights, config.max_context, kernels, config.collective)
+        return decoder, kernels.attention, sampling
+
+    from model_engine.transformers_impl.model import TransformersModel  # This is slow to import.
+
+    model, sampling = TransformersModel(config), _PLAIN_SAMPLING
+    checker.use("forward", "transformers")
+    if _has_triton(config, gpu, checker, ["attention", "sampling", "penalties"]):
+        model.attention = _choose_attention(model.config, gpu, checker)
+        sampling = _choose_sampling(checker)
+    return model, model.attention, sampling
 
 
 def _profile_run(runner: GpuRunner) -> None:
@@ -130,41 +149,74 @@ def _out_of_memory(config: EngineConfig, gpu: CudaDevice, left: int) -> Settings
 def choose_kernels(
     config: EngineConfig, gpu: CudaDevice, checker: SelfChecker
 ) -> tuple[LayerKernels, SamplingKernels]:
-    reason = _why_no_triton(config, gpu)
-    if not config.collective.all_reduce_min(int(reason is None)):
-        checker.fall_back(f"plain torch serves, because {reason or 'another rank lacks Triton'}")
-        for part in _PARTS:
-            checker.use(part, PLAIN)
-        return _PLAIN_KERNELS, _PLAIN_SAMPLING
+    parts = [*_PARTS, *["experts"] * bool(config.model.moes)]
+    if not _has_triton(config, gpu, checker, parts):
+        return plain.TORCH_KERNELS, _PLAIN_SAMPLING
 
-    # The kernels import Triton, which is now known to work.
-    from model_engine.backends.gpu.attention.backends import attention_backends
-    from model_engine.backends.gpu.kernels import gumbel, penalties, pointwise
+    from model_engine.backends.gpu.kernels import pointwise
+    from model_engine.backends.gpu.kernels.experts import TritonExperts
 
-    plain, choose = _PLAIN_KERNELS, checker.choose
-    kernels = LayerKernels(
-        choose("norm", {"triton": pointwise.add_norm}, plain.add_norm, checks.check_add_norm),
-        choose(
-            "activation", {"triton": pointwise.silu_and_mul}, plain.silu_and_mul, checks.check_silu
-        ),
-        choose("rope", {"triton": pointwise.rope_store}, plain.rope_store, checks.check_rope_store),
-        choose(
-            "attention", attention_backends(config, gpu), plain.attention, checks.check_attention
-        ),
+    choose = checker.choose
+    activate = choose(
+        "activation", {"triton": pointwise.act_and_mul}, plain.act_and_mul, checks.check_activation
     )
-    pick, penalize = _PLAIN_SAMPLING
-    return kernels, SamplingKernels(
+    experts: BuildExperts = TritonExperts
+    if config.model.moes:
+        experts = choose("experts", {"triton": experts}, plain.TorchExperts, checks.check_experts)
+    kernels = LayerKernels(
+        plain.TorchLinear,
+        partial(plain.gated_linear, activate=activate),
+        experts,
+        choose("norm", {"triton": pointwise.add_norm}, plain.add_norm, checks.check_add_norm),
+        choose("rope", {"triton": pointwise.rope_store}, plain.rope_store, checks.check_rope_store),
+        _choose_attention(config, gpu, checker),
+    )
+    return kernels, _choose_sampling(checker)
+
+
+def _has_triton(
+    config: EngineConfig, gpu: CudaDevice, checker: SelfChecker, parts: list[str]
+) -> bool:
+    """The kernels may be imported only if this is true. Otherwise torch serves these parts."""
+    reason = _why_no_triton(config, gpu)
+    if config.collective.all_reduce_min(int(reason is None)):
+        return True
+    checker.fall_back(f"plain torch serves, because {reason or 'another rank lacks Triton'}")
+    for part in parts:
+        checker.use(part, PLAIN)
+    return False
+
+
+def _choose_attention(
+    config: EngineConfig, gpu: CudaDevice, checker: SelfChecker
+) -> AttentionBackend:
+    from model_engine.backends.gpu.attention.backends import attention_backends
+
+    def check(_: EngineConfig, backend: AttentionBackend) -> None:
+        checks.check_attention(config, backend)
+
+    fast = attention_backends(config, gpu)
+    return checker.choose("attention", fast, plain.TORCH_KERNELS.attention, check)
+
+
+def _choose_sampling(checker: SelfChecker) -> SamplingKernels:
+    from model_engine.backends.gpu.kernels import gumbel, penalties
+
+    choose, (pick, penalize) = checker.choose, _PLAIN_SAMPLING
+    return SamplingKernels(
         choose("sampling", {"triton": gumbel.gumbel_max}, pick, checks.check_sampling),
         choose("penalties", {"triton": penalties.penalize}, penalize, checks.check_penalties),
     )
 
 
-def capture_graphs(runner: GpuRunner, model: Transformer, checker: SelfChecker) -> None:
+def capture_graphs(runner: GpuRunner, model: Decoder, checker: SelfChecker) -> None:
     """Give the runner each kind of graph that its kernels allow, and that replays correctly."""
     config, gpu, pool = runner.config, runner.gpu, runner.pool
-    # Graphs are padded, and plain torch would store the padding's KV.
-    use_graphs = (
-        not config.enforce_eager and model.kernels.rope_store is not _PLAIN_KERNELS.rope_store
+    # Plain torch would store the KV of a graph's padding, and would read the routing on the host.
+    use_graphs = not (
+        config.enforce_eager
+        or model.kernels.rope_store is plain.rope_store
+        or model.kernels.experts is plain.TorchExperts
     )
 
     def replays(part: str, path: str, check: Callable[[], None]) -> bool:

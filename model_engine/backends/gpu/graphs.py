@@ -10,7 +10,7 @@ from torch import Tensor
 from model_engine.backends.gpu.device import CudaDevice
 from model_engine.batch import BlockTables, DecodeColumns, ForwardBatch, feed
 from model_engine.config import EngineConfig
-from model_engine.models.llama import CausalLM, Transformer
+from model_engine.layers.decoder import CausalLM, Decoder
 from model_engine.step import Row, padded_rows
 
 _MAX_ROWS = 512  # A larger decode step runs as a mixed step does.
@@ -73,9 +73,7 @@ class PiecewiseGraphs:
     `i`.
     """
 
-    def __init__(
-        self, config: EngineConfig, gpu: CudaDevice, model: Transformer, pool: Tensor
-    ) -> None:
+    def __init__(self, config: EngineConfig, gpu: CudaDevice, model: Decoder, pool: Tensor) -> None:
         sizes = _SIZES[: bisect_left(_SIZES, config.limits.max_batch_tokens) + 1]
         self.max_tokens = sizes[-1]
         self._sizes, self._model, self._pools = sizes, model, pool.unbind(2)
@@ -87,7 +85,7 @@ class PiecewiseGraphs:
         self._attended = torch.zeros_like(self._queries)
         self._residual = pool.new_zeros(max_tokens, c.hidden_size)
         self._hidden = torch.zeros_like(self._residual)
-        pieces = range(c.layers + 1)
+        pieces = range(len(c.layers) + 1)
         # The largest come first, and the others then fit in the memory that those leave.
         self._replays = {
             size: [gpu.capture(partial(self._run_piece, piece, size)) for piece in pieces]
@@ -102,8 +100,8 @@ class PiecewiseGraphs:
         self._inputs[2, count:] = _NO_SLOT
         queries, attended = self._queries[:count], self._attended[:count]
         first()
-        for kv, replay in zip(self._pools, rest, strict=True):
-            attended.copy_(self._model.kernels.attention(queries, kv, batch))
+        for layer, kv, replay in zip(self._model.layers, self._pools, rest, strict=True):
+            attended.copy_(layer.self_attn.attend(queries, kv, batch))
             replay()
         return self._hidden.index_select(0, batch.wanted)
 
@@ -120,4 +118,5 @@ class PiecewiseGraphs:
             self._hidden[:size] = x
         else:
             self._residual[:size] = residual
-            self._queries[:size] = model.project_qkv(x, piece, self._pools[piece], positions, slots)
+            attention, kv = model.layers[piece].self_attn, self._pools[piece]
+            self._queries[:size] = attention.project(x, kv, positions, slots)

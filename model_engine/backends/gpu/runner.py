@@ -9,7 +9,7 @@ from model_engine.backends.gpu.device import CudaDevice
 from model_engine.backends.gpu.graphs import DecodeGraphs, PiecewiseGraphs
 from model_engine.batch import ForwardBatch
 from model_engine.config import EngineConfig
-from model_engine.models.llama import CausalLM
+from model_engine.layers.decoder import CausalLM
 from model_engine.runner import ModelRunner, StepTensors
 from model_engine.sampling.sampler import SamplingKernels
 from model_engine.step import LaunchedStep, Step, StepResult

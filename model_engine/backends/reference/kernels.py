@@ -1,7 +1,6 @@
-"""A layer's operations other than its matrix products, in plain torch."""
+"""`LayerKernels` in plain torch. The tuned backends are checked against these."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -9,57 +8,67 @@ from torch import Tensor
 
 from kv_cache.hashes import blocks_for
 from model_engine.batch import ForwardBatch
+from model_engine.layers.kernels import Gains, LayerKernels
+from model_engine.loader.weights import LinearWeights
+from model_engine.spec import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, SoftmaxSpec
 
-Gains = tuple[Tensor | None, Tensor | None]  # the weights of the q norm and k norm, if any
-AddNorm = Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
-SiluAndMul = Callable[[Tensor], Tensor]
-RopeStore = Callable[[Tensor, Gains, float, Tensor, Tensor, Tensor, Tensor], Tensor]
-
-
-class AttentionBackend(Protocol):
-    # Whether a CUDA graph of a decode batch stays right when the batch's tensors get new values.
-    # Such a batch has padding rows of length 0, and its `spans` give only the number of rows.
-    capturable: bool
-
-    def __call__(self, q: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        """Causal attention of each row's queries over its blocks: [token, head, dim].
-
-        `kv` is one layer's view of the pool: [block, KV head, K or V, token, dim], with strides.
-        A slot that holds no token's KV may hold NaN. Every layer of a step gets the same `batch`.
-        """
+ActAndMul = Callable[[Tensor, Activation], Tensor]
 
 
-class TorchAttention:
-    capturable = False
-
-    def __call__(self, q: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        outputs = []
-        queries = torch.split(q, [stop - start for start, stop in batch.spans])
-        for query, table, (start, stop) in zip(queries, batch.tables, batch.spans, strict=True):
-            pages = kv[table[: blocks_for(stop, kv.shape[3])]]
-            # What lies past `stop` is cut off, because a mask would leave zero times NaN.
-            k, v = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :stop]
-            visible = torch.ones(stop - start, stop, dtype=torch.bool, device=q.device).tril(start)
-            output = F.scaled_dot_product_attention(
-                query.transpose(0, 1)[None], k, v, visible, enable_gqa=True
-            )
-            outputs.append(output[0].transpose(0, 1))
-        return torch.cat(outputs)
+def act_and_mul(gate_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    match activation:
+        case "silu":
+            return F.silu(gate) * up
+        case "gelu_tanh":
+            return F.gelu(gate, approximate="tanh") * up
+        case "clamped_swiglu":
+            gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+            return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)
 
 
-def add_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
-) -> tuple[Tensor, Tensor]:
-    """The RMS norm of `x + residual` over the last dimension, and that sum."""
+class TorchLinear:
+    def __init__(self, weights: LinearWeights) -> None:
+        self.weight, self.bias = weights
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return F.embedding(indices, self.weight)
+
+
+def gated_linear(
+    gate_up: LinearWeights, activation: Activation, activate: ActAndMul = act_and_mul
+) -> Callable[[Tensor], Tensor]:
+    return lambda x: activate(F.linear(x, *gate_up), activation)
+
+
+class TorchExperts:
+    """It reads the chosen experts on the host, so a CUDA graph cannot hold it."""
+
+    def __init__(self, gate_up: LinearWeights, down: LinearWeights, activation: Activation) -> None:
+        self._gate_up, self._down, self._activation = gate_up, down, activation
+
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        outputs = x.new_empty(*chosen.shape, x.shape[1])
+        for expert in chosen.flatten().bincount().nonzero().flatten().tolist():
+            tokens, places = torch.where(chosen == expert)
+            gated = act_and_mul(_apply(self._gate_up, expert, x[tokens]), self._activation)
+            outputs[tokens, places] = _apply(self._down, expert, gated)
+        return (outputs * weights[:, :, None]).sum(1).to(x.dtype)
+
+
+def _apply(experts: LinearWeights, expert: int, x: Tensor) -> Tensor:
+    weight, bias = experts
+    return F.linear(x, weight[expert], None if bias is None else bias[expert])
+
+
+def add_norm(x: Tensor, residual: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     summed = x if residual is None else residual + x
     wide = summed.float()
     normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return weight * normed.to(x.dtype), summed
-
-
-def silu_and_mul(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
+    return (gain * normed).to(x.dtype), summed
 
 
 def rope_store(
@@ -71,26 +80,70 @@ def rope_store(
     positions: Tensor,
     slots: Tensor,
 ) -> Tensor:
-    """From the fused projection: norm and rotate q and k, store k and v in `kv`, and return q."""
-    _, kv_heads, _, block_size, dim = kv.shape
+    _, kv_heads, _, _, dim = kv.shape
     q, k, v = qkv.view(len(qkv), -1, dim).tensor_split([-2 * kv_heads, -kv_heads], dim=1)
     cos, sin = rope[positions].unsqueeze(1).chunk(2, dim=-1)
 
     def rotate(x: Tensor, gain: Tensor | None) -> Tensor:
         normed = x if gain is None else add_norm(x, None, gain, eps)[0]
-        a, b = normed.float().chunk(2, dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+        a, b, rest = normed.float().tensor_split([cos.shape[-1], rope.shape[-1]], dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
 
-    blocks, offsets = slots // block_size, slots % block_size
-    kv[blocks, :, 0, offsets] = rotate(k, gains[1])
-    kv[blocks, :, 1, offsets] = v
+    store_kv(rotate(k, gains[1]), v, kv, slots)
     return rotate(q, gains[0])
 
 
-class LayerKernels(NamedTuple):
-    """The operations that a model is given. None of them changes an input other than `kv`."""
+def store_kv(k: Tensor, v: Tensor, kv: Tensor, slots: Tensor) -> None:
+    blocks, offsets = slots // kv.shape[3], slots % kv.shape[3]
+    kv[blocks, :, 0, offsets] = k
+    kv[blocks, :, 1, offsets] = v
 
-    add_norm: AddNorm = add_norm
-    silu_and_mul: SiluAndMul = silu_and_mul
-    rope_store: RopeStore = rope_store
-    attention: AttentionBackend = TorchAttention()
+
+class TorchAttention:
+    capturable = False
+
+    def __call__(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        batch: ForwardBatch,
+        softmax: SoftmaxSpec,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        outputs, size = [], kv.shape[3]
+        queries = torch.split(q, [stop - start for start, stop in batch.spans])
+        for query, table, (start, stop) in zip(queries, batch.tables, batch.spans, strict=True):
+            window = softmax.window or stop
+            first = max(0, start + 1 - window)
+            pages = kv[table[first // size : blocks_for(stop, size)]]
+            # The unseen slots are cut off, because a mask would leave zero times NaN.
+            seen = pages.permute(2, 1, 0, 3, 4).flatten(2, 3).narrow(2, first % size, stop - first)
+            visible = torch.ones(stop - start, stop - first, dtype=torch.bool, device=q.device)
+            visible = visible.tril(start - first).triu(start - first + 1 - window)
+            output = _attend(query.transpose(0, 1), seen[0], seen[1], visible, softmax, sinks)
+            outputs.append(output.transpose(0, 1))
+        return torch.cat(outputs)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, softmax: SoftmaxSpec, sinks: Tensor | None
+) -> Tensor:
+    """The first three are [head, token, dim]. Torch's fused attention has no cap and no sinks."""
+    if sinks is None and not softmax.soft_cap:
+        return F.scaled_dot_product_attention(
+            q[None], k[None], v[None], visible, scale=softmax.scale, enable_gqa=True
+        )[0]
+    k, v = (x.float().repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
+    scores = q.float() @ k.mT * softmax.scale
+    if cap := softmax.soft_cap:
+        scores = cap * torch.tanh(scores / cap)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    log_total = scores.logsumexp(2, keepdim=True)
+    if sinks is not None:
+        log_total = log_total.logaddexp(sinks[:, None, None])
+    return ((scores - log_total).exp() @ v).to(q.dtype)
+
+
+TORCH_KERNELS = LayerKernels(
+    TorchLinear, gated_linear, TorchExperts, add_norm, rope_store, TorchAttention()
+)

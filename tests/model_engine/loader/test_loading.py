@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from model_engine.engine import load_engine
 from model_engine.loader.checkpoint import locate, revision
-from model_engine.loader.config import ModelConfig
+from model_engine.loader.config import load_spec
 from model_engine.step import RankResources
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import WorkerSettings
@@ -35,10 +35,14 @@ def edit_weights(folder, change):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+MIXTRAL = {"model_type": "mixtral", "architectures": None}
+GLM = {"model_type": "glm4_moe", "architectures": None}
+
+
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
+        ({"model_type": "novel"}, "does not know the model_type novel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
@@ -48,6 +52,13 @@ def edit_weights(folder, change):
         ({"rope_scaling": {"type": "yarn"}}, "needs a factor"),
         ({"rope_parameters": {"novel": 1}}, "novel"),
         ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        ({"layer_types": ["full_attention"]}, "layer_types must have one entry for each"),
+        ({"num_hidden_layers": 10**9}, "<= 1024 .*num_hidden_layers"),
+        (MIXTRAL | {"num_experts_per_tok": 9}, "num_experts_per_tok is 9, of only 8"),
+        (MIXTRAL, "lack model.layers.0.block_sparse_moe.gate.weight"),
+        (GLM | {"n_group": 3}, "128 experts do not suit n_group = 3"),
+        (GLM | {"n_group": 32}, "num_experts_per_tok is 8, of only 4"),
+        (GLM | {"partial_rotary_factor": 0.1}, "rotary part of a head must be even"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
@@ -77,7 +88,6 @@ def test_integer_weights_are_refused(folder):
 
 
 YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 512}
-QWEN = {"model_type": "qwen2", "architectures": None, "sliding_window": 64}
 
 
 @pytest.mark.parametrize(
@@ -86,16 +96,12 @@ QWEN = {"model_type": "qwen2", "architectures": None, "sliding_window": 64}
         ({}, 512),
         ({"rope_scaling": YARN}, 2048),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, 512),
-        (QWEN | {"model_type": "mistral"}, 64),
-        (QWEN | {"model_type": "mistral", "sliding_window": None}, 512),
-        (QWEN | {"max_window_layers": 1}, 512),
-        (QWEN | {"use_sliding_window": True, "max_window_layers": 2}, 512),
-        (QWEN | {"use_sliding_window": True, "max_window_layers": 1}, 64),
+        ({"model_type": "mistral", "architectures": None, "sliding_window": 64}, 512),
     ],
 )
 def test_the_context_ends_where_the_engine_stops_being_exact(folder, changes, context):
     edit_config(folder, **changes)
-    config = ModelConfig.load(folder)
+    config = load_spec(folder)
     assert config.context(WorkerSettings()) == context
     assert config.context(WorkerSettings(max_model_len=10)) == 10
     with pytest.raises(SettingsError, match=f"at most {context}"):

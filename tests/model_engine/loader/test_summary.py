@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from model_engine.loader.config import ModelConfig
+from model_engine.loader.config import load_spec
 from model_engine.loader.summary import ModelSummary
 from relay_protocol.errors import SettingsError
 from tests.support.models import model_path
@@ -11,9 +11,9 @@ GPT2 = {"model_type": "gpt2", "vocab_size": 9, "n_positions": 64, "n_layer": 3, 
 LATENT = {"vocab_size": 9, "max_position_embeddings": 64, "num_hidden_layers": 3}
 
 
-def load(folder, config, kind=ModelSummary):
+def load(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
-    return kind.load(folder)
+    return ModelSummary.load(folder)
 
 
 def test_it_gives_the_size_of_the_usual_models_kv():
@@ -33,7 +33,7 @@ def test_it_reads_architectures_that_only_other_engines_run(tmp_path, config, va
     assert (summary.vocab_size, summary.max_position_embeddings) == (9, 64)
     assert summary.kv_bytes_per_token("bfloat16") == 3 * values_per_layer * 2
     with pytest.raises(SettingsError, match="--engine vllm"):
-        load(tmp_path, config, ModelConfig)
+        load_spec(tmp_path, "native")
 
 
 @pytest.mark.parametrize("config", [[], {}, {"vocab_size": 0}, {"text_config": 3}])

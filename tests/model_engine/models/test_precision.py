@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from model_engine.backends.cpu.native import native_engine
+from model_engine.backends.cpu.engine import native_engine
 from tests.model_engine.tiny import load, logits_of, row
 from tests.support.models import model_path
 

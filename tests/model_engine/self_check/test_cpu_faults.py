@@ -10,26 +10,26 @@ import pytest
 
 from model_engine.backends.cpu import engine as cpu
 from model_engine.backends.cpu import library
+from model_engine.backends.reference.kernels import TORCH_KERNELS
 from model_engine.config import EngineConfig
 from model_engine.engine import load_engine
 from model_engine.layers.collective import DistributedCollective
-from model_engine.models.llama import Transformer
 from model_engine.self_check.checker import MismatchError, SelfChecker
 from model_engine.step import RankResources
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import WorkerSettings
 from relay_protocol.shard import Shard
-from tests.model_engine.tiny import config_of, generate, load
+from tests.model_engine.tiny import config_of, generate, load, write_model
 
 # Each fault replaces an expression of the source with a wrong one, in the part that is named.
 FAULTS = {
-    "norm": ("forward", "sqrtf(sum / size + eps)", "sqrtf(sum / size * 1.25f + eps)"),
-    "rope": ("forward", "(size_t)s->positions[token] * dim", "(size_t)token * dim"),
-    "attention's scale": ("forward", "LOG2_E / sqrtf(dim)", "1 / sqrtf(dim)"),
+    "norm": ("forward", "sum_of(squares) / size", "sum_of(squares) / size * 1.25f"),
+    "rope": ("forward", "(size_t)r->positions[token]", "(size_t)token"),
+    "attention's scale": ("forward", "a->softmax.scale * LOG2_E", "a->softmax.scale"),
     "the block table": ("forward", "*block++", "*block"),
     "long decodes": ("forward", "exp2f(partial[dim] - peak)", "(float)(s == 0)"),
-    "the stored value": ("forward", "x + m->kv_heads * dim", "x"),
-    "activation": ("forward", "silu(sum[r][0])", "silu(-sum[r][0])"),
+    "the stored value": ("forward", "x + kv->heads * dim", "x"),
+    "activation": ("forward", "sigmoid(gate, BFLOAT16)", "sigmoid(-gate, BFLOAT16)"),
     "NaN": ("forward", "rescale * partial[dim + 1]", "NAN"),
     "temperature": ("sampling", "(logits[t] - peak) / temperature", "logits[t] - peak"),
     "top-k": ("sampling", "d->top_k[i] < row.vocab", "false"),
@@ -37,6 +37,18 @@ FAULTS = {
     "min-p": ("sampling", "fmaxf(cutoff, d->log_min_p[i])", "cutoff"),
     "noise": ("sampling", "d->keys + 2 * i", "d->keys"),
 }
+# Only a model such as gpt-oss runs the code that has these.
+SPECIAL_FAULTS = {
+    "the window": ("forward", "(age >= s->window)", "(age > s->window)"),
+    "sinks": ("forward", "exp2f(sink - peak)", "0"),
+    "an expert's bias": ("forward", "m.bias += m.outputs", "m.bias"),
+    "a third expert": (
+        "experts",
+        "s->starts[e + 1] - first",
+        "(s->starts[e + 1] - first) * (e < 2)",
+    ),
+}
+ALL_FAULTS = FAULTS | SPECIAL_FAULTS
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +56,9 @@ def planted(tmp_path_factory):
     """The build's file, and its variable that says which fault is on."""
     folder = tmp_path_factory.mktemp("planted") / "src"
     shutil.copytree(Path(library.__file__).with_name("src"), folder)
-    for number, (_, right, wrong) in enumerate(FAULTS.values(), 1):
-        [file] = [file for file in folder.iterdir() if right in file.read_text()]
-        switched = f"(fault == {number} ? {wrong} : {right})"
+    for number, (_, right, wrong) in enumerate(ALL_FAULTS.values(), 1):
+        [file] = [file for file in folder.rglob("*.[ch]") if right in file.read_text()]
+        switched = f"(fault == {number} ? {wrong} : ({right}))"
         file.write_text(file.read_text().replace(right, switched))
     (folder / "fault.h").write_text("extern int fault;")
     (folder / "fault.c").write_text("int fault;")
@@ -63,7 +75,7 @@ def plant(planted, monkeypatch):
     file, switch = planted
 
     def offer(fault, *others):
-        switch.value = list(FAULTS).index(fault) + 1 if fault else 0
+        switch.value = list(ALL_FAULTS).index(fault) + 1 if fault else 0
         real = {name: library.builds()[name] for name in others}
         monkeypatch.setattr(cpu, "builds", lambda: {"planted": file} | real)
 
@@ -88,10 +100,22 @@ def test_a_fault_is_named_and_the_next_build_serves(llama, plant, caplog, fault,
     assert check.summary() == "portable for forward, penalties, sampling"
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_faults_in_windows_sinks_and_experts_are_caught(tmp_path, plant, dtype):
+    write_model(tmp_path, "gpt_oss", num_local_experts=6)
+    for fault, (part, _, _) in SPECIAL_FAULTS.items():
+        plant(fault, "portable")
+        check = cpu.cpu_engine(config_of(tmp_path, dtype=dtype)).self_check
+        assert [each.partition(" failed")[0] for each in check.fallbacks] == [
+            f"{part} (planted)"
+        ], fault
+        assert check.summary() == "portable for experts, forward, penalties, sampling"
+
+
 def test_with_no_sound_build_plain_torch_gives_the_right_tokens(llama, plant):
     plant("top-p")
     engine = load(llama[0], cpu.cpu_engine)
-    assert isinstance(engine.model, Transformer)
+    assert engine.model.kernels is TORCH_KERNELS
     assert engine.self_check.summary() == "torch for forward, penalties, sampling"
     assert generate(engine, [1, 2, 3], 8) == generate(load(llama[0]), [1, 2, 3], 8)
 

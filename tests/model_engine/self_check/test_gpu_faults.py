@@ -17,7 +17,7 @@ from model_engine.self_check import checker
 from relay_protocol.errors import SettingsError
 from tests.model_engine.backends.gpu.script import SMALL, config_on, overlapped
 from tests.model_engine.backends.gpu.stand_ins import HostGpu
-from tests.model_engine.tiny import load
+from tests.model_engine.tiny import load, write_model
 
 FASTEST = {
     **dict.fromkeys(["norm", "activation", "rope", "attention", "sampling", "penalties"], "triton"),
@@ -42,11 +42,11 @@ class Attention:
     def __init__(self, longer=0, scale=1):
         self._longer, self._scale = longer, scale
 
-    def __call__(self, q, kv, batch):
+    def __call__(self, q, kv, batch, *options):
         sizes, stops = batch.offsets.diff().tolist(), batch.lengths.clamp(min=1).tolist()
         stops = [stop + self._longer * (stop % kv.shape[3] > 0) for stop in stops]
         spans = [(stop - size, stop) for size, stop in zip(sizes, stops, strict=True)]
-        return TorchAttention()(q * self._scale, kv, batch._replace(spans=spans))
+        return TorchAttention()(q * self._scale, kv, batch._replace(spans=spans), *options)
 
 
 def does_not_compile(*_):
@@ -55,7 +55,7 @@ def does_not_compile(*_):
 
 SOUND = {
     "pointwise.add_norm": lambda *arguments: kernels.add_norm(*arguments),
-    "pointwise.silu_and_mul": lambda gate_up: kernels.silu_and_mul(gate_up),
+    "pointwise.act_and_mul": lambda *arguments: kernels.act_and_mul(*arguments),
     "pointwise.rope_store": rope_store,
     "gumbel.gumbel_max": lambda *arguments: gumbel.gumbel_max(*arguments),
     "penalties.penalize": lambda *arguments: penalties.penalize(*arguments),
@@ -64,12 +64,12 @@ SOUND = {
 
 @pytest.fixture
 def start(llama, monkeypatch):
-    def start(faults=None, attention=None, gpu=None, **options):
+    def start(faults=None, attention=None, gpu=None, folder=llama[0], **options):
         for name, kernel in (SOUND | (faults or {})).items():
             monkeypatch.setattr(f"model_engine.backends.gpu.kernels.{name}", kernel)
         backends = attention or {"triton": Attention()}
         monkeypatch.setattr(attention_backends, "attention_backends", lambda *_: backends)
-        return gpu_engine(config_on(torch.device("cpu"), llama[0], **options), gpu or HostGpu())
+        return gpu_engine(config_on(torch.device("cpu"), folder, **options), gpu or HostGpu())
 
     return start
 
@@ -101,14 +101,14 @@ def test_sound_kernels_and_graphs_all_serve(start, right_tokens):
             {},
         ),
         (
-            "pointwise.silu_and_mul",
-            lambda x: kernels.silu_and_mul(x.flip(1)),
+            "pointwise.act_and_mul",
+            lambda x, activation: kernels.act_and_mul(x.flip(1), activation),
             "activation",
             "the output",
             {},
         ),
         (
-            "pointwise.silu_and_mul",
+            "pointwise.act_and_mul",
             does_not_compile,
             "activation",
             "raised RuntimeError: ptxas fatal",
@@ -137,6 +137,17 @@ def test_wrong_attention_gives_way_to_the_next_backend_or_to_torch(start, right_
     slower = {"attention": "torch", "decode steps": "piecewise graphs"}
     assert engine.self_check.paths == FASTEST | slower
     assert tokens_of(engine) == right_tokens
+
+
+def test_wrong_experts_give_way_to_torch_which_no_graph_can_hold(start, tmp_path):
+    def with_swapped_weights(*matrices):
+        right = kernels.TorchExperts(*matrices)
+        return lambda x, chosen, weights: right(x, chosen, weights.flip(1))
+
+    write_model(tmp_path, "mixtral")
+    engine = start({"experts.TritonExperts": with_swapped_weights}, folder=tmp_path)
+    assert engine.self_check.paths == FASTEST | {"experts": "torch"} | EAGER
+    assert tokens_of(engine) == tokens_of(load(tmp_path, **SMALL))
 
 
 class FaultyGpu(HostGpu):
@@ -201,4 +212,4 @@ def test_a_kernel_that_kills_the_device_stops_the_start_and_is_named(start, monk
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     with pytest.raises(SettingsError, match=r"activation \(triton\) .* illegal memory .* unusable"):
-        start({"pointwise.silu_and_mul": illegal_address})
+        start({"pointwise.act_and_mul": illegal_address})

@@ -1,3 +1,3 @@
 #define BFLOAT16 1
 #define NAMED(name) name##_bfloat16
-#include "forward.h"
+#include "exports.h"

@@ -54,15 +54,21 @@ INLINE words interleave(const element *const rows[PACK], int at) {
 INLINE void store(element *to, floats x) { *(floats *)to = x; }
 #endif
 
-// Stores `count` floats as elements. It may read on to the end of the last vector.
-INLINE void store_all(element *to, const float *from, int count) {
-    int i = 0;
-    for (; i + LANES <= count; i += LANES) store(to + i, *(const floats *)(from + i));
-    if (i < count) {
-        element last[LANES];
-        store(last, *(const floats *)(from + i));
-        __builtin_memcpy(to + i, last, (count - i) * sizeof(element));
-    }
+// These two take a whole vector, or only `count` values if that is fewer. The rest load as zeros.
+INLINE floats load_some(const float *from, int count) {
+    if (count >= LANES) return *(const floats *)from;
+    floats some = {0};
+    __builtin_memcpy(&some, from, count * sizeof(float));
+    return some;
+}
+INLINE void store_some(element *to, floats x, int count) {
+    element all[LANES];
+    store(count >= LANES ? to : all, x);
+    if (count < LANES) __builtin_memcpy(to, all, count * sizeof(element));
+}
+
+INLINE void store_all(element *to, const float *from, int count, float scale) {
+    for (int i = 0; i < count; i += LANES) store_some(to + i, load_some(from + i, count - i) * scale, count - i);
 }
 
 // Adds, in each lane, the products of a's elements with b's.

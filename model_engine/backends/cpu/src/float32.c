@@ -1,3 +1,3 @@
 #define BFLOAT16 0
 #define NAMED(name) name##_float32
-#include "forward.h"
+#include "exports.h"

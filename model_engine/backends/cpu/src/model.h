@@ -4,6 +4,8 @@
 #include "element.h"
 #include "thread_pool.h"
 
+typedef enum { DONE, OUT_OF_RANGE, OUT_OF_MEMORY } Status;
+
 // Packed as [panel][word of input][column of the panel], so a product reads it front to back.
 // Both sizes are padded with zeros to whole panels.
 typedef struct {
@@ -12,35 +14,94 @@ typedef struct {
     int inputs, outputs;
 } Matrix;
 
+// What a product does with its sums. An activation takes panels of LANES gates, then their LANES
+// up projections, and stores half as many elements.
+typedef enum {
+    WRITE,  // store as float32
+    ADD,    // add to float32
+    SILU,
+    GELU_TANH,
+    CLAMPED_SWIGLU,
+} Epilogue;
+
+typedef struct {
+    const int32_t *tokens, *positions, *slots, *offsets, *lengths, *tables, *wanted;
+    int token_count, row_count, wanted_count, table_width;
+} Batch;
+
+// One layer's view of the pool: [block][KV head][K or V][token][dim].
+typedef struct {
+    element *data;
+    size_t block_stride, head_stride;
+    int blocks, heads, block_size, dim;
+} Kv;
+
+typedef struct {
+    const float *q_norm, *k_norm;  // or NULL
+    const float *table;            // [position][cosines, then sines]
+    int context, width;            // the table's shape
+    float eps;
+} Rope;
+
+typedef struct {
+    const float *sinks;  // by head, or NULL
+    float scale;
+    float soft_cap;  // or 0
+    int window;      // INT_MAX if there is none
+} Softmax;
+
+// The first expert's matrices. The others' weights and biases follow theirs.
+typedef struct {
+    Matrix gate_up, down;
+    Epilogue activation;
+    int count;
+} Experts;
+
+// A step's tokens with their chosen experts, and buffers that have a row for each choice.
+typedef struct {
+    const element *in;
+    const int64_t *chosen;  // [token][top_k]
+    const float *weights;   // [token][top_k]
+    float *out;
+    element *sorted, *gated;
+    float *results;
+    int tokens, top_k;
+} Routed;
+
+// The last three structs are for the whole pass.
+
 typedef struct {
     const float *attention_norm, *mlp_norm;
-    const float *q_norm, *k_norm;  // or NULL
-    Matrix qkv, out, down;
-    Matrix gate_up;  // a panel is LANES gates, then their LANES up projections
+    Rope rope;
+    Softmax softmax;
+    Matrix qkv, out, gate_up, down;
+    Epilogue activation;
 } Layer;
 
 typedef struct {
-    ThreadPool *thread_pool;
     const Layer *layers;
     const float *final_norm;
-    const float *rope;  // [position][cosines, then sines]
-    Matrix embedding, head;
-    int layer_count, hidden_size, heads, kv_heads, head_dim, vocab_size, context;
+    Matrix embedding;
+    int layer_count, hidden_size, heads, vocab_size;
     float norm_eps;
 } Model;
 
-// A ForwardBatch, the KV pool, and a buffer for each intermediate value, with a row for each token.
+// A batch, the pool, and a buffer for each intermediate value, with a row for each token.
 typedef struct {
-    const int32_t *tokens, *positions, *slots, *offsets, *lengths, *tables, *wanted;
-    element *pool;  // [block][KV head][layer][K or V][token][dim]
+    Batch batch;
+    Kv kv;  // the first layer's. Each next layer's K and V follow.
     float *residual, *qkv;
     element *normed, *attended, *gated;
     const bool *skipped;  // by layer, or NULL to run all. The last layer is never skipped.
-    int token_count, row_count, wanted_count, table_width, pool_blocks, block_size;
 } Step;
 
-// Where one head's key for a slot lies. Its value is block_size * head_dim elements further on.
-INLINE element *key_at(const Model *m, const Step *s, int layer, int head, int block, int offset) {
-    size_t page = ((size_t)block * m->kv_heads + head) * m->layer_count + layer;
-    return s->pool + (page * 2 * s->block_size + offset) * m->head_dim;
+// Where one head's key for a slot lies. Its value is block_size * dim elements further on.
+INLINE element *key_at(const Kv *kv, int head, int block, int offset) {
+    return kv->data + block * kv->block_stride + head * kv->head_stride + (size_t)offset * kv->dim;
+}
+
+static bool all_below(const int32_t *values, size_t count, size_t limit) {
+    bool below = true;
+    for (size_t i = 0; i < count; i++) below &= values[i] >= 0 && (size_t)values[i] < limit;
+    return below;
 }

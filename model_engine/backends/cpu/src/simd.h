@@ -58,6 +58,8 @@ INLINE floats larger(floats a, floats b) {
 #endif
 }
 
+INLINE floats smaller(floats a, floats b) { return -larger(-a, -b); }
+
 INLINE bool any(ints mask) {
 #if defined(__AVX512BF16__)
     return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
@@ -113,4 +115,8 @@ INLINE floats power_of_two(floats x, bool rough) {
     floats y = splat(taylor[degree]);
     UNROLL for (int i = degree - 1; i >= 0; i--) y = y * fraction + taylor[i];
     return (floats)((words)y + ((words)whole << 23));
+}
+
+INLINE floats sigmoid(floats x, bool rough) {
+    return 1 / (1 + power_of_two(-larger(splat(-100), x * LOG2_E), rough));
 }

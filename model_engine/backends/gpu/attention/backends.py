@@ -6,9 +6,10 @@ from model_engine.backends.gpu.attention.flash_attention import FlashAttention2,
 from model_engine.backends.gpu.attention.flash_infer import FlashInfer
 from model_engine.backends.gpu.attention.library import AttentionUnavailableError, LibraryAttention
 from model_engine.backends.gpu.device import CudaDevice
-from model_engine.backends.reference.kernels import AttentionBackend
 from model_engine.batch import ForwardBatch
 from model_engine.config import EngineConfig
+from model_engine.layers.kernels import AttentionBackend
+from model_engine.spec import SoftmaxSpec
 from model_engine.step import padded_rows
 from relay_protocol.errors import SettingsError
 
@@ -29,8 +30,15 @@ class TritonAttention:
         self._max_rows = padded_rows(config.limits.max_batch_size)
         self._processors = gpu.processors
 
-    def __call__(self, q: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        return self._attention(q, kv, batch, self._max_rows, self._processors)
+    def __call__(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        batch: ForwardBatch,
+        softmax: SoftmaxSpec,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        return self._attention(q, kv, batch, softmax, sinks, self._max_rows, self._processors)
 
 
 def attention_backends(config: EngineConfig, gpu: CudaDevice) -> dict[str, AttentionBackend]:
@@ -48,6 +56,8 @@ def chosen_adapter(config: EngineConfig, gpu: CudaDevice) -> type[LibraryAttenti
     """The adapter of the library that the settings name, if any. An unusable library is refused."""
     if config.attention_backend not in _ADAPTERS:
         return None
+    if any(attention.sinks for attention in config.model.attentions):
+        raise _unusable_backend(config, ["this model has attention sinks"])
     reasons = []
     for adapter in _ADAPTERS[config.attention_backend]:
         try:

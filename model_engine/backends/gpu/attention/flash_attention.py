@@ -11,6 +11,7 @@ from model_engine.backends.gpu.attention.library import Attend, LibraryAttention
 from model_engine.backends.gpu.device import CudaDevice
 from model_engine.batch import ForwardBatch
 from model_engine.config import EngineConfig
+from model_engine.spec import SoftmaxSpec
 
 # If a block is a whole number of FlashAttention 3's tiles, which have 80 keys or more, it loads
 # tiles whole. It then multiplies the unused slots of a row's last block by zero, and NaN survives.
@@ -39,7 +40,7 @@ class FlashAttention3(LibraryAttention):
             "flash_attn_interface", "build the hopper folder of Dao-AILab/flash-attention"
         )
 
-    def _plan_step(self, batch: ForwardBatch) -> Attend:
+    def _plan_step(self, batch: ForwardBatch, softmax: SoftmaxSpec) -> Attend:
         config, c = self._config, self._config.model
         output_bytes = len(batch.tokens) * c.heads * c.head_dim * torch.float32.itemsize
         # The schedule is right only for calls that give these same arguments.
@@ -48,6 +49,7 @@ class FlashAttention3(LibraryAttention):
             "cu_seqlens_q": batch.offsets,
             "max_seqlen_q": library.max_query_len(batch.spans),
             "causal": True,
+            "window_size": _window_size(softmax),
             "num_splits": min(max(_SPLIT_BYTES // output_bytes, 1), _MAX_SPLITS),
         }
         schedule = self._library.get_scheduler_metadata(
@@ -58,12 +60,15 @@ class FlashAttention3(LibraryAttention):
             headdim=c.head_dim,
             qkv_dtype=config.dtype,
             page_size=config.block_size,
+            has_softcap=bool(softmax.soft_cap),
             **shared,
         )
         run = partial(
             self._library.flash_attn_with_kvcache,
             page_table=batch.tables,
             scheduler_metadata=schedule,
+            softmax_scale=softmax.scale,
+            softcap=softmax.soft_cap or 0.0,
             **shared,
         )
         return _with_tokens_before_heads(run)
@@ -85,10 +90,10 @@ class FlashAttention2(LibraryAttention):
             "flash_attn.flash_attn_interface", "pip install flash-attn --no-build-isolation"
         )
 
-    def _plan_step(self, batch: ForwardBatch) -> Attend:
-        return library.plan_by_group(batch, self._plan_group)
+    def _plan_step(self, batch: ForwardBatch, softmax: SoftmaxSpec) -> Attend:
+        return library.plan_by_group(batch, partial(self._plan_group, softmax))
 
-    def _plan_group(self, rows: RowGroup) -> Attend:
+    def _plan_group(self, softmax: SoftmaxSpec, rows: RowGroup) -> Attend:
         # Decodes avoid `flash_attn_with_kvcache`, which after 2.8.3 reads the lengths on the host.
         run = partial(
             self._library.flash_attn_varlen_func,
@@ -97,9 +102,16 @@ class FlashAttention2(LibraryAttention):
             max_seqlen_q=library.max_query_len(rows.spans),
             max_seqlen_k=rows.tables.shape[1] * self._config.block_size,
             causal=True,
+            softmax_scale=softmax.scale,
+            softcap=softmax.soft_cap or 0.0,
+            window_size=_window_size(softmax),
             block_table=rows.tables,
         )
         return _with_tokens_before_heads(run)
+
+
+def _window_size(softmax: SoftmaxSpec) -> tuple[int, int]:
+    return library.window_left(softmax), 0 if softmax.window else -1
 
 
 def _with_tokens_before_heads(run: Attend) -> Attend:

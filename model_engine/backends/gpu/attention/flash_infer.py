@@ -1,6 +1,7 @@
 """Attention by FlashInfer, which reads the pool in place, and plans each step on the host."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,7 @@ from model_engine.backends.gpu.attention.library import Attend, LibraryAttention
 from model_engine.backends.gpu.device import CudaDevice
 from model_engine.batch import ForwardBatch
 from model_engine.config import EngineConfig
+from model_engine.spec import SoftmaxSpec
 
 _HEAD_DIMS = 64, 128, 256
 _STEPS_IN_FLIGHT = 2
@@ -53,14 +55,15 @@ class FlashInfer(LibraryAttention):
         # Its "fa2" kernels never load a value from an unused slot. They serve decodes too, as they
         # do in FlashInfer's own decode wrapper when that uses tensor cores.
         build = self._library.BatchPrefillWithPagedKVCacheWrapper
-        # A step takes up to two wrappers, so one is reused only after its step has been read.
-        wrappers = [build(workspace, "HND", backend="fa2") for _ in range(2 * _STEPS_IN_FLIGHT)]
+        # Each kind of layer takes up to two wrappers a step. One is reused after its step is read.
+        count = 2 * len(config.model.attentions) * _STEPS_IN_FLIGHT
+        wrappers = [build(workspace, "HND", backend="fa2") for _ in range(count)]
         self._wrappers = cycle(map(_PrefillWrapper, wrappers))
 
-    def _plan_step(self, batch: ForwardBatch) -> Attend:
-        return library.plan_by_group(batch, self._plan_group)
+    def _plan_step(self, batch: ForwardBatch, softmax: SoftmaxSpec) -> Attend:
+        return library.plan_by_group(batch, partial(self._plan_group, softmax))
 
-    def _plan_group(self, rows: RowGroup) -> Attend:
+    def _plan_group(self, softmax: SoftmaxSpec, rows: RowGroup) -> Attend:
         config, c, wrapper = self._config, self._config.model, next(self._wrappers)
         starts, lengths = np.array(rows.spans).T
         blocks = -(-lengths // config.block_size)
@@ -76,6 +79,9 @@ class FlashInfer(LibraryAttention):
             c.head_dim,
             config.block_size,
             causal=not rows.are_decodes,
+            sm_scale=softmax.scale,
+            window_left=library.window_left(softmax),
+            logits_soft_cap=softmax.soft_cap,
             q_data_type=config.dtype,
             seq_lens=self._on_host(lengths),
             max_token_per_sequence=library.max_query_len(rows.spans),

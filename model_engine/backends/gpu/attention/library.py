@@ -12,6 +12,7 @@ from torch import Tensor
 from model_engine.backends.gpu.device import CudaDevice
 from model_engine.batch import ForwardBatch
 from model_engine.config import EngineConfig
+from model_engine.spec import SoftmaxSpec
 
 # A layer's attention, from its queries, keys and values. The last two are views of the pool, as
 # [block, KV head, token, dim].
@@ -23,7 +24,7 @@ class AttentionUnavailableError(Exception):
 
 
 class LibraryAttention(ABC):
-    """An `AttentionBackend` that plans a step at its first layer, and reuses that for the rest.
+    """An `AttentionBackend` that plans a step once for each kind of layer. It takes no sinks.
 
     A step is known by the identity of its batch. So the work that a graph captures must build a new
     `ForwardBatch`, or else the planning is left out of the graph.
@@ -35,12 +36,22 @@ class LibraryAttention(ABC):
     def __init__(self, config: EngineConfig, gpu: CudaDevice) -> None:
         self._library = self.load(config, gpu)
         self._config = config
-        self._step: tuple[ForwardBatch, Attend] | None = None
+        self._batch: ForwardBatch | None = None
+        self._plans: dict[SoftmaxSpec, Attend] = {}
 
-    def __call__(self, q: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        if self._step is None or self._step[0] is not batch:
-            self._step = batch, self._plan_step(batch)
-        return self._step[1](q, *kv.unbind(2))
+    def __call__(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        batch: ForwardBatch,
+        softmax: SoftmaxSpec,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if self._batch is not batch:
+            self._batch, self._plans = batch, {}
+        if softmax not in self._plans:
+            self._plans[softmax] = self._plan_step(batch, softmax)
+        return self._plans[softmax](q, *kv.unbind(2))
 
     @classmethod
     @abstractmethod
@@ -48,8 +59,8 @@ class LibraryAttention(ABC):
         """Import the library, or raise `AttentionUnavailableError` if it cannot run this config."""
 
     @abstractmethod
-    def _plan_step(self, batch: ForwardBatch) -> Attend:
-        """Do the work that all layers of a step share, reading nothing from the device."""
+    def _plan_step(self, batch: ForwardBatch, softmax: SoftmaxSpec) -> Attend:
+        """Do the work that such layers of a step share, reading nothing from the device."""
 
 
 class RowGroup(NamedTuple):
@@ -81,6 +92,11 @@ def plan_by_group(batch: ForwardBatch, plan_group: Callable[[RowGroup], Attend])
 def max_query_len(spans: list[tuple[int, int]]) -> int:
     """The longest row's token count. A graph's spans are empty, but its rows have one token."""
     return max(1, max(stop - start for start, stop in spans))
+
+
+def window_left(softmax: SoftmaxSpec) -> int:
+    """The libraries count the keys before a query's own, and take -1 for no window."""
+    return softmax.window - 1 if softmax.window else -1
 
 
 def require_ampere_and_16_bits(config: EngineConfig, gpu: CudaDevice) -> None:

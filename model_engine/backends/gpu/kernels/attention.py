@@ -14,9 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from model_engine.batch import ForwardBatch
+from model_engine.spec import SoftmaxSpec
 
 # Finite, so that a row with no keys subtracts it from itself safely.
 _LOWEST = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 # Triton would compile afresh whenever one of these became 1, or a multiple of 16.
 _VARYING = ["row_stride", "entry_stride", "first_row", "first_token", "rows", "spare"]
 
@@ -29,6 +31,8 @@ class AttentionGeometry(NamedTuple):
     dim: int
     padded_dim: int
     scale: float  # the scores' scale, for base-2 exponentials
+    soft_cap: float  # on the scores before they are scaled, or 0
+    window: int  # or 0
     block_size: int
     block_stride: int
     head_stride: int
@@ -38,7 +42,7 @@ class AttentionGeometry(NamedTuple):
 
 
 @triton.jit
-def _locate(counts, item, MAX_ROWS: tl.constexpr):
+def locate(counts, item, MAX_ROWS: tl.constexpr):
     """Row r has `counts[r]` consecutive items. Returns the row of `item`, and its place there."""
     before = tl.cumsum(counts, 0) <= item
     return tl.sum(before.to(tl.int32), 0), item - tl.sum(tl.where(before, counts, 0), 0)
@@ -71,8 +75,13 @@ def _attend_tiles(
         slots = blocks.to(tl.int64) * G.block_stride + keys % G.block_size * G.dim
         at = kv + slots[:, None] + dims
         scores = tl.dot(q, tl.trans(tl.load(at, present, 0.0)), input_precision="ieee")
+        if G.soft_cap > 0:  # This is cap * tanh(score / cap).
+            scores = G.soft_cap * (2 * tl.sigmoid(scores * (2 / G.soft_cap)) - 1)
         if MASKED:
-            scores = tl.where(keys[None, :] <= last_seen[:, None], scores, -float("inf"))
+            visible = keys[None, :] <= last_seen[:, None]
+            if G.window > 0:
+                visible &= keys[None, :] > last_seen[:, None] - G.window
+            scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * G.scale)
         weights = tl.exp2(scores * G.scale - new_peak[:, None])
         rescale = tl.exp2(peak - new_peak)
@@ -84,6 +93,12 @@ def _attend_tiles(
 
 
 @triton.jit
+def _window_start(position, G: tl.constexpr):
+    """The first key that a query at this position sees."""
+    return tl.maximum(position + 1 - G.window, 0) if G.window > 0 else position * 0
+
+
+@triton.jit
 def _empty_softmax(QUERIES: tl.constexpr, DIM: tl.constexpr):
     total = tl.zeros([QUERIES], tl.float32)
     return tl.zeros([QUERIES, DIM], tl.float32), total + _LOWEST, total
@@ -91,7 +106,7 @@ def _empty_softmax(QUERIES: tl.constexpr, DIM: tl.constexpr):
 
 @triton.jit(do_not_specialize=_VARYING)
 def _extend(
-    out, q, kv, tables, offsets, lengths, row_stride, entry_stride, rows,
+    out, q, kv, sinks, tables, offsets, lengths, row_stride, entry_stride, rows,
     G: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0) % G.kv_heads
@@ -99,7 +114,7 @@ def _extend(
     item = (tl.num_programs(0) - 1 - tl.program_id(0)) // G.kv_heads
     each = tl.arange(0, G.max_rows)
     sizes = tl.load(offsets + each + 1, each < rows, 0) - tl.load(offsets + each, each < rows, 0)
-    row, tile = _locate(tl.cdiv(sizes * G.group, QUERIES), item, G.max_rows)
+    row, tile = locate(tl.cdiv(sizes * G.group, QUERIES), item, G.max_rows)
     if row >= rows:
         return
 
@@ -115,16 +130,21 @@ def _extend(
 
     kv += head.to(tl.int64) * G.head_stride
     table = tables + row.to(tl.int64) * row_stride
-    seen_by_all = (cached + tile * QUERIES // G.group + 1) // G.keys * G.keys
+    first_query = cached + tile * QUERIES // G.group
     stop = cached + tl.minimum(size, tl.cdiv((tile + 1) * QUERIES, G.group))
     own = cached + tokens
     acc, peak, total = _empty_softmax(QUERIES, G.padded_dim)
+    start = _window_start(first_query, G)
+    if G.window == 0:  # Every query sees the whole tiles before the first, so those need no mask.
+        start = (first_query + 1) // G.keys * G.keys
+        acc, peak, total = _attend_tiles(
+            queries, acc, peak, total, kv, table, entry_stride, 0, start, own, G, False
+        )
     acc, peak, total = _attend_tiles(
-        queries, acc, peak, total, kv, table, entry_stride, 0, seen_by_all, own, G, False
+        queries, acc, peak, total, kv, table, entry_stride, start, stop, own, G, True
     )
-    acc, peak, total = _attend_tiles(
-        queries, acc, peak, total, kv, table, entry_stride, seen_by_all, stop, own, G, True
-    )
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head * G.group + pairs % G.group) * _LOG2_E - peak)
     tl.store(out + at, acc / total[:, None], real)
 
 
@@ -137,9 +157,10 @@ def _decode(
     """Split-KV decode. All splits have one size, chosen to make at most `rows + spare` of them."""
     head, item = tl.program_id(0) % G.kv_heads, tl.program_id(0) // G.kv_heads
     each = tl.arange(0, G.max_rows)
-    tiles = tl.cdiv(tl.load(lengths + first_row + each, each < rows, 0), G.keys)
+    contexts = tl.load(lengths + first_row + each, each < rows, 0)
+    tiles = tl.cdiv(contexts - _window_start(contexts - 1, G), G.keys)
     split_tiles = tl.maximum(tl.cdiv(tl.sum(tiles, 0), spare), 1)
-    row, split = _locate(tl.maximum(tl.cdiv(tiles, split_tiles), 1), item, G.max_rows)
+    row, split = locate(tl.maximum(tl.cdiv(tiles, split_tiles), 1), item, G.max_rows)
     if row >= rows:
         return
 
@@ -150,7 +171,7 @@ def _decode(
     queries = tl.load(q + heads[:, None] * G.dim + dims, real, 0.0)
 
     length = tl.load(lengths + first_row + row)
-    start = split * split_tiles * G.keys
+    start = _window_start(length - 1, G) + split * split_tiles * G.keys
     stop = tl.minimum(start + split_tiles * G.keys, length)
     kv += head.to(tl.int64) * G.head_stride
     table = tables + (first_row + row).to(tl.int64) * row_stride
@@ -170,7 +191,9 @@ def _decode(
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def _merge(out, parts, log_totals, extents, first_token, G: tl.constexpr, SPLITS: tl.constexpr):
+def _merge(
+    out, parts, log_totals, extents, sinks, first_token, G: tl.constexpr, SPLITS: tl.constexpr
+):
     """Merge the splits of one head of one row, each weighted by its softmax total."""
     row, head = tl.program_id(0), tl.program_id(1)
     start, stop = tl.load(extents + 2 * row), tl.load(extents + 2 * row + 1)
@@ -188,13 +211,23 @@ def _merge(out, parts, log_totals, extents, first_token, G: tl.constexpr, SPLITS
         acc = acc * rescale + tl.sum(weights[:, None] * values, 0)
         total = total * rescale + tl.sum(weights, 0)
         peak = new_peak
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head) * _LOG2_E - peak)
     at = ((first_token + row).to(tl.int64) * (G.kv_heads * G.group) + head) * G.dim
     tl.store(out + at + dims, acc / total, dims < G.dim)
 
 
-def attention(q: Tensor, kv: Tensor, batch: ForwardBatch, max_rows: int, processors: int) -> Tensor:
+def attention(
+    q: Tensor,
+    kv: Tensor,
+    batch: ForwardBatch,
+    softmax: SoftmaxSpec,
+    sinks: Tensor | None,
+    max_rows: int,
+    processors: int,
+) -> Tensor:
     """Paged attention for a contiguous `q`. `processors` is the GPU's multiprocessor count."""
-    g = _geometry(q, kv, max(max_rows, len(batch.spans)))
+    g = _geometry(q, kv, softmax, max(max_rows, len(batch.spans)))
     out = torch.empty_like(q)
     extends, decodes = batch.num_extends, len(batch.spans) - batch.num_extends
     first_token = q.shape[0] - decodes
@@ -205,8 +238,8 @@ def attention(q: Tensor, kv: Tensor, batch: ForwardBatch, max_rows: int, process
         fitted = g._replace(keys=16) if g.padded_dim > 128 else g
         warps = 8 if queries * g.padded_dim >= 128 * 128 else 4
         _extend[(tiles * g.kv_heads,)](
-            out, q, kv, batch.tables, batch.offsets, batch.lengths, *batch.tables.stride(), extends,
-            fitted, queries, num_warps=warps, num_stages=3,
+            out, q, kv, sinks, batch.tables, batch.offsets, batch.lengths, *batch.tables.stride(),
+            extends, fitted, queries, num_warps=warps, num_stages=3,
         )  # fmt: skip
     if decodes:
         # Enough programs to even out unequal rows. Idle ones cost a little, so few rows get fewer.
@@ -222,18 +255,19 @@ def attention(q: Tensor, kv: Tensor, batch: ForwardBatch, max_rows: int, process
             *batch.tables.stride(), extends, first_token, decodes, spare,
             g, queries, num_warps=4, num_stages=3,
         )  # fmt: skip
-        _merge[decodes, q.shape[1]](out, parts, log_totals, extents, first_token, g, 16)
+        _merge[decodes, q.shape[1]](out, parts, log_totals, extents, sinks, first_token, g, 16)
     return out
 
 
-def _geometry(q: Tensor, kv: Tensor, max_rows: int) -> AttentionGeometry:
+def _geometry(q: Tensor, kv: Tensor, softmax: SoftmaxSpec, max_rows: int) -> AttentionGeometry:
     _, kv_heads, _, block_size, dim = kv.shape
     padded_dim = _tile_side(dim)
     # Sized for shared memory or, as float32 products use no tensor cores, for registers.
     elements = 2048 if q.dtype == torch.float32 else 8192
     keys = min(max(elements // padded_dim, 16), 64)
     return AttentionGeometry(
-        kv_heads, q.shape[1] // kv_heads, dim, padded_dim, math.log2(math.e) / math.sqrt(dim),
+        kv_heads, q.shape[1] // kv_heads, dim, padded_dim, _LOG2_E.value * softmax.scale,
+        (softmax.soft_cap or 0) / softmax.scale, softmax.window or 0,
         block_size, kv.stride(0), kv.stride(1), kv.stride(2), _tile_side(max_rows), keys,
     )  # fmt: skip
 

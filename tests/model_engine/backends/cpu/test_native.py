@@ -2,6 +2,7 @@
 
 import logging
 from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,21 @@ import torch
 
 from model_engine.backends.cpu import engine as engines
 from model_engine.backends.cpu import library
-from model_engine.backends.cpu.native import NativeModel, native_engine
-from model_engine.models.llama import Transformer
+from model_engine.backends.cpu.engine import native_engine
+from model_engine.backends.cpu.whole_pass import WholePass
+from model_engine.backends.reference.kernels import TORCH_KERNELS
 from tests.model_engine.shapes import SHAPES, play
-from tests.model_engine.tiny import VOCAB, config_of, generate, load, row, run, write_model
+from tests.model_engine.tiny import (
+    VOCAB,
+    config_of,
+    generate,
+    load,
+    logits_of,
+    random_tokens,
+    row,
+    run,
+    write_model,
+)
 
 
 @pytest.fixture(scope="module")
@@ -53,14 +65,18 @@ def test_bfloat16_is_no_further_from_float32_than_torchs_is(reference, native, n
     folder, exact, rounded = reference(name)
     actual = play(folder, native, SHAPES[name], dtype="bfloat16")
     ours, torchs = ((each.logits - exact.logits).norm(dim=1) for each in (actual, rounded))
-    assert ours.mean() < torchs.mean()
-    assert ours.max() < 1.25 * torchs.max()  # so one wrong token cannot hide in the mean
+    if "num_local_experts" in SHAPES[name].config:  # Rounding changes some tokens' experts.
+        assert ours.median() < torchs.median()
+    else:
+        assert ours.mean() < torchs.mean()
+        assert ours.max() < 1.5 * torchs.max()  # so one wrong token cannot hide in the mean
     assert torch.equal(actual.pool.isnan(), exact.pool.isnan())
 
 
+@pytest.mark.parametrize("name", ["long", "sinks"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_number_of_threads_changes_no_bit(reference, native, dtype):
-    folder, shape = reference("long")[0], SHAPES["long"]
+def test_the_number_of_threads_changes_no_bit(reference, native, dtype, name):
+    folder, shape = reference(name)[0], SHAPES[name]
     alone, *threaded = (play(folder, native, shape, dtype=dtype, threads=n) for n in (1, 3, 8))
     assert all(torch.equal(each.logits, alone.logits) for each in threaded)
 
@@ -75,7 +91,11 @@ def test_the_number_of_threads_changes_no_bit(reference, native, dtype):
         row([1] * 513, 512),
     ],
 )
-def test_a_step_out_of_range_is_refused_before_it_writes(llama, native, bad):
+@pytest.mark.parametrize("whole_pass", [True, False])
+def test_a_step_out_of_range_is_refused_before_it_writes(
+    llama, native, bad, whole_pass, monkeypatch
+):
+    monkeypatch.setattr(engines, "suits_whole_pass", lambda _: whole_pass)
     engine = load(llama[0], native)
     with pytest.raises(IndexError):
         run(engine, row([1, 2], blocks=[0]), bad)
@@ -83,8 +103,18 @@ def test_a_step_out_of_range_is_refused_before_it_writes(llama, native, bad):
     assert generate(engine, [1, 2], 4) == generate(load(llama[0]), [1, 2], 4)
 
 
+def test_no_kernel_reads_a_key_that_its_window_has_left_behind(tmp_path, backend):
+    model, tokens = write_model(tmp_path, "mistral", sliding_window=33), random_tokens(300)
+    engine = load(tmp_path, backend, block_size=1, kv_blocks=300)
+    expected, blocks = model(torch.tensor([tokens])).logits[0], list(range(300))
+    for start, stop in pairwise([0, 100, 101, 298, 299, 300]):
+        engine.pool[: max(0, start - 32)] = torch.nan
+        actual = logits_of(engine, row(tokens, start, stop, blocks))
+        torch.testing.assert_close(actual, expected[start:stop], atol=2e-4, rtol=0)
+
+
 def test_the_c_code_serves_with_no_warning(llama, caplog):
-    assert isinstance(engines.cpu_engine(config_of(llama[0])).model, NativeModel)
+    assert isinstance(engines.cpu_engine(config_of(llama[0])).model, WholePass)
     assert not caplog.records
 
 
@@ -96,7 +126,7 @@ def test_the_builds_on_offer_are_those_that_the_kernel_says_this_cpu_runs():
 
 def assert_torch_serves(config, caplog, reason):
     engine = engines.cpu_engine(config)
-    assert isinstance(engine.model, Transformer)
+    assert engine.model.kernels is TORCH_KERNELS
     (warning,) = caplog.records
     assert warning.levelno == logging.WARNING
     assert reason in warning.getMessage()

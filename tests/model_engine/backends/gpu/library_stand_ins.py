@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 
 
-def attend(q, k_pages, v_pages, offsets, tables, lengths, causal):
+def attend(q, k_pages, v_pages, offsets, tables, lengths, causal, scale, window_left, cap):
     """Pages are [page, token, KV head, dim]. A causal mask is aligned to a row's last key."""
     assert offsets[0] == 0 and offsets[-1] == len(q)
     out, size = torch.zeros_like(q), k_pages.shape[1]
@@ -18,10 +18,13 @@ def attend(q, k_pages, v_pages, offsets, tables, lengths, causal):
         keys = torch.arange(length)
         at = table[keys // size], keys % size
         k, v = k_pages[at][:, kv_head].double(), v_pages[at][:, kv_head].double()
-        scores = torch.einsum("qhd,khd->hqk", q[first:end].double(), k) / q.shape[2] ** 0.5
+        scores = torch.einsum("qhd,khd->hqk", q[first:end].double(), k) * scale
+        scores = cap * (scores / cap).tanh() if cap else scores
+        own = torch.arange(length - (end - first), length)[:, None]
         if causal:
-            own = torch.arange(length - (end - first), length)
-            scores.masked_fill_(keys > own[:, None], -torch.inf)
+            scores.masked_fill_(keys > own, -torch.inf)
+        if window_left >= 0:
+            scores.masked_fill_(keys < own - window_left, -torch.inf)
         out[first:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
     return out
 
@@ -52,7 +55,7 @@ class FlashAttn2(Library):
 
     def flash_attn_varlen_func(
         self, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-        *, causal=False, block_table=None,
+        *, softmax_scale, causal=False, window_size=(-1, -1), softcap=0.0, block_table=None,
     ):  # fmt: skip
         self.check_pages(q, k, v)
         check_indices(q.device, cu_seqlens_q, cu_seqlens_k, block_table)
@@ -62,7 +65,8 @@ class FlashAttn2(Library):
             return torch.empty_like(q)
         lengths = cu_seqlens_k.diff().tolist()
         assert cu_seqlens_q.diff().max() <= max_seqlen_q and max(lengths) <= max_seqlen_k
-        return attend(q, k, v, cu_seqlens_q.tolist(), block_table, lengths, causal)
+        softmax = causal, softmax_scale, window_size[0], softcap
+        return attend(q, k, v, cu_seqlens_q.tolist(), block_table, lengths, *softmax)
 
 
 class FlashAttn3(Library):
@@ -72,16 +76,18 @@ class FlashAttn3(Library):
         self, batch_size, max_seqlen_q, max_seqlen_k, num_heads_q, num_heads_kv, headdim,
         cache_seqlens, qkv_dtype=torch.bfloat16,
         *, cu_seqlens_q=None, page_size=None, causal=False, num_splits=0,
+        window_size=(-1, -1), has_softcap=False,
     ):  # fmt: skip
         self.plans += 1
         sizes = batch_size, max_seqlen_q, max_seqlen_k, num_heads_q, num_heads_kv, headdim
-        options = qkv_dtype, page_size, causal, num_splits
+        options = qkv_dtype, page_size, causal, num_splits, window_size, has_softcap
         return sizes, options, torch.cat([cache_seqlens, cu_seqlens_q])
 
     def flash_attn_with_kvcache(
         self, q, k_cache, v_cache,
         *, cache_seqlens=None, page_table=None, cu_seqlens_q=None, max_seqlen_q=None,
         causal=False, scheduler_metadata=None, num_splits=0,
+        softmax_scale, window_size=(-1, -1), softcap=0.0,
     ):  # fmt: skip
         self.check_pages(q, k_cache, v_cache)
         check_indices(q.device, cache_seqlens, page_table, cu_seqlens_q)
@@ -89,14 +95,15 @@ class FlashAttn3(Library):
         assert len(cache_seqlens) == rows == len(cu_seqlens_q) - 1
         sizes, options, scheduled = scheduler_metadata
         assert sizes == (rows, max_seqlen_q, width * page_size, q.shape[1], kv_heads, dim)
-        assert options == (q.dtype, page_size, causal, num_splits)
+        assert options == (q.dtype, page_size, causal, num_splits, window_size, softcap > 0)
         self.num_splits = num_splits
         if q.is_meta:
             return torch.empty_like(q)
         assert torch.equal(scheduled, torch.cat([cache_seqlens, cu_seqlens_q]))
         assert cu_seqlens_q.diff().max() <= max_seqlen_q
         offsets, lengths = cu_seqlens_q.tolist(), cache_seqlens.tolist()
-        return attend(q, k_cache, v_cache, offsets, page_table, lengths, causal)
+        softmax = causal, softmax_scale, window_size[0], softcap
+        return attend(q, k_cache, v_cache, offsets, page_table, lengths, *softmax)
 
 
 class FlashInfer(Library):
@@ -127,6 +134,7 @@ class PagedWrapper:
         self, qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len,
         num_qo_heads, num_kv_heads, head_dim_qk, page_size,
         *, causal=False, q_data_type=torch.float16, seq_lens=None, max_token_per_sequence=None,
+        sm_scale, window_left=-1, logits_soft_cap=None,
     ):  # fmt: skip
         assert self.copy <= self.library.copies_done, "a plan in flight was overwritten"
         self.copy = self.library.plans = self.library.plans + 1
@@ -139,7 +147,8 @@ class PagedWrapper:
         lengths = (paged_kv_indptr.diff() - 1) * page_size + paged_kv_last_page_len
         assert torch.equal(seq_lens, lengths) and max_token_per_sequence == qo_indptr.diff().max()
         tables = [paged_kv_indices[a:b] for a, b in pairwise(paged_kv_indptr.tolist())]
-        self.rows = qo_indptr.tolist(), tables, lengths.tolist(), causal
+        softmax = causal, sm_scale, window_left, logits_soft_cap
+        self.rows = qo_indptr.tolist(), tables, lengths.tolist(), *softmax
         self.expected = q_data_type, num_qo_heads, page_size, num_kv_heads, head_dim_qk
 
     def run(self, q, paged_kv_cache):

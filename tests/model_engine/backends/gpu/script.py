@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 
-from model_engine.loader.weights import WeightLoader
 from model_engine.step import Step
 from tests.model_engine.tiny import GREEDY, config_of, random_tokens, row
 
@@ -20,7 +19,7 @@ SAMPLINGS = [
 
 def config_on(device, folder, share=1.0, **options):
     config = config_of(folder, **SMALL | options)
-    weights = WeightLoader(config.model, config.weights._source, config.dtype, device)
+    weights = config.weights._replace(device=device)
     return replace(
         config, device=device, weights=weights, resources=replace(config.resources, gpu_share=share)
     )

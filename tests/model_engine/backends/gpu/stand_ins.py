@@ -74,7 +74,10 @@ def compiling(capability):
     )
 
     def launch(kernel, *args, warmup, run=JITFunction.run, **options):
-        kernels[kernel.__name__] = run(kernel, *args, warmup=True, **options)
+        name = kernel.__name__
+        if name in kernels:  # An earlier launch may have compiled another variant.
+            kernels[f"{name} {len(kernels)}"] = kernels[name]
+        kernels[name] = run(kernel, *args, warmup=True, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jit, "driver", SimpleNamespace(active=driver))

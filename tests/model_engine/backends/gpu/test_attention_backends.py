@@ -12,6 +12,7 @@ from model_engine.backends.reference.kernels import TorchAttention
 from model_engine.engine import load_engine
 from model_engine.self_check.checker import SelfChecker
 from model_engine.self_check.kernels import check_attention
+from model_engine.spec import SoftmaxSpec
 from model_engine.step import RankResources
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import WorkerSettings
@@ -26,6 +27,7 @@ ADAPTERS = {
     "flash-attn-2": (FlashAttn2, "flash-attn", 256),
     "flashinfer": (FlashInfer, "flashinfer", 16),
 }
+PLAIN = SoftmaxSpec(0.125)
 each_adapter = pytest.mark.parametrize("name", ADAPTERS)
 
 
@@ -77,10 +79,11 @@ def queries_of(config, batch):
     return torch.randn(shape).to(config.device, config.dtype)
 
 
-def assert_right(config, backend, kv, batch):
+def assert_right(config, backend, kv, batch, softmax=PLAIN):
     q = queries_of(config, batch)
-    expected = TorchAttention()(q.float(), kv.float(), batch)
-    torch.testing.assert_close(backend(q, kv, batch).float(), expected, atol=2e-3, rtol=2e-3)
+    expected = TorchAttention()(q.float(), kv.float(), batch, softmax)
+    actual = backend(q, kv, batch, softmax).float()
+    torch.testing.assert_close(actual, expected, atol=2e-3, rtol=2e-3)
 
 
 def steps(size, device="cpu"):
@@ -130,6 +133,23 @@ def test_layers_share_one_plan_and_read_the_pool_in_place(install, gpu, name):
 
 
 @each_adapter
+def test_layers_with_a_window_or_a_cap_get_a_plan_of_their_own(install, gpu, name):
+    _, config = install(name)
+    backend, kv = attention_backends(config, gpu)[name], pool_of(config, 6)[:, :, 1]
+    for batch in steps(config.block_size):
+        for softmax in PLAIN, SoftmaxSpec(0.2, window=3, soft_cap=1.5), PLAIN:
+            assert_right(config, backend, kv, batch, softmax)
+
+
+@each_adapter
+def test_a_library_is_refused_for_a_model_with_sinks(install, gpu, tmp_path, name):
+    write_model(tmp_path, "gpt_oss", head_dim=64, num_local_experts=4)
+    config = replace(install(name)[1], model=config_of(tmp_path).model)
+    with pytest.raises(SettingsError, match="cannot serve: this model has attention sinks"):
+        attention_backends(config, gpu)
+
+
+@each_adapter
 def test_a_step_reads_nothing_from_the_device(install, gpu, monkeypatch, name):
     """A tensor on the meta device refuses to be read."""
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
@@ -137,7 +157,7 @@ def test_a_step_reads_nothing_from_the_device(install, gpu, monkeypatch, name):
     backend, kv = attention_backends(config, gpu)[name], pool_of(config, 6)[:, :, 1]
     for batch in steps(config.block_size, config.device):
         q = queries_of(config, batch)
-        assert backend(q, kv, batch).shape == q.shape
+        assert backend(q, kv, batch, PLAIN).shape == q.shape
 
 
 @pytest.mark.parametrize("name", ["flash-attn-3", "flash-attn-2"])
@@ -146,9 +166,9 @@ def test_a_capturable_backend_takes_lengths_from_the_device_alone(install, gpu, 
     backend, kv = attention_backends(config, gpu)[name], pool_of(config, 6)[:, :, 1]
     batch = list(steps(config.block_size))[2]
     q = queries_of(config, batch)
-    expected = backend(q, kv, batch)
+    expected = backend(q, kv, batch, PLAIN)
     batch.lengths[1] = 0  # This row is now padding.
-    actual = backend(q, kv, batch._replace(spans=[(0, 0)] * 3))
+    actual = backend(q, kv, batch._replace(spans=[(0, 0)] * 3), PLAIN)
     assert backend.capturable and torch.equal(actual[::2], expected[::2])
 
 
@@ -177,7 +197,7 @@ def test_flash_attention_3_splits_keys_within_128_mib(install, gpu, monkeypatch,
     config = replace(config, device=torch.device("meta"))
     batch = batch_of([row([0] * tokens, blocks=[0] * tokens)], 16, config.device)
     q = torch.empty(tokens, 32, 128, dtype=config.dtype, device=config.device)
-    attention_backends(config, gpu)["flash-attn-3"](q, pool_of(config, 1)[:, :, 1], batch)
+    attention_backends(config, gpu)["flash-attn-3"](q, pool_of(config, 1)[:, :, 1], batch, PLAIN)
     assert library.num_splits == splits
 
 

@@ -12,8 +12,11 @@ import triton
 import triton.language as tl
 
 from model_engine.backends.gpu.kernels import attention, penalties, pointwise
+from model_engine.backends.gpu.kernels.experts import TritonExperts
 from model_engine.backends.gpu.kernels.gumbel import gumbel_max
+from model_engine.loader.weights import LinearWeights
 from model_engine.sampling.gumbel import SamplingMetadata
+from model_engine.spec import SoftmaxSpec
 from tests.model_engine.backends.gpu.stand_ins import compiling, interpreting
 from tests.model_engine.tiny import GREEDY, batch_of, row
 
@@ -25,10 +28,11 @@ LLAMA_8B = 32, 8, 128, 4096, 14336, 128256, False
 ODD = 14, 2, 240, 896, 4864, 151936, True
 
 
-def launch_attention(dtype, block_size, heads, kv_heads, dim, extends=1):
+def launch_attention(dtype, block_size, heads, kv_heads, dim, extends=1, sinks=None, **softmax):
     batch = batch_of([row([0] * 3)] * extends + [row([0] * 3, 2)], block_size, decodes=1)
     kv = torch.empty(1, kv_heads, 32, 2, block_size, dim, dtype=dtype)[:, :, 1]
-    attention.attention(kv.new_empty(len(batch.tokens), heads, dim), kv, batch, 256, 132)
+    q = kv.new_empty(len(batch.tokens), heads, dim)
+    attention.attention(q, kv, batch, SoftmaxSpec(dim**-0.5, **softmax), sinks, 256, 132)
     return kv, batch
 
 
@@ -42,7 +46,7 @@ def launch_all(dtype, block_size, heads, kv_heads, dim, hidden, mlp, vocab, norm
     pointwise.rope_store(qkv, gains, 1e-5, torch.empty(3, dim), kv, batch.positions, batch.slots)
     for residual in (None, empty(4, hidden)):
         pointwise.add_norm(empty(4, hidden), residual, empty(hidden), 1e-5)
-    pointwise.silu_and_mul(empty(4, 2 * mlp))
+    pointwise.act_and_mul(empty(4, 2 * mlp), "silu")
     counts = torch.empty(1, vocab, dtype=torch.int32)
     penalties.penalize(torch.empty(1, vocab), counts[0, :1], counts, torch.empty(1, 3))
     gumbel_max(
@@ -86,7 +90,7 @@ def assert_within_shared_memory(kernels, capability):
 def test_llama_8b_overlaps_its_loads_on_tensor_cores_and_in_registers(tmp_path, capability, spill):
     with compiling(capability) as kernels:
         launch_all(torch.bfloat16, 16, *LLAMA_8B)
-    assert len(kernels) == 8
+    assert len(kernels) == 9
     assert_overlapped_within_shared_memory(kernels, capability)
     for name, kernel in kernels.items():
         assert resources(kernel, tmp_path)["STACK"] <= spill, name
@@ -107,6 +111,37 @@ def test_other_gpus_and_heads_overlap_their_loads(capability, heads, kv_heads, d
     with compiling(capability) as kernels:
         launch_attention(torch.bfloat16, 16, heads, kv_heads, dim)
     assert_overlapped_within_shared_memory(kernels, capability)
+
+
+@pytest.mark.slow
+def test_windows_caps_sinks_and_partial_rotation_compile():
+    with compiling(90) as kernels:
+        options = {"sinks": torch.empty(8), "window": 128, "soft_cap": 50.0}
+        kv, batch = launch_attention(torch.bfloat16, 16, 8, 2, 64, **options)
+        qkv, rope = kv.new_empty(4, 12 * 64), torch.empty(3, 32)
+        pointwise.rope_store(qkv, (None, None), 0.0, rope, kv, batch.positions, batch.slots)
+    assert tiles_in_flight(kernels["_extend"]) == tiles_in_flight(kernels["_decode"]) == [1]
+    assert_within_shared_memory(kernels, 89)
+
+
+@pytest.mark.parametrize(
+    ("capability", "tokens", "activation"),
+    [(80, 1, "gelu_tanh"), (89, 512, "silu"), (90, 512, "clamped_swiglu")],
+)
+@pytest.mark.slow
+def test_experts_run_on_tensor_cores_and_in_registers(tmp_path, capability, tokens, activation):
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16)
+
+    gate_up = LinearWeights(empty(8, 2 * 768, 2880), empty(8, 2 * 768))
+    experts = TritonExperts(gate_up, LinearWeights(empty(8, 2880, 768)), activation)
+    with compiling(capability) as kernels:
+        experts(empty(tokens, 2880), torch.zeros(tokens, 2).long(), torch.empty(tokens, 2))
+    assert len(kernels) == 2
+    assert_within_shared_memory(kernels, capability)
+    for kernel in kernels.values():
+        assert resources(kernel, tmp_path)["STACK"] == 0
+        assert "mma" in kernel.asm["ptx"] and "cp.async.cg" in kernel.asm["ptx"]
 
 
 def test_a_small_decode_overlaps_its_loads():

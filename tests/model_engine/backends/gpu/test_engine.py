@@ -8,16 +8,20 @@ import torch
 from msgspec.structs import replace
 
 from kvrelay.diagnostics.offline import serve
+from model_engine.backends.cpu.engine import cpu_engine, reference_engine
+from model_engine.backends.gpu.attention.backends import TritonAttention
 from model_engine.backends.gpu.device import CudaDevice
-from model_engine.backends.gpu.engine import gpu_engine
+from model_engine.backends.gpu.engine import choose_kernels, gpu_engine
+from model_engine.self_check.checker import SelfChecker
 from relay_protocol.requests import Request
 from relay_protocol.settings import WorkerSettings
 from tests.model_engine.backends.gpu.script import SAMPLINGS, SMALL, config_on, overlapped
+from tests.model_engine.models.cases import write_case
 from tests.model_engine.tiny import generate, load, random_tokens, write_model
 
 
-def assert_same_as_reference(engine, folder):
-    reference = load(folder, **SMALL | {"max_batch_size": 64})
+def assert_same_as_reference(engine, folder, build=reference_engine):
+    reference = load(folder, build, **SMALL | {"max_batch_size": 64})
     engine.pool.fill_(torch.nan)
     for actual, expected in zip(overlapped(engine), overlapped(reference), strict=True):
         assert actual.tokens == expected.tokens
@@ -27,8 +31,12 @@ def assert_same_as_reference(engine, folder):
     torch.testing.assert_close(engine.pool.cpu(), reference.pool, atol=2e-4, rtol=0, equal_nan=True)
 
 
-def test_overlapped_steps_match_the_reference(tmp_path, device, gpu, unchecked):
-    write_model(tmp_path, "qwen3", attention_bias=True)
+@pytest.mark.parametrize(
+    "case",
+    ["qwen3", *(pytest.param(c, marks=pytest.mark.slow) for c in ("glm", "gemma", "gpt-oss"))],
+)
+def test_overlapped_steps_match_the_reference(tmp_path, device, gpu, unchecked, case):
+    write_case(tmp_path, case)
     engine = gpu_engine(config_on(device, tmp_path), gpu)
     run, replayed = engine.graphs.run, []
     engine.graphs.run = lambda rows, drawn: replayed.append(len(rows)) or run(rows, drawn)
@@ -54,6 +62,25 @@ def test_it_passes_the_self_check_and_serves_a_scheduler_with_too_few_blocks(lla
     reference = load(folder)
     assert served.tokens == [generate(reference, r.prompt, 9, r.sampling) for r in requests]
     assert served.preemptions
+
+
+@pytest.mark.slow
+def test_experts_windows_and_sinks_pass_the_self_check(tmp_path, device, gpu):
+    write_case(tmp_path, "gpt-oss")
+    config = config_on(device, tmp_path, max_batch_size=2, max_model_len=150)
+    checker = SelfChecker(config)
+    choose_kernels(config, gpu, checker)
+    assert (
+        set(checker.report().paths.values()) == {"triton"} and "experts" in checker.report().paths
+    )
+
+
+@pytest.mark.slow
+def test_transformers_code_runs_with_the_triton_kernels(tmp_path, device, gpu, unchecked):
+    write_case(tmp_path, "gemma2")
+    engine = gpu_engine(config_on(device, tmp_path), gpu)
+    assert isinstance(engine.model.attention, TritonAttention) and engine.graphs is None
+    assert_same_as_reference(engine, tmp_path, cpu_engine)
 
 
 @pytest.mark.parametrize("reason", ["compute capability", "head_dim", "did not start"])

@@ -10,16 +10,20 @@ import triton.language as tl
 
 from model_engine.backends.gpu.kernels import gumbel, penalties, pointwise
 from model_engine.backends.gpu.kernels.attention import attention
+from model_engine.backends.gpu.kernels.experts import TritonExperts
 from model_engine.backends.gpu.kernels.gumbel import kth_smallest_in_memory, noise
-from model_engine.backends.reference.kernels import LayerKernels
+from model_engine.backends.reference.kernels import TORCH_KERNELS as REFERENCE
+from model_engine.backends.reference.kernels import act_and_mul
+from model_engine.loader.weights import LinearWeights
 from model_engine.sampling import gumbel as reference_gumbel
 from model_engine.sampling import penalties as reference_penalties
 from model_engine.sampling.gumbel import SamplingMetadata
+from model_engine.spec import SoftmaxSpec
 from relay_protocol.requests import SamplingParams
 from tests.model_engine.backends.gpu.stand_ins import counting_loads
 from tests.model_engine.tiny import batch_of, row
 
-REFERENCE = LayerKernels()
+ACTIVATIONS = "silu", "gelu_tanh", "clamped_swiglu"
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
@@ -67,9 +71,48 @@ def test_attention_of_a_mixed_batch(device, dtype, kv_heads, group, dim, block_s
     fill(kv[:, :, 1], rows)
     q = 2 * torch.randn(sum(r.stop - r.start for r in rows), kv_heads * group, dim).to(dtype)
     batch = batch_of(rows, block_size, device, len(decodes))
-    actual = attention(q.to(device), kv.to(device)[:, :, 1], batch, 16, processors=1)
-    expected = REFERENCE.attention(q.float(), kv[:, :, 1].float(), batch_of(rows, block_size))
-    assert_close(actual, expected)
+    softmax = SoftmaxSpec(dim**-0.5)
+    actual = attention(q.to(device), kv.to(device)[:, :, 1], batch, softmax, None, 16, processors=1)
+    on_host = kv[:, :, 1].float(), batch_of(rows, block_size)
+    assert_close(actual, REFERENCE.attention(q.float(), *on_host, softmax))
+
+
+@pytest.mark.parametrize(
+    ("window", "soft_cap", "has_sinks"), [(1, None, False), (70, 3.0, True), (None, None, True)]
+)
+def test_windows_caps_and_sinks(device, window, soft_cap, has_sinks):
+    rows, blocks = scattered([(0, 90), (128, 150), (0, 1), (300, 301), (69, 70), (70, 71)], 1)
+    kv = torch.empty(blocks, 2, 2, 1, 32)
+    fill(kv, rows)
+    for each in rows:  # No kernel may read what the window has left behind.
+        kv[each.blocks[: max(0, each.start + 1 - (window or each.stop))]] = torch.nan
+    q, softmax = 2 * torch.randn(116, 6, 32), SoftmaxSpec(0.3, window, soft_cap)
+    sinks = 4 + torch.randn(6) if has_sinks else None
+    on_device = q.to(device), kv.to(device), batch_of(rows, 1, device, decodes=4), softmax
+    actual = attention(*on_device, sinks.to(device) if has_sinks else None, 16, processors=2)
+    assert_close(actual, REFERENCE.attention(q, kv, batch_of(rows, 1), softmax, sinks))
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "tokens", "activation"),
+    [(9, 3, 1, "silu"), (5, 2, 37, "gelu_tanh"), (3, 2, 110, "clamped_swiglu"), (1, 1, 3, "silu")],
+)
+def test_experts(device, dtype, experts, top_k, tokens, activation):
+    hidden, size, has_bias = 72, 65, activation == "clamped_swiglu"
+
+    def matrices(outputs, inputs, deviation):
+        weight = torch.randn(experts, outputs, inputs) * deviation / inputs**0.5
+        return weight.to(dtype), *[torch.randn(experts, outputs).to(dtype)] * has_bias
+
+    projections = matrices(2 * size, hidden, 4), matrices(hidden, size, 0.1)
+    x = torch.randn(tokens, hidden).to(dtype)
+    weights, chosen = (torch.randn(tokens, experts) + torch.arange(experts)).softmax(1).topk(top_k)
+
+    def run(build, on, dtype):
+        moved = (LinearWeights(*(each.to(on, dtype) for each in pair)) for pair in projections)
+        return build(*moved, activation)(x.to(on, dtype), chosen.to(on), weights.to(on))
+
+    assert_close(run(TritonExperts, device, dtype), run(REFERENCE.experts, "cpu", torch.float32))
 
 
 @pytest.mark.parametrize("processors", [1, 20])
@@ -78,15 +121,19 @@ def test_a_long_decode_in_few_pieces_or_many(device, processors):
     kv = torch.full((blocks, 1, 2, 16, 32), torch.nan)
     fill(kv, rows)
     q = 4 * torch.randn(2, 2, 32)
-    actual = attention(q.to(device), kv.to(device), batch_of(rows, 16, device, 2), 2, processors)
-    assert_close(actual, REFERENCE.attention(q, kv, batch_of(rows, 16)))
+    batch, softmax = batch_of(rows, 16, device, 2), SoftmaxSpec(32**-0.5)
+    actual = attention(q.to(device), kv.to(device), batch, softmax, None, 2, processors)
+    assert_close(actual, REFERENCE.attention(q, kv, batch_of(rows, 16), softmax))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(8, 2, 128, 0), (9, 3, 80, 1)])
-def test_rope_store(device, dtype, heads, kv_heads, dim, normed):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rotated", "normed"),
+    [(8, 2, 128, 128, 0), (9, 3, 80, 80, 1), (4, 1, 80, 20, 1)],
+)
+def test_rope_store(device, dtype, heads, kv_heads, dim, rotated, normed):
     rows, blocks = scattered([(3, 12), (40, 41)], 5)
     qkv = torch.randn(10, (heads + 2 * kv_heads) * dim).to(dtype)
-    rope, gains = torch.rand(41, dim), torch.rand(2, dim).to(dtype) + 0.5
+    rope, gains = torch.rand(41, rotated), torch.rand(2, dim) + 0.5
     expected_pool = torch.randn(blocks, kv_heads, 2, 2, 5, dim).to(dtype).float()
     pool = expected_pool.to(device, dtype, copy=True)
 
@@ -116,13 +163,13 @@ def test_a_pool_of_more_than_2_to_the_32_elements(device):
     q = REFERENCE.rope_store(
         qkv.float(), (None, None), 0, rope, small, batch.positions, batch.slots
     )
-    expected = REFERENCE.attention(q, small, batch)
+    expected = REFERENCE.attention(q, small, batch, softmax := SoftmaxSpec(dim**-0.5))
     kv, batch = pool[:, :, 31], batch_of(far, 16, device, decodes=1)
     qkv, rope = qkv.to(device), rope.to(device)
     q = pointwise.rope_store(qkv, (None, None), 0, rope, kv, batch.positions, batch.slots)
     assert_close(kv[2**15 + 3], small[0])
     assert_close(kv[2**16 + 7, :, :, :4], small[1, :, :, :4])
-    assert_close(attention(q, kv, batch, 2, processors=1), expected)
+    assert_close(attention(q, kv, batch, softmax, None, 2, processors=1), expected)
 
 
 @pytest.mark.parametrize("width", [96, 4096, 5000])
@@ -135,7 +182,8 @@ def test_norms_and_gate(device, dtype, width):
         assert_close(actual, expected)
     alone, _ = pointwise.add_norm(x, None, weight, 0.1)
     assert_close(alone, REFERENCE.add_norm(wide[0], None, wide[2], 0.1)[0])
-    assert_close(pointwise.silu_and_mul(x * 8), REFERENCE.silu_and_mul(wide[0] * 8))
+    for activation in ACTIVATIONS:
+        assert_close(pointwise.act_and_mul(x * 8, activation), act_and_mul(wide[0] * 8, activation))
 
 
 @triton.jit

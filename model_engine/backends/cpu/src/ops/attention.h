@@ -1,53 +1,66 @@
 // Paged attention. A step is cut into pieces, and each runs on the chunk kernel or the decode
-// kernel. Queries arrive scaled so that softmax weights are 2^score.
+// kernel. Both scale the queries so that softmax weights are 2^score.
 #pragma once
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "model.h"
+#include "../model.h"
 
 // The work of one task: some of a row's tokens, over some of its keys, for one KV head.
 typedef struct {
     int row, head;
     int token, tokens;   // in the batch
     int key, key_end;    // positions
-    float *partial;      // a decode piece's result: [query head][head_dim sums, peak, total]
+    int spans;           // how many decode pieces its row and head have, if this is their first
+    float *partial;      // a decode piece's result: [query head][dim sums, peak, total]
 } Piece;
 
 typedef struct {
-    const Model *model;
-    const Step *step;
-    int layer;
+    const Batch *batch;
+    Kv kv;
+    Softmax softmax;
+    const float *queries;
+    element *results;
+    size_t query_stride, result_stride;
+    int group;  // query heads for each KV head
+    // `attend` fills in the rest.
     Piece *chunks, *decodes;
     int chunk_count, decode_count;
 } Attention;
 
-INLINE int group_size(const Model *m) { return m->heads / m->kv_heads; }
-
 // The piece's i-th query and its result, counting the heads of a token first.
-INLINE size_t query_offset(const Model *m, const Piece *p, int i, size_t stride) {
-    int group = group_size(m);
-    return (p->token + i / group) * stride + (p->head * group + i % group) * m->head_dim;
+INLINE int head_of(const Attention *a, const Piece *p, int i) { return p->head * a->group + i % a->group; }
+INLINE size_t query_offset(const Attention *a, const Piece *p, int i, size_t stride) {
+    return (p->token + i / a->group) * stride + head_of(a, p, i) * a->kv.dim;
 }
-INLINE const float *query_of(const Attention *a, const Piece *p, int i) {
-    return a->step->qkv + query_offset(a->model, p, i, a->model->layers->qkv.outputs);
+INLINE void load_query(const Attention *a, const Piece *p, int i, int dim, void *to) {
+    store_all(to, a->queries + query_offset(a, p, i, a->query_stride), dim, a->softmax.scale * LOG2_E);
 }
 INLINE element *result_of(const Attention *a, const Piece *p, int i) {
-    return a->step->attended + query_offset(a->model, p, i, a->model->layers->out.inputs);
+    return a->results + query_offset(a, p, i, a->result_stride);
+}
+
+// A softmax starts with one score that has no value. Without sinks, it is too low to count.
+INLINE float sink_of(const Attention *a, const Piece *p, int i) {
+    return a->softmax.sinks ? a->softmax.sinks[head_of(a, p, i)] * LOG2_E : -1e30f;
+}
+
+// cap * tanh(score / cap), for scores in base 2.
+static floats soft_capped(floats scores, float cap) {
+    return cap * LOG2_E * (2 * sigmoid(scores * (2 / (cap * LOG2_E)), false) - 1);
 }
 
 // Lists where `count` keys lie, from position `first`, and repeats the last up to `padded`.
 // So no kernel reads past a row's length, where the pool holds anything, NaN included.
 INLINE void find_keys(const Attention *a, const Piece *p, int first, int count, int padded,
                       const element **keys) {
-    const Step *s = a->step;
-    const int32_t *block = s->tables + (size_t)p->row * s->table_width + first / s->block_size;
-    for (int i = 0, offset = first % s->block_size; i < count; offset = 0) {
-        const element *key = key_at(a->model, s, a->layer, p->head, *block++, offset);
-        for (int end = min(count, i + s->block_size - offset); i < end; key += a->model->head_dim)
-            keys[i++] = key;
+    int size = a->kv.block_size;
+    const int32_t *block = a->batch->tables + (size_t)p->row * a->batch->table_width + first / size;
+    for (int i = 0, offset = first % size; i < count; offset = 0) {
+        const element *key = key_at(&a->kv, p->head, *block++, offset);
+        for (int end = min(count, i + size - offset); i < end; key += a->kv.dim) keys[i++] = key;
     }
     for (int i = count; i < padded; i++) keys[i] = keys[count - 1];
 }
@@ -85,8 +98,8 @@ INLINE void gather(const element **from, int count, size_t to_value, int dim, in
 }
 
 // Folds `count` gathered keys, from position `first`, into the queries' softmax.
-INLINE void fold_keys(Queries *q, int first, int count, int dim, int width, const element *keys,
-                  const word *values) {
+INLINE void fold_keys(const Softmax *s, Queries *q, int first, int count, int dim, int width,
+                      const element *keys, const word *values) {
     _Alignas(CACHE_LINE) floats scores[KEY_TILE][2];
     _Alignas(CACHE_LINE) words weights[KEY_TILE / PACK][2];
     floats peak[2] = {q->peak[0], q->peak[1]}, rescale[2];
@@ -94,10 +107,15 @@ INLINE void fold_keys(Queries *q, int first, int count, int dim, int width, cons
         floats sum[TILE_ROWS][2] = {0};
         for (int k = 0; k < dim / PACK; k++)
             tile_step(sum, TILE_ROWS, (const word *)(keys + t * width) + k, width / PACK, q->query[k]);
-        if (first + t + TILE_ROWS - 1 > q->first)
+        if (s->soft_cap)
             UNROLL for (int r = 0; r < TILE_ROWS; r++)
-                UNROLL for (int v = 0; v < 2; v++)
-                    sum[r][v] = choose(q->position[v] < first + t + r, splat(-INFINITY), sum[r][v]);
+                UNROLL for (int v = 0; v < 2; v++) sum[r][v] = soft_capped(sum[r][v], s->soft_cap);
+        if (first + t + TILE_ROWS - 1 > q->first || q->last - (first + t) >= s->window)
+            UNROLL for (int r = 0; r < TILE_ROWS; r++)
+                UNROLL for (int v = 0; v < 2; v++) {
+                    ints age = q->position[v] - (first + t + r);
+                    sum[r][v] = choose((age < 0) | (age >= s->window), splat(-INFINITY), sum[r][v]);
+                }
         UNROLL for (int r = 0; r < TILE_ROWS; r++)
             UNROLL for (int v = 0; v < 2; v++) peak[v] = larger(peak[v], scores[t + r][v] = sum[r][v]);
     }
@@ -128,12 +146,13 @@ INLINE void fold_keys(Queries *q, int first, int count, int dim, int width, cons
 
 // Fills half `v` of a panel with the piece's queries from `first`. Spare lanes repeat the last.
 INLINE void load_queries(const Attention *a, const Piece *p, int dim, int first, Queries *q, int v) {
-    int group = group_size(a->model), vectors = ceil_div(dim, LANES * PACK);
+    int vectors = ceil_div(dim, LANES * PACK);
     _Alignas(CACHE_LINE) floats rows[LANES][vectors];
     for (int lane = 0; lane < LANES; lane++) {
-        int i = min(first + lane, p->tokens * group - 1);
-        store_all((element *)rows[lane], query_of(a, p, i), dim);
-        q->position[v][lane] = q->last = a->step->positions[p->token] + i / group;
+        int i = min(first + lane, p->tokens * a->group - 1);
+        load_query(a, p, i, dim, rows[lane]);
+        q->position[v][lane] = q->last = a->batch->positions[p->token] + i / a->group;
+        q->peak[v][lane] = sink_of(a, p, i);
     }
     for (int k = 0; k < vectors; k++) {
         floats square[LANES];
@@ -154,34 +173,34 @@ INLINE void store_results(const Attention *a, const Piece *p, int dim, int first
         transpose(square);
         UNROLL for (int i = 0; i < LANES; i++) rows[i][k] = square[i];
     }
-    for (int lane = 0; lane < min(LANES, p->tokens * group_size(a->model) - first); lane++)
-        store_all(result_of(a, p, first + lane), (const float *)rows[lane], dim);
+    for (int lane = 0; lane < min(LANES, p->tokens * a->group - first); lane++)
+        store_all(result_of(a, p, first + lane), (const float *)rows[lane], dim, 1);
 }
 
 INLINE void attend_chunk(const Attention *a, const Piece *p, int dim) {
-    int width = round_up(dim, LANES), panels = ceil_div(p->tokens * group_size(a->model), PANEL);
+    int width = round_up(dim, LANES), panels = ceil_div(p->tokens * a->group, PANEL);
     Queries queries[panels];
     _Alignas(CACHE_LINE) words packed[panels][round_up(dim / PACK, LANES)][2];
     _Alignas(CACHE_LINE) floats sums[panels][width][2];
     memset(sums, 0, sizeof sums);
     for (int n = 0; n < panels; n++) {
         Queries *q = &queries[n];
-        *q = (Queries){.peak = {splat(-INFINITY), splat(-INFINITY)}, .query = packed[n], .sum = sums[n]};
+        *q = (Queries){.total = {splat(1), splat(1)}, .query = packed[n], .sum = sums[n]};
         for (int v = 0; v < 2; v++) load_queries(a, p, dim, n * PANEL + v * LANES, q, v);
         q->first = q->position[0][0];
     }
 
     _Alignas(CACHE_LINE) element keys[KEY_TILE * width];
     _Alignas(CACHE_LINE) word values[KEY_TILE / PACK * width];
-    for (int first = 0; first < p->key_end; first += KEY_TILE) {
+    for (int first = p->key; first < p->key_end; first += KEY_TILE) {
         const element *from[KEY_TILE];
         int present = min(KEY_TILE, p->key_end - first), padded = round_up(present, TILE_ROWS);
         find_keys(a, p, first, present, padded, from);
-        gather(from, padded, (size_t)a->step->block_size * dim, dim, width, keys, values);
+        gather(from, padded, (size_t)a->kv.block_size * dim, dim, width, keys, values);
         for (Queries *q = queries; q < queries + panels; q++) {
-            if (q->last < first) continue;
+            if (q->last < first || q->first - (first + present - 1) >= a->softmax.window) continue;
             int visible = min(padded, round_up(q->last + 1 - first, TILE_ROWS));
-            fold_keys(q, first, visible, dim, width, keys, values);
+            fold_keys(&a->softmax, q, first, visible, dim, width, keys, values);
         }
     }
 
@@ -255,10 +274,12 @@ INLINE void attend_heads(const Attention *a, const Piece *p, int dim, int first,
     _Alignas(CACHE_LINE) floats scores[SPAN / LANES][MAX_QUERIES];
     _Alignas(CACHE_LINE) element weights[SPAN / LANES][MAX_QUERIES][LANES];
     _Alignas(CACHE_LINE) floats sums[MAX_QUERIES][vectors][PACK];
-    for (int q = 0; q < count; q++) store_all((element *)queries[q], query_of(a, p, first + q), dim);
+    for (int q = 0; q < count; q++) load_query(a, p, first + q, dim, queries[q]);
     for (int n = 0; n < runs; n++) score_keys(scores[n], count, vectors, queries, rows + n * LANES);
 
     for (int q = 0; q < count; q++) {
+        if (a->softmax.soft_cap)
+            for (int n = 0; n < runs; n++) scores[n][q] = soft_capped(scores[n][q], a->softmax.soft_cap);
         floats *last = &scores[runs - 1][q], total = {0};
         *last = choose(lane_numbers() + (runs - 1) * LANES < keys, *last, splat(-INFINITY));
         floats peaks = *last;
@@ -284,24 +305,24 @@ INLINE void attend_decode(const Attention *a, const Piece *p, int dim) {
     const element *rows[2 * SPAN + LOOKAHEAD];
     int keys = p->key_end - p->key, padded = round_up(keys, LANES);
     find_keys(a, p, p->key, keys, padded, rows);
-    for (int t = 0; t < padded; t++) rows[padded + t] = rows[t] + a->step->block_size * dim;
+    for (int t = 0; t < padded; t++) rows[padded + t] = rows[t] + a->kv.block_size * dim;
     const Piece *next = p + 1 < a->decodes + a->decode_count ? p + 1 : p;
     keys = min(LOOKAHEAD, next->key_end - next->key);
     find_keys(a, next, next->key, keys, LOOKAHEAD, rows + 2 * padded);
 
-    for (int first = 0, group = group_size(a->model); first < group; first += MAX_QUERIES)
+    for (int first = 0; first < a->group; first += MAX_QUERIES)
         UNROLL for (int count = 1; count <= MAX_QUERIES; count++)
-            if (count == min(group - first, MAX_QUERIES)) attend_heads(a, p, dim, first, count, rows);
+            if (count == min(a->group - first, MAX_QUERIES)) attend_heads(a, p, dim, first, count, rows);
 }
 
 // Combines the spans of one row and KV head, given the first.
 static void join_spans(const Attention *a, const Piece *p) {
-    int dim = a->model->head_dim, group = group_size(a->model);
-    int spans = ceil_div(a->step->lengths[p->row], SPAN);
-    for (int g = 0; g < group; g++) {
-        float peak = -INFINITY, total = 0, sums[dim];
+    int dim = a->kv.dim, spans = p->spans;
+    for (int g = 0; g < a->group; g++) {
+        float sink = sink_of(a, p, g), peak = sink, sums[dim];
         memset(sums, 0, sizeof sums);
         for (int s = 0; s < spans; s++) peak = fmaxf(peak, p[s].partial[g * (dim + 2) + dim]);
+        float total = a->softmax.sinks ? exp2f(sink - peak) : 0;
         for (int s = 0; s < spans; s++) {
             const float *partial = p[s].partial + g * (dim + 2);
             float rescale = exp2f(partial[dim] - peak);
@@ -318,52 +339,49 @@ static void join_spans(const Attention *a, const Piece *p) {
 
 enum { JOINS_PER_TASK = 32 };
 
-// Lists the pieces of every token, or of the wanted ones only. If the lists are NULL, it only
-// counts.
-static void list_pieces(Attention *a, bool wanted_only) {
-    const Model *m = a->model;
-    const Step *s = a->step;
-    int max_tokens = max(1, CHUNK_QUERIES / group_size(m));
-    a->chunk_count = a->decode_count = 0;
-    for (int row = 0, seen = 0; row < s->row_count; row++) {
-        int end = s->offsets[row + 1], first = wanted_only ? end : s->offsets[row];
-        for (; wanted_only && seen < s->wanted_count && s->wanted[seen] < end; seen++)
-            first = min(first, s->wanted[seen]);
-        for (int head = 0, length = s->lengths[row]; head < m->kv_heads; head++)
-            if (end - first == 1 && suits_decode(m->head_dim))
-                for (int key = 0; key < length; key += SPAN, a->decode_count++) {
-                    Piece piece = {row, head, first, 1, key, min(key + SPAN, length), NULL};
-                    if (a->decodes) a->decodes[a->decode_count] = piece;
-                }
-            else
-                for (int token = first; token < end; token += max_tokens, a->chunk_count++) {
-                    int tokens = min(max_tokens, end - token);
-                    Piece piece = {row, head, token, tokens, 0, s->positions[token] + tokens, NULL};
-                    if (a->chunks) a->chunks[a->chunk_count] = piece;
-                }
+// The first key that a query at this position sees.
+INLINE int window_start(const Attention *a, int position) { return max(0, position - a->softmax.window + 1); }
+
+static void list_decodes(Attention *a, int row, int head, int token) {
+    int end = a->batch->lengths[row], start = window_start(a, end - 1);
+    for (int key = start; key < end; key += SPAN, a->decode_count++) {
+        int spans = key == start ? ceil_div(end - start, SPAN) : 0;
+        if (a->decodes) a->decodes[a->decode_count] = (Piece){row, head, token, 1, key, min(key + SPAN, end), spans};
     }
 }
 
-// The caller frees `chunks`, which is NULL if memory ran out.
-static Attention plan_attention(const Model *m, const Step *s, bool wanted_only) {
-    Attention a = {.model = m, .step = s};
-    list_pieces(&a, wanted_only);
-    size_t pieces = a.chunk_count + a.decode_count, partial = group_size(m) * (m->head_dim + 2);
-    a.chunks = malloc((pieces + 1) * sizeof(Piece) + a.decode_count * partial * sizeof(float));
-    if (!a.chunks) return a;
-    a.decodes = a.chunks + a.chunk_count;
-    list_pieces(&a, wanted_only);
-    for (int i = 0; i < a.decode_count; i++)
-        a.decodes[i].partial = (float *)(a.chunks + pieces) + i * partial;
-    return a;
+static void list_chunks(Attention *a, int row, int head, int first, int end) {
+    int max_tokens = max(1, CHUNK_QUERIES / a->group);
+    for (int token = first; token < end; token += max_tokens, a->chunk_count++) {
+        int tokens = min(max_tokens, end - token), position = a->batch->positions[token];
+        Piece piece = {row, head, token, tokens, window_start(a, position), position + tokens};
+        if (a->chunks) a->chunks[a->chunk_count] = piece;
+    }
+}
+
+// Lists the pieces of every token, or of the wanted ones only. If the lists are NULL, it only
+// counts.
+static void list_pieces(Attention *a, bool wanted_only) {
+    const Batch *b = a->batch;
+    a->chunk_count = a->decode_count = 0;
+    for (int row = 0, seen = 0; row < b->row_count; row++) {
+        int end = b->offsets[row + 1], first = wanted_only ? end : b->offsets[row];
+        for (; wanted_only && seen < b->wanted_count && b->wanted[seen] < end; seen++)
+            first = min(first, b->wanted[seen]);
+        for (int head = 0; head < a->kv.heads; head++)
+            if (end - first == 1 && suits_decode(a->kv.dim))
+                list_decodes(a, row, head, first);
+            else
+                list_chunks(a, row, head, first, end);
+    }
 }
 
 // The usual head sizes get copies of the kernels with their loops unrolled.
 #define FOR_HEAD_DIM(kernel, a, piece)                    \
-    switch ((a)->model->head_dim) {                       \
+    switch ((a)->kv.dim) {                                \
         case 64: kernel(a, piece, 64); break;             \
         case 128: kernel(a, piece, 128); break;           \
-        default: kernel(a, piece, (a)->model->head_dim);  \
+        default: kernel(a, piece, (a)->kv.dim);           \
     }
 
 static void chunk_task(const void *job, int index) {
@@ -379,13 +397,27 @@ static void decode_task(const void *job, int index) {
 static void join_task(const void *job, int index) {
     const Attention *a = job;
     for (int i = index * JOINS_PER_TASK; i < min((index + 1) * JOINS_PER_TASK, a->decode_count); i++)
-        if (a->decodes[i].key == 0) join_spans(a, &a->decodes[i]);
+        if (a->decodes[i].spans) join_spans(a, &a->decodes[i]);
 }
 
-static void attend(Attention *a, int layer) {
-    ThreadPool *thread_pool = a->model->thread_pool;
-    a->layer = layer;
-    parallel(thread_pool, chunk_task, a, a->chunk_count);
-    parallel(thread_pool, decode_task, a, a->decode_count);
-    parallel(thread_pool, join_task, a, ceil_div(a->decode_count, JOINS_PER_TASK));
+INLINE bool has_valid_tables(const Batch *b, const Kv *kv) {
+    return all_below(b->tables, (size_t)b->row_count * b->table_width, kv->blocks);
+}
+
+// Returns false if memory ran out.
+static bool attend(ThreadPool *threads, Attention *a, bool wanted_only) {
+    list_pieces(a, wanted_only);
+    size_t pieces = a->chunk_count + a->decode_count, partial = a->group * (a->kv.dim + 2);
+    a->chunks = malloc((pieces + 1) * sizeof(Piece) + a->decode_count * partial * sizeof(float));
+    if (!a->chunks) return false;
+    a->decodes = a->chunks + a->chunk_count;
+    list_pieces(a, wanted_only);
+    for (int i = 0; i < a->decode_count; i++)
+        a->decodes[i].partial = (float *)(a->chunks + pieces) + i * partial;
+
+    parallel(threads, chunk_task, a, a->chunk_count);
+    parallel(threads, decode_task, a, a->decode_count);
+    parallel(threads, join_task, a, ceil_div(a->decode_count, JOINS_PER_TASK));
+    free(a->chunks);
+    return true;
 }

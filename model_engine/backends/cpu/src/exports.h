@@ -1,0 +1,47 @@
+// The functions that Python calls. Each is built once for each type of element.
+#pragma once
+
+#include "ops/experts.h"
+#include "forward.h"
+
+EXPORT Status NAMED(linear)(ThreadPool *threads, const Matrix *m, const element *in, int rows,
+                            Epilogue epilogue, void *out) {
+    multiply(threads, *m, in, rows, epilogue, out);
+    return DONE;
+}
+
+EXPORT Status NAMED(experts)(ThreadPool *threads, const Experts *experts, const Routed *routed) {
+    return run_experts(threads, experts, routed);
+}
+
+EXPORT Status NAMED(add_norm)(ThreadPool *threads, const float *x, const float *residual,
+                              const float *gain, element *normed, float *summed, int tokens,
+                              int size, float eps) {
+    for_tokens(threads, normalize, &(Norm){x, gain, normed, size, size, eps, residual, summed}, tokens);
+    return DONE;
+}
+
+EXPORT Status NAMED(rope_store)(ThreadPool *threads, const Rope *rope, const Kv *kv,
+                                const int32_t *positions, const int32_t *slots, const float *qkv,
+                                float *queries, int tokens, int heads) {
+    if (!all_below(positions, tokens, rope->context) ||
+        !all_below(slots, tokens, (size_t)kv->blocks * kv->block_size))
+        return OUT_OF_RANGE;
+    size_t qkv_width = (heads + 2 * kv->heads) * kv->dim;
+    Rotation rotation = {rope, kv, positions, slots, qkv, queries, qkv_width, heads * kv->dim, heads};
+    for_tokens(threads, rotate_and_store, &rotation, tokens);
+    return DONE;
+}
+
+EXPORT Status NAMED(attention)(ThreadPool *threads, const Batch *batch, const Kv *kv,
+                               const Softmax *softmax, const float *queries, element *results,
+                               int heads) {
+    if (!has_valid_tables(batch, kv)) return OUT_OF_RANGE;
+    size_t width = heads * kv->dim;
+    Attention a = {batch, *kv, *softmax, queries, results, width, width, heads / kv->heads};
+    return attend(threads, &a, false) ? DONE : OUT_OF_MEMORY;
+}
+
+EXPORT Status NAMED(forward)(ThreadPool *threads, const Model *model, const Step *step) {
+    return run_model(threads, model, step);
+}

@@ -1,0 +1,91 @@
+"""Runs a dense decoder's forward pass as one call into C, instead of one for each operation."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from model_engine.backends.cpu import library as c
+from model_engine.backends.cpu.kernels import PackedLinear, Workspace
+from model_engine.batch import ForwardBatch
+from model_engine.config import EngineConfig
+from model_engine.layers.decoder import Decoder, DecoderLayer
+from model_engine.layers.mlp import Mlp
+from model_engine.spec import Scales
+from model_engine.step import shallow_layers
+
+
+def suits_whole_pass(config: EngineConfig) -> bool:
+    spec = config.model
+    is_plain = not spec.moes and not spec.sandwich_norms and spec.scales == Scales()
+    return is_plain and config.collective.shard.ranks == 1
+
+
+class WholePass:
+    """A `CausalLM` over the weights of a decoder that was built with the C kernels.
+
+    The hidden states that it returns last until the next step.
+    """
+
+    def __init__(self, decoder: Decoder, library: c.NativeLibrary, dtype: torch.dtype) -> None:
+        self._decoder, self._dtype, spec = decoder, dtype, decoder.spec
+        self._forward, self._workspace = library.function("forward", dtype), Workspace()
+        layers = [_describe(layer, spec.norm_eps) for layer in decoder.layers]
+        self._model = c.CModel(
+            layers=(c.CLayer * len(layers))(*layers),
+            final_norm=decoder.norm.data_ptr(),
+            embedding=_packed(decoder.embed_tokens).matrix,
+            layer_count=len(layers),
+            hidden_size=spec.hidden_size,
+            heads=spec.heads,
+            vocab_size=spec.vocab_size,
+            norm_eps=spec.norm_eps,
+        )
+        kept = shallow_layers(len(layers))
+        self._skipped = torch.tensor([index not in kept for index in range(len(layers))])
+        self._bytes_per_token = {
+            "residual": layers[0].out.outputs * torch.float32.itemsize,
+            "qkv": layers[0].qkv.outputs * torch.float32.itemsize,
+            "normed": layers[0].qkv.inputs * dtype.itemsize,
+            "attended": layers[0].out.inputs * dtype.itemsize,
+            "gated": max(layer.down.inputs for layer in layers) * dtype.itemsize,
+        }
+
+    def forward(self, batch: ForwardBatch, pool: Tensor) -> Tensor:
+        buffers = {
+            name: self._workspace.reserve(name, batch.tokens.numel() * size)
+            for name, size in self._bytes_per_token.items()
+        }
+        step = c.CStep(
+            c.CBatch.of(batch),
+            c.CKv.of(pool),
+            skipped=self._skipped.data_ptr() if batch.shallow else None,
+            **{name: buffer.data_ptr() for name, buffer in buffers.items()},
+        )
+        self._forward(self._model, step)
+        shape = batch.wanted.numel(), self._model.hidden_size
+        strides = self._model.embedding.inputs, 1
+        return buffers["normed"].view(self._dtype).as_strided(shape, strides)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._decoder.logits(hidden)
+
+
+def _describe(layer: DecoderLayer, eps: float) -> c.CLayer:
+    attention, mlp = layer.self_attn, cast(Mlp, layer.mlp)
+    return c.CLayer(
+        attention_norm=layer.attention_norm.data_ptr(),
+        mlp_norm=layer.mlp_norm.data_ptr(),
+        rope=c.CRope.of(attention.gains, attention.rope, eps),
+        softmax=c.CSoftmax.of(attention.softmax, attention.sinks),
+        qkv=_packed(attention.qkv_proj).matrix,
+        out=_packed(attention.o_proj).matrix,
+        gate_up=_packed(mlp.gate_up_proj).matrix,
+        down=_packed(mlp.down_proj).matrix,
+        activation=_packed(mlp.gate_up_proj).epilogue,
+    )
+
+
+def _packed(linear: object) -> PackedLinear:
+    assert isinstance(linear, PackedLinear)
+    return linear

@@ -1,0 +1,140 @@
+"""The mixture of experts: its routers, and the layouts in which checkpoints store the experts."""
+
+import torch
+from torch import Tensor
+
+from model_engine.layers.kernels import LayerKernels
+from model_engine.layers.mlp import Mlp
+from model_engine.loader.weights import Dim, LinearWeights, WeightLoader
+from model_engine.spec import (
+    GroupedSigmoidRouting,
+    InterleavedExperts,
+    MoeSpec,
+    SeparateExperts,
+    SoftmaxRouting,
+    StackedExperts,
+)
+
+
+class Moe:
+    """Every rank routes every token, and computes its own part of each chosen expert."""
+
+    def __init__(self, weights: WeightLoader, spec: MoeSpec, kernels: LayerKernels) -> None:
+        # Routing is in float32, because rounding there would change which experts run.
+        exact = weights.in_float32()
+        self.gate: SoftmaxGate | GroupedSigmoidGate
+        if isinstance(spec.routing, SoftmaxRouting):
+            self.gate = SoftmaxGate(exact, spec, spec.routing, kernels)
+        else:
+            self.gate = GroupedSigmoidGate(exact, spec, spec.routing, kernels)
+        self.experts = kernels.experts(*read_experts(weights, spec), spec.expert.activation)
+        self.shared_experts = None
+        if spec.shared:
+            self.shared_experts = Mlp(weights.module("mlp.shared_experts"), spec.shared, kernels)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        routed = self.experts(x, *self.gate(x.float()))
+        return routed + self.shared_experts(x) if self.shared_experts else routed
+
+
+class SoftmaxGate:
+    def __init__(
+        self, weights: WeightLoader, spec: MoeSpec, routing: SoftmaxRouting, kernels: LayerKernels
+    ) -> None:
+        outputs = {spec.router_name: Dim(spec.experts)}
+        self._logits = kernels.linear(weights.linear(weights.hidden, outputs, routing.bias))
+        self._top_k, self._normalize = spec.top_k, routing.normalize
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts, and their weights."""
+        logits = self._logits(x)
+        best, chosen = logits.topk(self._top_k)
+        return chosen, best.softmax(1) if self._normalize else logits.softmax(1).gather(1, chosen)
+
+
+class GroupedSigmoidGate:
+    """A learned bias balances the load. It affects the choice of experts, but not their weights."""
+
+    def __init__(
+        self,
+        weights: WeightLoader,
+        spec: MoeSpec,
+        routing: GroupedSigmoidRouting,
+        kernels: LayerKernels,
+    ) -> None:
+        experts = Dim(spec.experts)
+        self._logits = kernels.linear(weights.linear(weights.hidden, {spec.router_name: experts}))
+        self._bias = weights.read(f"{spec.router_name}.e_score_correction_bias", experts)
+        self._top_k, self._routing = spec.top_k, routing
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts, and their weights."""
+        scores = self._logits(x).sigmoid()
+        chosen = self._within_best_groups(scores + self._bias).topk(self._top_k).indices
+        weights = scores.gather(1, chosen)
+        if self._routing.normalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return chosen, weights * self._routing.scale
+
+    def _within_best_groups(self, scores: Tensor) -> Tensor:
+        """Rule out the other groups' experts. A group scores the sum of its two best."""
+        groups, kept = self._routing.groups, self._routing.top_groups
+        if kept == groups:
+            return scores
+        by_group = scores.view(len(scores), groups, -1)
+        worst = by_group.topk(2).values.sum(2).topk(groups - kept, largest=False).indices
+        members = worst[:, :, None].expand(-1, -1, by_group.shape[2])
+        return by_group.scatter(1, members, -torch.inf).flatten(1)
+
+
+def read_experts(weights: WeightLoader, spec: MoeSpec) -> tuple[LinearWeights, LinearWeights]:
+    """Every expert's gate and up projection, and every expert's down projection."""
+    match spec.layout:
+        case SeparateExperts():
+            return _read_separate(weights, spec, spec.layout)
+        case StackedExperts():
+            return _read_stacked(weights, spec, spec.layout)
+        case InterleavedExperts():
+            return _read_interleaved(weights, spec, spec.layout)
+
+
+def _read_separate(
+    weights: WeightLoader, spec: MoeSpec, names: SeparateExperts
+) -> tuple[LinearWeights, LinearWeights]:
+    inner = weights.split(spec.expert.size)
+
+    def stack(inputs: Dim, outputs: Dim, *projections: str) -> LinearWeights:
+        experts = ({name.format(i): outputs for name in projections} for i in range(spec.experts))
+        return LinearWeights(torch.stack([weights.linear(inputs, x).weight for x in experts]))
+
+    hidden = weights.hidden
+    return stack(hidden, inner, names.gate, names.up), stack(inner, hidden, names.down)
+
+
+def _read_stacked(
+    weights: WeightLoader, spec: MoeSpec, names: StackedExperts
+) -> tuple[LinearWeights, LinearWeights]:
+    experts, hidden, inner = Dim(spec.experts), weights.hidden, weights.split(spec.expert.size)
+    size, part = inner
+    halves = (Dim(2 * size, slice(first + part.start, first + part.stop)) for first in (0, size))
+    gate_up = torch.cat([weights.read(names.gate_up, experts, half, hidden) for half in halves], 1)
+    return LinearWeights(gate_up), LinearWeights(weights.read(names.down, experts, hidden, inner))
+
+
+def _read_interleaved(
+    weights: WeightLoader, spec: MoeSpec, names: InterleavedExperts
+) -> tuple[LinearWeights, LinearWeights]:
+    experts, hidden = Dim(spec.experts), weights.hidden
+    inner, pairs = weights.split(spec.expert.size), weights.split(spec.expert.size, 2)
+
+    def gates_first(outputs: Tensor) -> Tensor:
+        return torch.cat([outputs[:, 0::2], outputs[:, 1::2]], 1).contiguous()
+
+    gate_up = gates_first(weights.read(names.gate_up, experts, hidden, pairs).mT)
+    down = weights.read(names.down, experts, inner, hidden).mT.contiguous()
+    gate_up_bias = down_bias = None
+    if spec.expert.bias:
+        gate_up_bias = gates_first(weights.read(f"{names.gate_up}_bias", experts, pairs))
+    if spec.expert.bias and weights.shard.leads:
+        down_bias = weights.read(f"{names.down}_bias", experts, hidden)
+    return LinearWeights(gate_up, gate_up_bias), LinearWeights(down, down_bias)

@@ -1,0 +1,241 @@
+"""What a model is made of. A family's file fills these in, and the layers are built from them.
+
+This file imports no tensors, so the launcher and the router can read a model's spec.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from relay_protocol.errors import SettingsError
+from relay_protocol.settings import Count, WorkerSettings
+from relay_protocol.shard import Shard
+
+Positive = Annotated[float, Meta(gt=0)]
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0  # the constants of `clamped_swiglu`
+
+
+class RopeSpec(Struct, frozen=True, forbid_unknown_fields=True):
+    """Rotary embedding parameters, under transformers' names."""
+
+    rope_type: str
+    rope_theta: Annotated[float, Meta(gt=1)]
+    original_max_position_embeddings: Count
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    factor: Positive = 1.0
+    low_freq_factor: Positive = 1.0  # llama3
+    high_freq_factor: Positive = 4.0
+    beta_fast: Positive = 32.0  # This field and the rest are for YaRN.
+    beta_slow: Positive = 1.0
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+    def width(self, head_dim: int) -> int:
+        """How many of a head's leading dimensions are rotated."""
+        return int(head_dim * self.partial_rotary_factor)
+
+
+NO_ROPE = RopeSpec("default", 10_000.0, 1, partial_rotary_factor=0.0)
+
+
+class SoftmaxSpec(Struct, frozen=True):
+    """How a query's products with the keys become weights."""
+
+    scale: float
+    window: int | None = None  # A query sees this many tokens, counting itself.
+    soft_cap: float | None = None
+
+
+class AttentionSpec(Struct, frozen=True, kw_only=True):
+    rope: RopeSpec
+    softmax: SoftmaxSpec
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False
+    sinks: bool = False  # Each head has a learned score, which takes weight but has no value.
+
+
+class MlpSpec(Struct, frozen=True):
+    size: int
+    activation: Activation = "silu"
+    bias: bool = False
+
+    def total_rows(self) -> int:
+        """The rows of its matrices. Each is as long as the hidden state."""
+        return 3 * self.size
+
+    def active_rows(self, tokens: int) -> float:
+        """How many of those rows a step of `tokens` reads."""
+        return self.total_rows()
+
+    def of(self, shard: Shard) -> "MlpSpec":
+        return replace(self, size=len(shard.part(self.size)))
+
+
+class SoftmaxRouting(Struct, frozen=True):
+    """A token takes the experts with the highest softmax probabilities."""
+
+    normalize: bool = True  # The chosen experts' weights then add up to 1.
+    bias: bool = False
+
+
+class GroupedSigmoidRouting(Struct, frozen=True):
+    """A token first takes its best groups of experts, and then the best experts in those."""
+
+    groups: int
+    top_groups: int
+    normalize: bool
+    scale: float
+
+
+class SeparateExperts(Struct, frozen=True):
+    """The checkpoint has three matrices for each expert. Its number replaces the braces."""
+
+    gate: str = "mlp.experts.{}.gate_proj"
+    up: str = "mlp.experts.{}.up_proj"
+    down: str = "mlp.experts.{}.down_proj"
+
+
+class StackedExperts(Struct, frozen=True):
+    """The checkpoint has two tensors of [expert, output, input]. The gates precede the ups."""
+
+    gate_up: str
+    down: str
+
+
+class InterleavedExperts(Struct, frozen=True):
+    """The checkpoint has two tensors of [expert, input, output]. Gates alternate with ups."""
+
+    gate_up: str
+    down: str
+
+
+class MoeSpec(Struct, frozen=True, kw_only=True):
+    """A mixture of experts."""
+
+    experts: int
+    top_k: int  # experts for each token
+    expert: MlpSpec
+    routing: SoftmaxRouting | GroupedSigmoidRouting = SoftmaxRouting()
+    shared: MlpSpec | None = None  # Every token also passes through this MLP.
+    router_name: str = "mlp.gate"
+    layout: SeparateExperts | StackedExperts | InterleavedExperts = SeparateExperts()
+
+    def __post_init__(self) -> None:
+        choices = self.experts
+        if isinstance(routing := self.routing, GroupedSigmoidRouting):
+            size, rest = divmod(self.experts, routing.groups)
+            if rest or size < 2 or routing.top_groups > routing.groups:
+                raise SettingsError(
+                    f"{self.experts} experts do not suit n_group = {routing.groups}"
+                    f" and topk_group = {routing.top_groups}"
+                )
+            choices = size * routing.top_groups
+        if self.top_k > choices:
+            raise SettingsError(f"num_experts_per_tok is {self.top_k}, of only {choices} experts")
+
+    def total_rows(self) -> int:
+        shared = self.shared.total_rows() if self.shared else 0
+        return self.experts * (self.expert.total_rows() + 1) + shared
+
+    def active_rows(self, tokens: int) -> float:
+        """The expected number, if tokens choose their experts evenly and independently."""
+        idle = self.experts * (1 - self.top_k / self.experts) ** tokens
+        return self.total_rows() - idle * self.expert.total_rows()
+
+    def of(self, shard: Shard) -> "MoeSpec":
+        """Every rank has a part of every expert."""
+        shared = self.shared and self.shared.of(shard)
+        return replace(self, expert=self.expert.of(shard), shared=shared)
+
+
+class LayerSpec(Struct, frozen=True):
+    attention: AttentionSpec
+    mlp: MlpSpec | MoeSpec
+
+
+class Scales(Struct, frozen=True):
+    """Constant factors on a model's activations."""
+
+    embedding: float = 1.0
+    residual: float = 1.0  # on what attention and the MLP add to the residual stream
+    logits: float = 1.0
+
+
+class ModelSpec(Struct, frozen=True, kw_only=True):
+    impl: Literal["native", "transformers"] = "native"  # whose model code runs
+    vocab_size: int
+    max_context: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layers: tuple[LayerSpec, ...]
+    norm_eps: float
+    tied_embeddings: bool
+    dtype: str  # the checkpoint's type
+    prefix: str = ""  # of the text model's tensors, in a checkpoint that has other parts too
+    scales: Scales = Scales()
+    logit_soft_cap: float | None = None
+    norm_offset: float = 0.0  # A norm's gain is its weight plus this.
+    sandwich_norms: bool = False  # The outputs of attention and the MLP are normed too.
+    overflows_float16: bool = False  # With trained weights, its activations are too large.
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        """Each kind of attention layer, once."""
+        return list(dict.fromkeys(layer.attention for layer in self.layers))
+
+    @property
+    def mlps(self) -> list[MlpSpec]:
+        """Each kind of dense MLP, once. Shared experts count as dense."""
+        dense = (layer.mlp for layer in self.layers if isinstance(layer.mlp, MlpSpec))
+        return list(dict.fromkeys([*dense, *(moe.shared for moe in self.moes if moe.shared)]))
+
+    @property
+    def moes(self) -> list[MoeSpec]:
+        """Each kind of mixture of experts, once."""
+        return list(dict.fromkeys(x.mlp for x in self.layers if isinstance(x.mlp, MoeSpec)))
+
+    def layer_weights(self, tokens: int | None = None) -> float:
+        """How many weights the layers' matrices have, or how many a step of `tokens` reads."""
+        attention = 2 * self.head_dim * (self.heads + self.kv_heads)
+        mlps = (x.mlp.active_rows(tokens) if tokens else x.mlp.total_rows() for x in self.layers)
+        return self.hidden_size * (len(self.layers) * attention + sum(mlps))
+
+    def context(self, settings: WorkerSettings) -> int:
+        """The longest sequence that is served."""
+        wanted = settings.max_model_len or self.max_context
+        if wanted > self.max_context:
+            raise SettingsError(
+                f"max_model_len is {wanted}, but this model serves at most {self.max_context}"
+            )
+        return wanted
+
+    def check_ranks(self, ranks: int, flag: str) -> None:
+        if ranks > 1 and self.impl == "transformers":
+            raise SettingsError(f"{flag} must be 1 for a model that runs on transformers' code")
+        narrowest = min(mlp.size for mlp in [*self.mlps, *(moe.expert for moe in self.moes)])
+        sizes = [
+            size
+            for size in range(1, min(self.heads, narrowest) + 1)
+            if self.heads % size == 0 and 0 in (self.kv_heads % size, size % self.kv_heads)
+        ]
+        if ranks not in sizes:
+            raise SettingsError(
+                f"{flag} cannot be {ranks}: this model's {self.heads} heads and {self.kv_heads}"
+                f" KV heads split among {', '.join(map(str, sizes))} ranks"
+            )
+
+    def of(self, shard: Shard) -> "ModelSpec":
+        """The spec of one rank's shard, which is the same model with fewer heads and less MLP."""
+        return replace(
+            self,
+            heads=len(shard.part(self.heads)),
+            kv_heads=len(shard.part(self.kv_heads)),
+            layers=tuple(replace(layer, mlp=layer.mlp.of(shard)) for layer in self.layers),
+        )
