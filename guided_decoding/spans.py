@@ -33,9 +33,9 @@ class ToolCallSpan:
         if (tags := self._tags) is None:
             return
         text = (self._tail + token_bytes).lstrip()
-        awaited = (tags.closer if self.is_open else tags.opener).encode()
+        awaited = (tag.encode() for tag in ([tags.closer] if self.is_open else tags.openers) if tag)
         if tags.bare and not self._tail and text.startswith(b"{"):
             self.is_open = True
-        elif awaited and awaited in text:
-            self.is_open, text = not self.is_open, text.partition(awaited)[2]
-        self._tail = text[-len(tags.opener + tags.closer) :]
+        elif found := next((tag for tag in awaited if tag in text), None):
+            self.is_open, text = not self.is_open, text.partition(found)[2]
+        self._tail = text[-len("".join(tags.openers) + tags.closer) :]

@@ -19,6 +19,11 @@ class ToolCallTags(Struct, frozen=True):
     closer: str = ""  # Without one, the tool calls run to the end of the reply.
     bare: bool = False  # A reply that begins with a brace is a tool call, even with no opener.
     after_name: tuple[str, ...] = ()  # tags before the id and arguments, if the name is not in JSON
+    other_openers: tuple[str, ...] = ()  # Some models write these in place of `opener`.
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return self.opener, *self.other_openers
 
 
 class GuidedParams(Struct, frozen=True, omit_defaults=True):

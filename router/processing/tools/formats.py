@@ -55,7 +55,10 @@ LLAMA3 = ToolFormat("llama3", ToolCallTags("<|python_tag|>", bare=True), "parame
 MISTRAL = ToolFormat("mistral", ToolCallTags("[TOOL_CALLS]"), "arguments", (" [",), (", ",), ("]",))
 _ARGS = ToolCallTags(MISTRAL.tags.opener, after_name=("[CALL_ID]", "[ARGS]"))
 MISTRAL_ARGS = ToolFormat("mistral-args", _ARGS, None, (), (_ARGS.opener,), ())
-FORMATS = {each.name: each for each in (HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS)}
+# Granite 3.1's template asks for the special token, but the model writes the other opener.
+_GRANITE = ToolCallTags("<|tool_call|>", other_openers=("<tool_call>",))
+GRANITE = ToolFormat("granite", _GRANITE, "arguments", ("[",), (", ",), ("]",))
+FORMATS = {each.name: each for each in (HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, GRANITE)}
 
 
 def format_of(template: str) -> ToolFormat:
@@ -63,6 +66,8 @@ def format_of(template: str) -> ToolFormat:
     if HERMES.tags.opener not in template:
         if MISTRAL.tags.opener in template:
             return MISTRAL_ARGS if _ARGS.after_name[-1] in template else MISTRAL
+        if GRANITE.tags.opener in template:
+            return GRANITE
         if "ipython" in template:
             return LLAMA3
     return HERMES

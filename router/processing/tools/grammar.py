@@ -33,13 +33,18 @@ class ToolCallGrammar:
     def _text_or_tool_calls(self) -> list[str]:
         """The rules keep out of the text anything that would be parsed as a tool call."""
         tags, opener = self._format.tags, self._opener
-        escaped = "".join(f"\\x{ord(character):02x}" for character in tags.opener)
-        tagless = f"~/{_ANY}{escaped}{_ANY}/"
+        escaped = ("".join(f"\\x{ord(each):02x}" for each in tag) for tag in tags.openers)
+        tagless = f"~/{_ANY}({'|'.join(escaped)}){_ANY}/"
         if tags.bare:
             return [f"start: TEXT | ({opener})? calls", rf"TEXT: /\s*[^{{\s]{_ANY}/ & {tagless}"]
+        spelled = " | ".join(literal(tag) for tag in tags.openers if tag not in self._tokens)
+        starts, rules = ["TEXT"], [f"TEXT: /(?s:.+)/ & {tagless}"]
         if tags.opener in self._tokens:
-            return [f"start: TEXT | TEXT? {opener} calls", f"TEXT: /(?s:.+)/ & {tagless}"]
-        return ["start: TEXT | lead calls", f"lead[lazy]: TEXT {opener}", f"TEXT: /{_ANY}/"]
+            starts.append(f"TEXT? {opener} calls")
+        if spelled:
+            starts.append("lead calls")
+            rules.append(f"lead[lazy]: /{_ANY}/ ({spelled})")
+        return [f"start: {' | '.join(starts)}", *rules]
 
     def _tool_call_rules(self) -> Iterator[str]:
         chat, fmt = self._chat, self._format

@@ -77,6 +77,8 @@ class ToolCallParser:
     ) -> None:
         """A `structured` reply is either an answer or tool calls, so an answer may quote a tag."""
         self._tags, self._names, self._structured = tags, names, structured
+        self._openers = tags.openers
+        self._opener_starts = {tag[:end] for tag in tags.openers for end in range(len(tag) + 1)}
         self._state: Callable[[str], None] = self._at_start if tags.bare else self._in_text
         self._held = ""  # space and markup, which are text unless they belong to a tool call
         self._object = _ObjectScanner()
@@ -103,16 +105,15 @@ class ToolCallParser:
             self._state = self._in_text
 
     def _in_text(self, character: str) -> None:
-        opener = self._tags.opener
         is_gap = len(self._held) > _MAX_HELD // 2 and self._held.isspace()
-        if is_gap or not opener.startswith((self._held + character).lstrip()):
+        if is_gap or (self._held + character).lstrip() not in self._opener_starts:
             self._emit_held()
         self._held += character
         if self._structured and self._has_text:
             self._emit_held()
-        elif self._held.endswith(opener):
+        elif self._held.endswith(self._openers):
             self._state = self._in_markup
-        elif not opener.startswith(self._held.lstrip()):
+        elif self._held.lstrip() not in self._opener_starts:
             self._emit_held()
 
     def _in_markup(self, character: str) -> None:
@@ -186,8 +187,9 @@ class ToolCallParser:
         self.started += 1
 
     def _is_markup(self, text: str) -> bool:
-        tags = self._tags.opener, self._tags.closer
-        rest = text.replace(tags[0], "").replace(tags[1], "")
+        tags, rest = (*self._openers, self._tags.closer), text
+        for tag in tags:
+            rest = rest.replace(tag, "")
         return any(tag.startswith(rest[at:]) for tag in tags for at in _filler_ends(rest))
 
     def _return_to_text(self, more: bool = False) -> None:

@@ -3,6 +3,7 @@ import pytest
 from guided_decoding.backend import GrammarBackend
 from router.processing.guided.grammars import structured_output_rule
 from router.processing.tools.formats import (
+    GRANITE,
     HERMES,
     LLAMA3,
     MISTRAL,
@@ -39,6 +40,14 @@ def test_free_text_cannot_hide_a_call_that_breaks_its_schema(tokens):
     assert takes(grammar, "No <tool") and takes(grammar, f"Yes {opener}\n{CALL}\n</tool_call>")
     for spelling in (opener, "<tool_call>"):
         assert not takes(grammar, f"Yes {spelling}\n{CALL.replace('1', '2')}\n</tool_call>")
+
+
+@pytest.mark.parametrize("opener", ["§", "<tool_call>"])
+def test_granite_may_open_a_call_with_its_token_or_in_plain_text(opener):
+    grammar = grammar_for(GRANITE, **{"<|tool_call|>": TAG})
+    assert takes(grammar, "No <tool") and takes(grammar, f"Yes {opener}[{CALL}]")
+    assert not takes(grammar, f"{opener}[{CALL.replace('1', '2')}]")
+    assert not takes(grammar, "<|tool_call|>[]")
 
 
 def test_the_other_formats():

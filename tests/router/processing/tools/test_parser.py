@@ -4,7 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from router.processing.tools.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, format_of
+from router.processing.tools.formats import (
+    GRANITE,
+    HERMES,
+    LLAMA3,
+    MISTRAL,
+    MISTRAL_ARGS,
+    format_of,
+)
 from router.processing.tools.parser import _HEAD, ToolCallParser
 
 ARGUMENTS = r'{"city": "}{\"\\ </tool_call>", "at": {"days": [1]}}'
@@ -52,6 +59,8 @@ def read(form, pieces, structured=False):
         (LLAMA3, f"<|python_tag|>{CALL}; {CALL}", "", [WEATHER] * 2),
         (MISTRAL, f"[TOOL_CALLS] [{CALL}, {CALL}]", "", [WEATHER] * 2),
         (MISTRAL, f"[1] Yes.[TOOL_CALLS][{CALL}]\n\nDone", "[1] Yes.\nDone", [WEATHER]),
+        (GRANITE, f"<tool_call>[{CALL}]", "", [WEATHER]),
+        (GRANITE, f"<|tool_call|>[{CALL}, {CALL}]", "", [WEATHER] * 2),
         (MISTRAL_ARGS, f"Yes.{NAMED}{NAMED}", "Yes.", [WEATHER] * 2),
         (MISTRAL_ARGS, "[TOOL_CALLS]time[CALL_ID]a1b2c3d4e[ARGS] {}", "", [("time", "{}")]),
         (
@@ -72,7 +81,7 @@ def test_calls_are_found_however_the_text_is_cut(form, reply, text, calls):
         assert read(form, map(reply.__getitem__, map(slice, cuts, cuts[1:]))) == (text, calls)
 
 
-@pytest.mark.parametrize("form", [HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS])
+@pytest.mark.parametrize("form", [HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, GRANITE])
 def test_what_is_no_call_loses_no_character(form):
     rng = random.Random(0)
     scraps = [form.tags.opener, form.tags.closer, "<tool", "[TOOL", '{"name": "other"', '"name": 1']
@@ -115,3 +124,4 @@ def test_the_format_follows_the_template():
     templates = "<tool_call>", "Environment: ipython", "[AVAILABLE_TOOLS] [TOOL_CALLS]", ""
     assert list(map(format_of, templates)) == [HERMES, LLAMA3, MISTRAL, HERMES]
     assert format_of("[TOOL_CALLS] [ARGS]") is MISTRAL_ARGS
+    assert format_of("respond with <|tool_call|> followed by") is GRANITE

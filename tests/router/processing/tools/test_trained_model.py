@@ -1,17 +1,16 @@
-"""The prompt for templates with no tool syntax, on a model that was trained to call functions."""
+"""Models that were trained to call functions. SmolLM2 is taught a syntax, and Granite has one."""
 
 import json
 
 import openai
 import pytest
-from huggingface_hub import try_to_load_from_cache
 
 from model_engine.engine import load_engine
-from model_engine.loader.checkpoint import locate
 from model_engine.step import RankResources
+from tests.support.models import GRANITE, downloaded
 from tests.support.threaded import ThreadedCluster
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMOL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "get_weather", "description": "Get a city's weather", "parameters": PARAMETERS}
 
@@ -21,22 +20,19 @@ def engine(path, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    not isinstance(try_to_load_from_cache(MODEL, "model.safetensors"), str),
-    reason=f"it needs 3.4 GB of weights: run `hf download {MODEL} model.safetensors`",
-)
+@pytest.mark.parametrize("model", [SMOL, GRANITE])
 @pytest.mark.timeout(900)
-def test_it_calls_a_tool_and_then_answers_in_a_sentence():
-    settings = {"model": MODEL, "prefill": 0, "kv_blocks": 64}
+def test_it_calls_a_tool_and_then_answers_in_a_sentence(model):
+    settings = {"model": model, "prefill": 0, "kv_blocks": 64}
     with (
-        ThreadedCluster(engine, path=locate(MODEL), **settings) as cluster,
+        ThreadedCluster(engine, path=downloaded(model), **settings) as cluster,
         openai.OpenAI(base_url=f"{cluster.http_url}/v1", api_key="none") as client,
     ):
 
-        def ask(*messages):
-            tools = [{"type": "function", "function": WEATHER}]
+        def ask(*messages, strict=False):
+            tools = [{"type": "function", "function": WEATHER | {"strict": strict}}]
             return client.chat.completions.create(
-                model=MODEL, messages=messages, tools=tools, temperature=0, max_tokens=48
+                model=model, messages=messages, tools=tools, temperature=0, max_tokens=48
             ).choices[0]
 
         question = {"role": "user", "content": "What is the weather in Paris?"}
@@ -44,6 +40,7 @@ def test_it_calls_a_tool_and_then_answers_in_a_sentence():
         assert calling.finish_reason == "tool_calls", calling
         [call] = calling.message.tool_calls
         assert json.loads(call.function.arguments) == {"city": "Paris"}
+        assert ask(question, strict=True).message.tool_calls[0].function == call.function
         weather = json.dumps({"temperature": 18, "sky": "cloudy"})
         result = {"role": "tool", "tool_call_id": call.id, "content": weather}
         answer = ask(question, calling.message, result)
