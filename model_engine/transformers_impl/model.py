@@ -78,12 +78,13 @@ class TransformersModel:
         return logits[0].float().contiguous()
 
     def _run_layers(self, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Any:
+        # Without an `attention_mask`, transformers would wait for the GPU to look for packed rows.
         running = _ATTEND.set(attend)
         try:
             return self._layers_forward(
                 input_ids=tokens.long()[None],
                 position_ids=positions.long()[None],
-                attention_mask=torch.ones_like(tokens)[None],  # Without it, a GPU would be read.
+                attention_mask=torch.ones_like(tokens)[None],
                 use_cache=False,
             )
         finally:
@@ -124,10 +125,8 @@ class TransformersModel:
             spread = (wanted - wanted.mean(2, keepdim=True)).norm(dim=2)
             errors = (actual.view_as(wanted) - wanted).norm(dim=2) / spread
             # Each row is judged by its median, because rounding may change one token's experts.
-            if (
-                not (error := float(errors.quantile(0.5, dim=1).max()))
-                <= 10 * TOLERANCES[config.dtype]
-            ):
+            error = float(errors.quantile(0.5, dim=1).max())
+            if not error <= 10 * TOLERANCES[config.dtype]:  # NaN fails too.
                 raise SettingsError(f"in a batch, its logits have a relative error of {error:.2g}")
 
 
@@ -145,6 +144,8 @@ def _load(config: EngineConfig) -> Any:
     )
     if missing := report["missing_keys"]:  # Transformers has filled these with random values.
         raise SettingsError(f"its weights lack {min(missing)}")
+    for weight in model.parameters():  # A weight may be a view of its file, which could change.
+        weight.data = weight.data.to(config.device, copy=True)
     return model.to(config.device)
 
 
@@ -154,7 +155,7 @@ def _refusing(config: EngineConfig) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # A model's code may raise anything at an attention that is not its.
+    except Exception as error:  # A model's code may raise anything with another attention.
         cause = str(error) if isinstance(error, SettingsError) else repr(error)
         raise SettingsError(
             f"the model in {config.path} cannot run exactly on transformers' code: {cause}. "

@@ -160,6 +160,15 @@ def test_a_missing_tensor_is_not_filled_with_random_values(tmp_path):
         load(tmp_path, cpu_engine)
 
 
+def test_overwriting_the_checkpoint_does_not_change_a_running_model(tmp_path):
+    write_case(tmp_path, "olmo2")
+    engine, file = load(tmp_path, cpu_engine), tmp_path / "model.safetensors"
+    before = logits_of(engine, row([1, 2, 3]))
+    with file.open("r+b") as stream:
+        stream.write(bytes(file.stat().st_size))
+    assert torch.equal(logits_of(engine, row([1, 2, 3])), before)
+
+
 def test_code_in_the_models_folder_is_never_run(tmp_path):
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
