@@ -119,6 +119,5 @@ def _auto_dtype(model: ModelSpec, device: torch.device) -> torch.dtype:
     on_cpu = device.type == "cpu"
     if dtype == torch.bfloat16 and not on_cpu and torch.cuda.get_device_capability(device) < (8, 0):
         dtype = torch.float16
-    return (
-        torch.float32 if dtype == torch.float16 and (on_cpu or model.overflows_float16) else dtype
-    )
+    avoids_float16 = on_cpu or model.overflows_float16
+    return torch.float32 if dtype == torch.float16 and avoids_float16 else dtype
