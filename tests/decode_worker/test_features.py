@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -139,7 +140,11 @@ def test_the_watchdog_ends_a_loop(client, pins):
 
 
 @pytest.mark.parametrize("form", ["hermes", "llama3", "mistral", "mistral-args", "granite"])
-def test_a_required_named_or_strict_call_is_enforced(thinker, form):
+def test_a_required_named_or_strict_call_is_enforced(thinker, form, tmp_path):
+    if form == "granite":  # The vocabulary is full, so Granite's tag takes the token of Llama's.
+        thinker = shutil.copytree(thinker, tmp_path / form)
+        tokenizer = thinker / "tokenizer.json"
+        tokenizer.write_text(tokenizer.read_text().replace("<|python_tag|>", "<|tool_call|>"))
     parameters = {
         "properties": {"n": {"$ref": "#/$defs/n"}},
         "required": ["n"],
@@ -178,9 +183,9 @@ def test_a_required_named_or_strict_call_is_enforced(thinker, form):
         assert {call for each in made for call in each} <= right
         assert (max(map(len, made)) > 1) == (form != "llama3")
         named = calls(tool_choice={"type": "function", "function": {"name": "count"}})
-        assert {call for [call] in named} <= right - {("rest", "{}")}
+        assert {call for [call] in named} == right - {("rest", "{}")}
         opener = (
-            OPEN + {"hermes": 2, "mistral": 4, "mistral-args": 4, "llama3": 5, "granite": 8}[form]
+            OPEN + {"hermes": 2, "mistral": 4, "mistral-args": 4, "llama3": 5, "granite": 5}[form]
         )
         chosen = calls({opener: 100}, parallel_tool_calls=False)
         assert all(len(each) == 1 and each[0] in right for each in chosen)

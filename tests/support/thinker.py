@@ -7,9 +7,9 @@ from tests.support.models import model_path
 
 _TAGS = {"<think>": False, "</think>": False, "<tool_call>": False, "</tool_call>": False}
 _TAGS |= {"[TOOL_CALLS]": True, "<|python_tag|>": True}  # whether each is special
-_TAGS |= {"[CALL_ID]": True, "[ARGS]": True, "<|tool_call|>": True}
+_TAGS |= {"[CALL_ID]": True, "[ARGS]": True}
 OPEN, CLOSE = 49152, 49153
-VOCAB = 49161
+VOCAB = 49160
 _TEMPLATE = """
 {%- if tools %}TOOLS {{ tools | tojson }} {% endif %}
 {%- for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}

@@ -68,7 +68,7 @@ def add_norm(x: Tensor, residual: Tensor | None, gain: Tensor, eps: float) -> tu
     summed = x if residual is None else residual + x
     wide = summed.float()
     normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return (gain * normed).to(x.dtype), summed
+    return (gain * normed.to(x.dtype)).to(x.dtype), summed
 
 
 def rope_store(

@@ -69,7 +69,7 @@ def test_bfloat16_is_no_further_from_float32_than_torchs_is(reference, native, n
         assert ours.median() < torchs.median()
     else:
         assert ours.mean() < torchs.mean()
-        assert ours.max() < 1.5 * torchs.max()  # so one wrong token cannot hide in the mean
+        assert ours.max() < 1.25 * torchs.max()  # so one wrong token cannot hide in the mean
     assert torch.equal(actual.pool.isnan(), exact.pool.isnan())
 
 
