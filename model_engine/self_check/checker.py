@@ -100,11 +100,19 @@ class SelfChecker:
         return SelfCheck(dict(self._paths), list(self._fallbacks), self._seconds)
 
     def choose(
-        self, part: str, fast: Mapping[str, T], plain: T, check: Callable[[EngineConfig, T], None]
+        self,
+        part: str,
+        fast: Mapping[str, T],
+        plain: T,
+        check: Callable[[EngineConfig, T], None],
+        config: EngineConfig | None = None,
     ) -> T:
-        """The first of the `fast` implementations to pass `check`, or else the `plain` one."""
+        """The first of the `fast` implementations to pass `check`, or else the `plain` one.
+
+        `check` gets `config`, which by default is the engine's.
+        """
         for path, candidate in fast.items():
-            if self.passes(part, path, partial(check, self._config, candidate)):
+            if self.passes(part, path, partial(check, config or self._config, candidate)):
                 return candidate
         self.use(part, PLAIN)
         return plain

@@ -10,11 +10,9 @@ import openai
 import pytest
 
 from benchmarks.cluster import schemas
-from model_engine.engine import load_engine
-from model_engine.step import RankResources
 from tests.model_engine.tiny import random_tokens, write_model
 from tests.support.thinker import CLOSE, OPEN, VOCAB
-from tests.support.threaded import ThreadedCluster
+from tests.support.threaded import ThreadedCluster, real_engine
 from tests.support.waiting import wait_for
 
 REMOTE = {"prefill_worker": "prefill-0"}
@@ -29,11 +27,8 @@ ASKED = [
 
 
 def serve(folder, **settings):
-    def load(path, settings):
-        return load_engine(path, settings, RankResources())
-
     defaults = {"dtype": "float32", "kv_blocks": 256, "bypass_ratio": 2, "max_prefill_tokens": 32}
-    return ThreadedCluster(load, path=folder, **defaults | settings)
+    return ThreadedCluster(real_engine, path=folder, **defaults | settings)
 
 
 def decode_view(cluster):

@@ -9,13 +9,19 @@ from pathlib import Path
 from guided_decoding.backend import load_grammar_backend
 from kvrelay.client.clients import Client
 from load_test.simulator.virtual_worker import ROLES
+from model_engine.engine import load_engine
 from model_engine.loader.summary import ModelSummary
 from model_engine.simulated import SimulatedEngine
+from model_engine.step import RankResources
 from relay_protocol.settings import Settings
 from router.server import RouterServer
 from tests.support.models import FIXED_POLICIES, MODEL, model_path
 from tests.support.waiting import wait_for, wait_until_clean
 from worker_runtime.worker import Worker, WorkerIdentity
+
+
+def real_engine(path, settings):
+    return load_engine(path, settings, RankResources())
 
 
 class ThreadedCluster:

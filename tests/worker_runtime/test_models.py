@@ -5,12 +5,10 @@ import torch
 import transformers
 
 from kvrelay.client.outputs import joined
-from model_engine.engine import load_engine
-from model_engine.step import RankResources
 from tests.model_engine.models.cases import OTHERS, write_case
 from tests.model_engine.tiny import random_tokens
 from tests.support.models import GRANITE, downloaded
-from tests.support.threaded import ThreadedCluster
+from tests.support.threaded import ThreadedCluster, real_engine
 
 FAMILIES = ["mistral", "qwen3 moe", "mixtral", "granite", "glm", "gemma", "gpt-oss"]
 SETTINGS = {"dtype": "float32", "kv_blocks": 32, "max_prefill_tokens": 32, "bypass_ratio": 2}
@@ -48,7 +46,7 @@ def test_both_paths_cold_and_warm_and_after_a_worker_is_lost(tmp_path, case):
     model, prompt = write_case(tmp_path, case, vocab_size=VOCAB), random_tokens(70)
 
     def engine(_, settings):
-        return load_engine(tmp_path, settings, RankResources())
+        return real_engine(tmp_path, settings)
 
     with ThreadedCluster(engine, decode=2, **SETTINGS) as cluster, cluster.client() as client:
         for path, pins in PATHS.items():
@@ -68,14 +66,11 @@ def test_both_paths_cold_and_warm_and_after_a_worker_is_lost(tmp_path, case):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_trained_mixture_of_experts_chats_over_the_remote_path():
-    def engine(path, settings):
-        return load_engine(path, settings, RankResources())
-
     folder, chat = (
         downloaded(GRANITE),
         [{"role": "user", "content": "What is the capital of France?"}],
     )
-    cluster = ThreadedCluster(engine, path=folder, model=GRANITE, **SETTINGS)
+    cluster = ThreadedCluster(real_engine, path=folder, model=GRANITE, **SETTINGS)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     with cluster, cluster.client() as client:

@@ -78,7 +78,7 @@ def transformers_engine(config: EngineConfig, checker: SelfChecker) -> ModelRunn
     }
     picks: dict[str, SampleKernel] = {name: each.gumbel_max for name, each in libraries.items()}
     model.attention = checker.choose(
-        "attention", attentions, model.attention, lambda _, x: check_attention(model.config, x)
+        "attention", attentions, model.attention, check_attention, model.config
     )
     plain_pick, penalize = SamplingKernels()
     sampling = SamplingKernels(

@@ -192,11 +192,8 @@ def _choose_attention(
 ) -> AttentionBackend:
     from model_engine.backends.gpu.attention.backends import attention_backends
 
-    def check(_: EngineConfig, backend: AttentionBackend) -> None:
-        checks.check_attention(config, backend)
-
-    fast = attention_backends(config, gpu)
-    return checker.choose("attention", fast, plain.TORCH_KERNELS.attention, check)
+    fast, slow = attention_backends(config, gpu), plain.TORCH_KERNELS.attention
+    return checker.choose("attention", fast, slow, checks.check_attention, config)
 
 
 def _choose_sampling(checker: SelfChecker) -> SamplingKernels:

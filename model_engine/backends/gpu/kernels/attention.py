@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.backends.gpu.kernels.pointwise import power_of_two
 from model_engine.batch import ForwardBatch
 from model_engine.spec import SoftmaxSpec
 
@@ -274,4 +275,4 @@ def _geometry(q: Tensor, kv: Tensor, softmax: SoftmaxSpec, max_rows: int) -> Att
 
 def _tile_side(size: int) -> int:
     """Round up to a size that `tl.dot` takes: a power of two, from 16."""
-    return max(1 << (size - 1).bit_length(), 16)
+    return max(power_of_two(size), 16)

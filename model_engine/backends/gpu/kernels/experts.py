@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model_engine.backends.gpu.kernels.attention import locate
-from model_engine.backends.gpu.kernels.pointwise import activated
+from model_engine.backends.gpu.kernels.pointwise import activated, power_of_two
 from model_engine.loader.weights import LinearWeights
 from model_engine.spec import Activation
 
@@ -115,7 +115,7 @@ def _multiply(
     outputs //= 2 if activation else 1
     rows = _FEW_ROWS if choices <= _FEW_ROWS * experts else _MANY_ROWS
     g = ProductGeometry(
-        experts, 1 << (experts - 1).bit_length(), inputs, outputs, choices // len(x),
+        experts, power_of_two(experts), inputs, outputs, choices // len(x),
         rows, _COLUMNS, _STEP_BYTES // x.element_size(),
     )  # fmt: skip
     out = x.new_empty((choices, outputs))

@@ -35,7 +35,7 @@ def _add_norm(
 def add_norm(x: Tensor, residual: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     tokens, width = x.shape
     normed, summed = torch.empty_like(x), x if residual is None else torch.empty_like(x)
-    padded = _power_of_two(width)
+    padded = power_of_two(width)
     warps = min(max(padded // 512, 1), 16)
     _add_norm[(tokens,)](normed, summed, x, residual, gain, eps, width, padded, num_warps=warps)
     return normed, summed
@@ -142,10 +142,10 @@ def rope_store(
     _rope_store[(tokens,)](
         q, kv, qkv, *gains, rope, positions, slots, eps, rope.shape[1] // 2,
         heads, kv_heads, dim, block_size, *kv.stride()[:3],
-        _power_of_two(heads), _power_of_two(kv_heads), _power_of_two(dim // 2),
+        power_of_two(heads), power_of_two(kv_heads), power_of_two(dim // 2),
     )  # fmt: skip
     return q
 
 
-def _power_of_two(size: int) -> int:
+def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()

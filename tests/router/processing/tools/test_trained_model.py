@@ -5,18 +5,12 @@ import json
 import openai
 import pytest
 
-from model_engine.engine import load_engine
-from model_engine.step import RankResources
 from tests.support.models import GRANITE, downloaded
-from tests.support.threaded import ThreadedCluster
+from tests.support.threaded import ThreadedCluster, real_engine
 
 SMOL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "get_weather", "description": "Get a city's weather", "parameters": PARAMETERS}
-
-
-def engine(path, settings):
-    return load_engine(path, settings, RankResources())
 
 
 @pytest.mark.slow
@@ -25,7 +19,7 @@ def engine(path, settings):
 def test_it_calls_a_tool_and_then_answers_in_a_sentence(model):
     settings = {"model": model, "prefill": 0, "kv_blocks": 64}
     with (
-        ThreadedCluster(engine, path=downloaded(model), **settings) as cluster,
+        ThreadedCluster(real_engine, path=downloaded(model), **settings) as cluster,
         openai.OpenAI(base_url=f"{cluster.http_url}/v1", api_key="none") as client,
     ):
 
