@@ -4,9 +4,9 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from decode_worker.queues import DecodeSequence, Phase, RequestQueues
-from kv_cache.hashes import blocks_for
 from relay_protocol.messages import Failed, Promoted, Receive, Serve
 from relay_protocol.requests import Token
+from worker_runtime.scheduling.batching import catch_up
 from worker_runtime.scheduling.interface import SchedulerArgs
 from worker_runtime.scheduling.sequence import GuidedStates
 
@@ -15,16 +15,17 @@ class AdmissionController:
     def __init__(
         self, args: SchedulerArgs, queues: RequestQueues, on_end: Callable[[DecodeSequence], None]
     ) -> None:
-        self._pool, self._in_flight, self._receiver = args.pool, args.in_flight, args.receiver
+        self._cache, self._in_flight, self._receiver = args.cache, args.in_flight, args.receiver
         self._outbox, self._max_batch_size = args.outbox, args.limits.max_batch_size
         self._queues, self._on_end = queues, on_end
+        self._groups = len(args.cache.groups.paged)
         self.preemptions = 0
         # A preemption is due, but must wait until the steps in flight or a restore have ended.
         self.is_blocked = False
 
     def add(self, command: Serve | Receive, guided: GuidedStates | None) -> None:
         """A new request is one sequence. A resumed request has one for each unfinished choice."""
-        common, moved = (command.attempt, command.request, self._pool, guided), command.moved
+        common, moved = (command.attempt, command.request, self._cache, guided), command.moved
         if isinstance(command, Receive):
             self._queues.add(DecodeSequence(*common, command.sender, moved))
         elif not command.resume:
@@ -32,22 +33,27 @@ class AdmissionController:
         else:
             for choice, output in command.resume.items():
                 seq = DecodeSequence(*common, None, moved, interrupted=moved)
-                seq.choices, seq.tokens = (choice,), [*seq.tokens, *output]
+                seq.choices = (choice,)
+                seq.tokens += output
                 self._queues.add(seq)
 
     def update(self, now: float) -> list[DecodeSequence]:
         """Promote, grow and admit. Returns the sequences that can decode a token in this step."""
-        size, queues, self.is_blocked = self._pool.block_size, self._queues, False
+        size, queues, self.is_blocked = self._cache.block_size, self._queues, False
         self._promote_arrivals(now)
         due = [seq for seq in queues.decoding if seq.scheduled < seq.last_position]
         preemptions = self.preemptions
         for seq in due:
             # The first test avoids reading most sequences' tables, which would miss the CPU cache.
-            if seq.scheduled % size == 0 and seq.scheduled == len(seq.table.blocks) * size:
+            if seq.scheduled % size == 0 and seq.scheduled == seq.table.capacity:
+                self._grow(seq)
+        if queues.prefilling:
+            catch_up(queues.prefilling, self._in_flight)
+            for seq in list(queues.prefilling):
                 self._grow(seq)
         self._admit_waiting()
         self._open_transfers()
-        if self.preemptions == preemptions and not self._pool.copying:
+        if self.preemptions == preemptions and not self._cache.copying:
             return due
         return [seq for seq in due if seq.phase is Phase.DECODING and seq.table.is_ready]
 
@@ -60,7 +66,7 @@ class AdmissionController:
             self.end(seq)
             return
         for token in unfinished[1:]:
-            fork = DecodeSequence(seq.attempt, seq.request, self._pool, seq.guided_states)
+            fork = DecodeSequence(seq.attempt, seq.request, self._cache, seq.guided_states)
             self._queues.add(fork)
             _continue_with(fork, token, now)
             # A fork that gets no room waits, as if it had been preempted.
@@ -79,12 +85,10 @@ class AdmissionController:
 
     def _open_transfers(self) -> None:
         """Send each remote prompt's manifest, once the swap has finished with its blocks."""
-        size = self._pool.block_size
         for seq in self._queues.incoming:
             if seq.sender and not self._receiver.is_open(seq.attempt) and seq.table.is_ready:
-                prefix = seq.table.cached_length()
-                missing = seq.table.blocks[prefix // size : blocks_for(seq.prompt_length, size)]
-                manifest = self._receiver.open(seq.attempt, seq.sender, prefix, missing)
+                missing = seq.table.missing(seq.prompt_length)
+                manifest = self._receiver.open(seq.attempt, seq.sender, seq.prompt_length, missing)
                 self._outbox.events.append(manifest)
 
     def _promote_arrivals(self, now: float) -> None:
@@ -95,7 +99,7 @@ class AdmissionController:
                 seq.prefill_drafts = self._receiver.drafts_after(seq.attempt, first_ids)
                 self._receiver.close(seq.attempt)
                 seq.sender, seq.scheduled = None, seq.prompt_length
-                seq.table.publish(seq.tokens, seq.scheduled)
+                seq.table.publish(seq.scheduled)
                 self._outbox.events.append(Promoted(seq.attempt))
                 if seq.guided_states:  # The prefill worker advanced only its own copies.
                     for token in seq.first:
@@ -104,9 +108,12 @@ class AdmissionController:
                 self.promote(seq, seq.first, now)
 
     def _grow(self, seq: DecodeSequence) -> None:
-        """Give a decoding sequence one more block, preempting the least urgent if necessary."""
-        while seq.phase is Phase.DECODING and not seq.table.grow_to(seq.scheduled + 1):
-            if self._in_flight or self._pool.is_restoring:
+        """Get the blocks for a sequence's next row, preempting the least urgent if necessary."""
+        stop = (
+            seq.scheduled + 1 if seq.phase is Phase.DECODING else seq.chunk_end(self._cache.chunk)
+        )
+        while seq.phase is not Phase.WAITING and not seq.table.grow_to(stop):
+            if self._in_flight or self._cache.is_restoring:
                 self.is_blocked = True
                 return
             running = (*self._queues.prefilling, *self._queues.decoding)
@@ -122,13 +129,17 @@ class AdmissionController:
     def _batch_has_room(self) -> bool:
         return self._queues.admitted < self._max_batch_size
 
+    def _spare(self) -> int:
+        """Admission leaves each decoding sequence a free block in each group, to grow into."""
+        return len(self._queues.decoding) * self._groups
+
     def _try_admit(self, seq: DecodeSequence) -> bool:
-        """This leaves one free block for each decoding sequence to grow into."""
         if not self._batch_has_room():
             return False
-        spare = len(self._queues.decoding)
-        if seq.table.open_to_receive(seq.tokens, spare) if seq.sender else seq.allocate(1, spare):
-            self._queues.move(seq, Phase.INCOMING if seq.sender else Phase.PREFILLING)
+        if not seq.sender and seq.allocate(1, self._spare()):
+            self._queues.move(seq, Phase.PREFILLING)
+        elif seq.sender and seq.table.open(seq.table.plan_receive(), self._spare()) is not None:
+            self._queues.move(seq, Phase.INCOMING)
         return seq.phase is not Phase.WAITING
 
     def _make_room_for(self, seq: DecodeSequence) -> None:
@@ -141,22 +152,23 @@ class AdmissionController:
         incoming = _victims_of(seq, [each for each in queues.incoming if each.first is None])
         if not (victims := running + incoming):
             return
-        gain = self._pool.freed_by(block for each in victims for block in each.table.blocks)
-        gain += sum(each.phase is Phase.DECODING for each in running) + quarantine.blocks
+        gain = self._cache.blocks.freed_by(block for each in victims for block in each.table.held)
+        gain += sum(self._groups for each in running if each.phase is Phase.DECODING)
+        gain += quarantine.blocks
         if self._shortfall(seq) > gain:
             return
         for victim in victims:
             returning = quarantine.blocks if victim.phase is Phase.INCOMING else 0
             if self._batch_has_room() and self._shortfall(seq) <= returning:
                 return
-            if self._in_flight or self._pool.is_restoring:
+            if self._in_flight or self._cache.is_restoring:
                 self.is_blocked = True
                 return
             self._preempt(victim)
 
     def _shortfall(self, seq: DecodeSequence) -> int:
-        reuse = seq.sender is not None or not seq.needs_logprobs  # The sender computes logprobs.
-        return seq.table.shortfall(seq.tokens, 1, reuse) + len(self._queues.decoding)
+        plan = seq.table.plan_receive() if seq.sender else seq.plan(1)
+        return seq.table.shortfall(plan) + self._spare()
 
     def _preempt(self, seq: DecodeSequence) -> None:
         """Its full blocks stay cached or go to the swap, so it recomputes only the rest."""

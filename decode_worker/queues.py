@@ -4,7 +4,7 @@ import heapq
 import itertools
 from enum import Enum, auto
 
-from kv_cache.pool import BlockPool
+from kv_cache.manager import CacheManager
 from relay_protocol.requests import Request, Token
 from worker_runtime.scheduling.sequence import GuidedStates, Sequence
 
@@ -41,13 +41,13 @@ class DecodeSequence(Sequence):
         self,
         attempt: int,
         request: Request,
-        pool: BlockPool,
+        cache: CacheManager,
         guided: GuidedStates | None = None,
         sender: str | None = None,
         moved: bool = False,
         interrupted: bool = False,
     ) -> None:
-        super().__init__(attempt, request, pool, guided)
+        super().__init__(attempt, request, cache, guided)
         # Its client has had tokens from another worker, and is waiting for the first from this one.
         self.interrupted = interrupted
         self.phase = Phase.WAITING

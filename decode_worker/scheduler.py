@@ -14,6 +14,7 @@ from worker_runtime.scheduling.batching import budget_prefix, next_to_compute, w
 from worker_runtime.scheduling.interface import SchedulerArgs, SchedulerStats
 from worker_runtime.scheduling.output import SchedulerOutput
 from worker_runtime.scheduling.sequence import GuidedStates
+from worker_runtime.scheduling.two_phase import TwoPhasePrefill
 from worker_runtime.spec_decode.proposer import DraftRequest
 
 _Output = SchedulerOutput[DecodeSequence]
@@ -24,11 +25,10 @@ class DecodeScheduler:
     def __init__(self, args: SchedulerArgs) -> None:
         self._settings, self._limits, self._outbox = args.settings, args.limits, args.outbox
         self._in_flight, self._step_time = args.in_flight, args.step_time
-        self._receiver, self._block_size = args.receiver, args.pool.block_size
-        self._queues = RequestQueues()
-        self._speculator = Speculator(
-            args.settings, args.step_time, args.drafters, self._block_size
-        )
+        self._receiver, self._block_size = args.receiver, args.cache.block_size
+        self._has_states = args.cache.groups.state is not None
+        self._queues, self._two_phase = RequestQueues(), TwoPhasePrefill(args)
+        self._speculator = Speculator(args.settings, args.step_time, args.drafters)
         self._admission = AdmissionController(args, self._queues, self._speculator.forget)
         slai = SlaiPolicy(args.step_time, args.limits.max_prefill_tokens)
         self._policy: SlicePolicy = slai if args.settings.scheduler == "slai" else FifoPolicy()
@@ -68,7 +68,7 @@ class DecodeScheduler:
         if decodes and self._settings.speculative != "off":
             room, is_overlapped = self._room_for_drafts(len(decodes)), bool(self._in_flight)
             drafts = yield from self._speculator.draft(output, decodes, room, is_overlapped)
-        if prompts:
+        if prompts and (self._queues.decoding or not self._two_phase.try_add(output, prompts)):
             self._add_chunks(output, prompts, decodes, now)
         _add_decodes(output, decodes)
         for seq, rows in drafts.items():
@@ -180,7 +180,7 @@ class DecodeScheduler:
 
     def _read_chunks(self, output: _Output, result: StepResult, now: float) -> None:
         for seq, row, logprobs, sampled in output.chunk_results(result, _has_ended):
-            seq.table.publish(seq.tokens, row.stop)
+            seq.table.publish(row.stop)
             if logprobs:
                 self._outbox.events.append(logprobs)
             if not sampled:
@@ -197,8 +197,8 @@ class DecodeScheduler:
         self, seq: DecodeSequence, result: StepResult, sample: int, now: float
     ) -> None:
         tokens, token = seq.tokens, seq.make_token(seq.choices[0], result, sample)
-        if len(tokens) % self._block_size == 0:
-            seq.table.publish(tokens, len(tokens))
+        if len(tokens) % self._block_size == 0 or self._has_states:
+            seq.table.publish(len(tokens))
         tokens.append(token.id)
         seq.last_token_at = now
         self._outbox.tokens.append(token)
@@ -209,8 +209,8 @@ class DecodeScheduler:
 def _add_decodes(output: _Output, decodes: _Sequences) -> None:
     rows = output.step.rows
     for sample, seq in enumerate(decodes, output.prefill_samples):
-        if seq.table.copy_source is not None:
-            output.add_copy(seq)
+        if seq.table.has_copies:
+            output.add_copies(seq)
         at, tokens, blocks = seq.scheduled, seq.tokens, seq.table.blocks
         feed = seq.sample_index if at == len(tokens) else None
         rows.append(

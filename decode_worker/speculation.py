@@ -58,9 +58,8 @@ class Speculator:
         settings: WorkerSettings,
         step_time: StepTimeFit,
         drafters: Mapping[str, Proposer],
-        block_size: int,
     ) -> None:
-        self.settings, self._step_time, self._block_size = settings, step_time, block_size
+        self.settings, self._step_time = settings, step_time
         shared = SharedLookup(settings.shared_lookup_mib)
         lookups = {
             "ngram": NgramProposer(),
@@ -89,7 +88,7 @@ class Speculator:
             return {}
         self._score_last_drafts()
         plain = _PlainStep(len(decodes), self._step_time.model.predict(output.work))
-        left, offers = [s for s in decodes if s.table.copy_source is None], list[_DraftToken]()
+        left, offers = [s for s in decodes if not s.table.has_copies], list[_DraftToken]()
         turns = [(self._from_prefill, [seq for seq in left if seq.prefill_drafts])]
         turns += [(self._sources[name], left) for name in self.settings.proposers]
         for source, sequences in turns:
@@ -199,11 +198,8 @@ class Speculator:
 
     def _grow(self, seq: DecodeSequence, width: int, spare: int) -> int:
         """Grow the table without preempting, and return how many draft tokens it has room for."""
-        first = seq.scheduled + 1
-        width = min(width, seq.last_position - first)
-        if not seq.table.grow_to(first + width, spare):
-            width = len(seq.table.blocks) * self._block_size - first
-        return width if seq.table.is_ready else 0
+        width = min(width, seq.last_position - seq.scheduled - 1)
+        return seq.table.room_for_drafts(seq.scheduled, width, spare * len(seq.table.groups))
 
 
 def _draft_rows(seq: DecodeSequence, drafts: list[int]) -> list[Row]:

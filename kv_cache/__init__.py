@@ -1,1 +1,1 @@
-"""The paged KV cache's bookkeeping: block pool, prefix cache, block tables and swap."""
+"""The paged KV cache's bookkeeping: cache groups, pools, block tables and swap."""

@@ -1,11 +1,11 @@
-"""The block pool and its prefix cache."""
+"""A pool of equal blocks, and its prefix cache. A block holds KV, or else a recurrent state."""
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kv_cache.swap import SwapManager
-from relay_protocol.messages import CacheEvent, Cleared, Removed, Stored
+from relay_protocol.messages import CacheEvent, Removed, Stored
 
 # With a swap, this share of the pool is evicted early, so that a new block seldom waits for a copy.
 _EVICTED_AHEAD, _MAX_EVICTED_AHEAD = 1 / 32, 256
@@ -13,7 +13,7 @@ _EVICTED_AHEAD, _MAX_EVICTED_AHEAD = 1 / 32, 256
 
 class _SwapCopy(NamedTuple):
     blocks: list[int]  # the pool's blocks that it reads or writes
-    hashes: Sequence[int] = ()  # what a restore brings into those blocks
+    keys: Sequence[int] = ()  # what a restore brings into those blocks
     held: Sequence[int] = ()  # A restore holds its blocks and their prefix until it ends.
 
 
@@ -21,23 +21,30 @@ class BlockPool:
     """Each block is held by a request, idle (kept only as cache), or blank.
 
     Tables are released tail first, so a parent is never evicted before its children, and the
-    cached hashes always form unbroken prefixes. The router's index relies on that.
+    cached keys of full attention always form unbroken prefixes. The router's index relies on that.
     """
 
     def __init__(
-        self, total: int, block_size: int, swap: SwapManager | None = None, model_revision: str = ""
+        self,
+        total: int,
+        swap: SwapManager | None = None,
+        copying: Counter[int] | None = None,
+        first: int = 0,
     ) -> None:
-        self.total, self.block_size, self.model_revision = total, block_size, model_revision
-        self.swap = swap
-        self.copying = Counter[int]()  # No step or transfer may touch a block that is in here.
+        """The blocks are numbered from `first`. Those that the swap is using go into `copying`."""
+        self.total, self.swap, self._ids = total, swap, range(first, first + total)
         self.restored = 0  # blocks brought back from the swap so far
+        self._copying = Counter[int]() if copying is None else copying
         self._swap_copies: deque[_SwapCopy] = deque()
+        self._restoring: set[int] = set()  # keys
         self._ahead = min(int(total * _EVICTED_AHEAD), _MAX_EVICTED_AHEAD) if swap else 0
-        self._holds = [0] * total
-        self._blank = list(reversed(range(total)))  # Ascending blocks can share one write.
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._hash_of: dict[int, int] = {}
-        # A hash has several blocks if several sequences computed the same prefix at once.
+        self._holds = [0] * self._ids.stop
+        self._blank = list(reversed(self._ids))  # Ascending blocks can share one write.
+        self._idle: OrderedDict[int, float] = OrderedDict()  # since when, in order of eviction
+        self._demoted: set[int] = set()
+        self._now = 0.0
+        self._key_of: dict[int, int] = {}
+        # A key has several blocks if several sequences computed the same prefix at once.
         self._blocks_of: dict[int, list[int]] = {}
         self._events: list[CacheEvent] = []
 
@@ -51,47 +58,66 @@ class BlockPool:
 
     @property
     def is_restoring(self) -> bool:
-        return any(copy.held for copy in self._swap_copies)
+        return bool(self._restoring)
 
-    def match(self, hashes: Iterable[int]) -> list[int]:
-        """The blocks of the longest cached prefix of `hashes`."""
-        blocks = []
-        for block_hash in hashes:
-            if block_hash not in self._blocks_of:
-                break
-            blocks.append(self._blocks_of[block_hash][0])
-        return blocks
+    def own(self, ids: Iterable[int]) -> list[int]:
+        """Those of the ids that are this pool's."""
+        return [each for each in ids if each in self._ids]
 
-    def shortfall(self, fresh: int, shared: Iterable[int]) -> int:
-        """How many more blocks must be free to hold `shared` and take `fresh` new ones."""
-        return fresh + sum(block in self._idle for block in shared) - self.free
+    def is_cached(self, key: int) -> bool:
+        return key in self._blocks_of
+
+    def is_available(self, key: int) -> bool:
+        """Whether the key is cached, in the swap, or on its way back from there."""
+        return key in self._blocks_of or key in self._restoring or key in (self.swap or ())
+
+    def is_published(self, block: int) -> bool:
+        return block in self._key_of
+
+    def shortfall(self, fresh: int, keys: Sequence[int] = ()) -> int:
+        """How many more blocks must be free for `take` to succeed."""
+        cached = self._find(keys)
+        needed = fresh + len(keys) - len(cached) + sum(b in self._idle for b in cached.values())
+        return needed - self.free
+
+    def can_take(self, fresh: int, keys: Sequence[int] = ()) -> bool:
+        """A key that is being restored for another caller must be waited for, and then shared."""
+        is_coming = any(key in self._restoring and key not in self._blocks_of for key in keys)
+        return not is_coming and self.shortfall(fresh, keys) <= 0
 
     def freed_by(self, holds: Iterable[int]) -> int:
         """How many blocks would become free if these holds were released."""
-        return sum(count == self._holds[block] for block, count in Counter(holds).items())
+        counts = Counter(self.own(holds))
+        return sum(count == self._holds[block] for block, count in counts.items())
 
-    def take(
-        self, fresh: int, shared: Sequence[int] = (), spare: int = 0, wanted: Sequence[int] = ()
-    ) -> list[int] | None:
-        """Hold `shared` and return `fresh` new blocks, or do nothing if `spare` would not be left.
+    def take(self, fresh: int, keys: Sequence[int] = (), spare: int = 0) -> list[int] | None:
+        """Hold each key's block and `fresh` new ones, or nothing if `spare` would not be left.
 
-        `wanted` are the hashes that follow `shared`. Those that the swap has are restored into the
-        first new blocks, and published when the copy ends. A caller whose next hash is already
-        being restored is refused, so that it can share that block and restore the rest later.
+        Every key must be available. One that is in the swap is restored into a new block, which is
+        published when the copy ends.
         """
-        is_coming = wanted and any(wanted[0] in copy.hashes for copy in self._swap_copies)
-        if is_coming or self.shortfall(fresh + spare, shared) > 0:
+        if not self.can_take(fresh + spare, keys):
             return None
-        self.hold(shared)
-        claimed = self.swap.claim(wanted) if self.swap else []
-        if (count := min(fresh + self._ahead - len(self._blank), len(self._idle))) > 0:
-            self._evict(count)
-        blocks = [self._blank.pop() for _ in range(fresh)]
-        self.hold(blocks)
-        if self.swap and claimed:
-            restored = blocks[: len(claimed)]
-            self.swap.restore(claimed, restored)
-            self._start_copy(_SwapCopy(restored, wanted[: len(claimed)], [*shared, *restored]))
+        found = self._find(keys)
+        self.hold(found.values())
+        swapped = [key for key in keys if key not in found]
+        claimed = self.swap.claim(swapped) if self.swap else []
+        count = len(swapped) + fresh
+        if (evicted := min(count + self._ahead - len(self._blank), len(self._idle))) > 0:
+            self._evict([self._idle.popitem(last=False)[0] for _ in range(evicted)])
+        new = [self._blank.pop() for _ in range(count)]
+        self.hold(new)
+        restored = new[: len(swapped)]
+        found |= zip(swapped, restored, strict=True)
+        blocks = [found[key] for key in keys]
+        if self.swap and swapped:
+            self.swap.restore(claimed, list(map(self._ids.index, restored)))
+            self._start_copy(_SwapCopy(restored, swapped, blocks))
+        return blocks + new[len(swapped) :]
+
+    def share(self, keys: Iterable[int]) -> list[int]:
+        """Hold the blocks of these keys, which must be cached. This evicts nothing."""
+        self.hold(blocks := [self._blocks_of[key][0] for key in keys])
         return blocks
 
     def finish_swap_copy(self, failed: set[int]) -> None:
@@ -99,21 +125,18 @@ class BlockPool:
         assert self.swap is not None
         self.swap.finish(failed)
         copy = self._swap_copies.popleft()
-        self.copying -= Counter(copy.blocks)
-        for block, block_hash in zip(
-            copy.blocks[: min(failed, default=None)], copy.hashes, strict=False
-        ):
-            self.publish(block, block_hash)
+        self._copying -= Counter(copy.blocks)
+        self._restoring.difference_update(copy.keys)
+        for block, key in zip(copy.blocks[: min(failed, default=None)], copy.keys, strict=False):
+            self.publish(block, key)
             self.restored += 1
         self.release(copy.held)
-
-    def is_published(self, block: int) -> bool:
-        return block in self._hash_of
 
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._holds[block] += 1
             self._idle.pop(block, None)
+            self._demoted.discard(block)
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):
@@ -123,67 +146,87 @@ class BlockPool:
             if not self._holds[block]:
                 self._put_back(block)
 
-    def publish(self, block: int, block_hash: int) -> None:
+    def publish(self, block: int, key: int) -> None:
         """Add a held block to the prefix cache. It must be full, and never be written again."""
-        if block in self._hash_of:
+        if block in self._key_of:
             return  # A request's choices share their prompt's blocks.
-        self._hash_of[block] = block_hash
-        blocks = self._blocks_of.setdefault(block_hash, [])
+        self._key_of[block] = key
+        blocks = self._blocks_of.setdefault(key, [])
         blocks.append(block)
         if len(blocks) == 1:
-            self._add_event(Stored, block_hash)
+            self._add_event(Stored, key)
             if self.swap:
-                self.swap.discard(block_hash)
+                self.swap.discard(key)
+
+    def demote(self, key: int) -> None:
+        """If the key's block is idle, evict it next, and do not save it in the swap."""
+        for block in self._blocks_of.get(key, ()):
+            if block in self._idle:
+                self._idle.move_to_end(block, last=False)
+                self._demoted.add(block)
+
+    def expire(self, now: float, seconds: float) -> None:
+        """Evict the blocks that have been idle for this long. The calls are the pool's clock."""
+        self._now = now
+        expired = [block for block, since in self._idle.items() if now - since > seconds]
+        for block in expired:
+            del self._idle[block]
+        self._evict(expired)
 
     def take_events(self) -> list[CacheEvent]:
         events, self._events = self._events, []
         return [*events, *self.swap.take_events()] if self.swap else events
 
     def snapshot(self) -> None:
-        """Replace the unsent events with the whole cache."""
-        self._events = [Cleared(), Stored(list(self._blocks_of))]
+        """Replace the unsent events with all that is cached."""
+        self._events = [Stored(list(self._blocks_of))]
         if self.swap:
             self.swap.snapshot()
 
+    def _find(self, keys: Iterable[int]) -> dict[int, int]:
+        return {key: blocks[0] for key in keys if (blocks := self._blocks_of.get(key))}
+
     def _put_back(self, block: int) -> None:
-        if block not in self._hash_of:
+        if block not in self._key_of:
             self._blank.append(block)
             return
-        blocks = self._blocks_of[self._hash_of[block]]
-        if len(blocks) == 1:
-            self._idle[block] = None
-            return
-        self._unpublish(block)
-        self._blank.append(block)
-        if blocks[0] in self._idle:
-            self._idle.move_to_end(blocks[0])  # This duplicate takes the released block's place.
+        blocks = self._blocks_of[self._key_of[block]]
+        if len(blocks) > 1:
+            self._unpublish(block)
+            self._blank.append(block)
+            if (block := blocks[0]) not in self._idle:
+                return
+            del self._idle[block]  # This duplicate takes the released block's place.
+            self._demoted.discard(block)
+        self._idle[block] = self._now
 
-    def _evict(self, count: int) -> None:
-        blocks = [self._idle.popitem(last=False)[0] for _ in range(count)]
+    def _evict(self, blocks: list[int]) -> None:
         evicted = [(self._unpublish(block), block) for block in blocks]
-        if not self.swap:
+        saved = [(k, b) for k, b in evicted if k not in self._blocks_of and b not in self._demoted]
+        self._demoted.difference_update(blocks)
+        if not (self.swap and saved):
             self._blank += blocks
             return
         self._blank[:0] = blocks  # These are used last, to give their copies time.
-        if saved := [pair for pair in evicted if pair[0] not in self._blocks_of]:
-            self.swap.save(saved)
-            self._start_copy(_SwapCopy([block for _, block in saved]))
+        self.swap.save([(key, self._ids.index(block)) for key, block in saved])
+        self._start_copy(_SwapCopy([block for _, block in saved]))
 
     def _start_copy(self, copy: _SwapCopy) -> None:
         self.hold(copy.held)
-        self.copying.update(copy.blocks)
+        self._copying.update(copy.blocks)
+        self._restoring.update(copy.keys)
         self._swap_copies.append(copy)
 
     def _unpublish(self, block: int) -> int:
-        block_hash = self._hash_of.pop(block)
-        self._blocks_of[block_hash].remove(block)
-        if not self._blocks_of[block_hash]:
-            del self._blocks_of[block_hash]
-            self._add_event(Removed, block_hash)
-        return block_hash
+        key = self._key_of.pop(block)
+        self._blocks_of[key].remove(block)
+        if not self._blocks_of[key]:
+            del self._blocks_of[key]
+            self._add_event(Removed, key)
+        return key
 
-    def _add_event(self, kind: type[Stored] | type[Removed], block_hash: int) -> None:
+    def _add_event(self, kind: type[Stored] | type[Removed], key: int) -> None:
         if self._events and isinstance(last := self._events[-1], kind):
-            last.hashes.append(block_hash)
+            last.hashes.append(key)
         else:
-            self._events.append(kind([block_hash]))
+            self._events.append(kind([key]))

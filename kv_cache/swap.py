@@ -9,12 +9,19 @@ from relay_protocol.messages import Swapped, Tier
 
 Location = tuple[Tier | Literal["pool"], int]  # a tier and a slot in it, or a block of the pool
 Move = tuple[Location, Location]  # (source, destination)
+SwapSizes = dict[Tier, int]  # the blocks that each enabled tier holds, fastest first
+
+
+class SwapJob(NamedTuple):
+    moves: list[Move]
+    pool: int = 0  # 0 is the pool of KV blocks, and 1 that of states.
 
 
 class SwapDone(NamedTuple):
-    """The oldest list of moves has been copied."""
+    """A pool's oldest job has been copied."""
 
-    failed: set[int]  # indices into that list
+    failed: set[int]  # indices into its moves
+    pool: int = 0
 
 
 class SwapTier:
@@ -50,11 +57,14 @@ class SwapManager:
     Moves are copied in the order that they were planned, so a slot can be reused at once.
     """
 
-    def __init__(self, sizes: dict[Tier, int]) -> None:
+    def __init__(self, sizes: SwapSizes) -> None:
         self._tiers = {name: SwapTier(name, size) for name, size in sizes.items()}
         self._changed: dict[int, Tier | None] = {}
         self._unsent: list[list[Move]] = []
         self._pending: deque[list[tuple[int, Move]]] = deque()  # Each move has its block's hash.
+
+    def __contains__(self, block_hash: int) -> bool:
+        return self._tier_of(block_hash) is not None
 
     def count(self, tier: Tier) -> int:
         return len(self._tiers[tier].slots) if tier in self._tiers else 0

@@ -1,137 +1,276 @@
-"""One sequence's blocks."""
+"""One sequence's cache, in every group."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from itertools import islice, zip_longest
 
-from kv_cache.hashes import blocks_for, chain_hashes, root_hash
-from kv_cache.pool import BlockPool
-
-FULL_ATTENTION = "full_attention"  # the only cache group that the served models need
+from kv_cache import allocation
+from kv_cache.allocation import Allocation
+from kv_cache.group_table import GroupTable
+from kv_cache.groups import CacheGroup
+from kv_cache.hashes import PrefixHashes, blocks_for
+from kv_cache.manager import CacheManager
+from kv_cache.state_table import StateTable
 
 
 class BlockTable:
-    """The table holds each of `blocks`, and `copy_source`, until `detach` is called."""
+    """It holds its groups' blocks and states until `detach` is called.
 
-    __slots__ = ("_hashes", "_pool", "_published", "_root", "_size", "blocks", "copy_source")
+    A window's old blocks and a state's old values are kept longer near an *anchor*, a position at
+    which a later prompt is likely to resume. The anchors are where this sequence resumed, where it
+    branches from another, and the last boundary of its prompt.
+    """
 
-    def __init__(self, pool: BlockPool, cache_salt: str = "") -> None:
-        self._pool, self._size = pool, pool.block_size
-        self._root = root_hash(pool.model_revision, cache_salt)
-        self._hashes: list[int] = []
-        self._published = 0  # leading blocks that are in the prefix cache
+    __slots__ = (
+        *("_anchors", "_branch", "_cache", "_matched", "_restoring", "_size"),
+        *("blocks", "groups", "has_copies", "hashes", "states"),
+    )
+
+    def __init__(self, cache: CacheManager, hashes: PrefixHashes) -> None:
+        self._cache, self._size, self.hashes = cache, cache.block_size, hashes
+        self._anchors: set[int] = set()
+        self.groups = [GroupTable(group, cache.blocks) for group in cache.groups.paged]
+        self.states: StateTable | None = None
+        if state := cache.groups.state:
+            self.states = StateTable(cache, lambda at: state.key(hashes.at(at)), self._anchors)
+        # An engine reads this list: each group's first block, then each one's second, and so on.
         self.blocks: list[int] = []
-        # This shared block must be copied into the first private block before a step writes there.
-        self.copy_source: int | None = None
+        self.has_copies = False
+        self._matched = 0  # leading blocks that the first group is known to have had cached
+        self._branch = 0  # the boundary at which it parts from the sequences that computed those
+        self._restoring = 0  # the position that it will start from once the swap has finished
 
     @property
-    def next_hash(self) -> int | None:
-        """The hash of the next full block to compute, unless that block starts as a copy."""
-        if self.copy_source is not None or self._published >= len(self._hashes):
-            return None
-        return self._hashes[self._published]
+    def capacity(self) -> int:
+        """The tokens that every group has blocks for."""
+        return len(self.blocks) // len(self.groups) * self._size
+
+    @property
+    def held(self) -> list[int]:
+        """Blocks are in order of position, so that releasing them keeps the longest prefix."""
+        by_position = zip_longest(*([None] * x.first + x.blocks[x.first :] for x in self.groups))
+        ids = [
+            *(b for blocks in by_position for b in blocks),
+            *(x.copy_source for x in self.groups),
+        ]
+        return [each for each in ids if each is not None] + (
+            self.states.held if self.states else []
+        )
 
     @property
     def is_ready(self) -> bool:
         """False while the swap is copying to or from one of the table's private blocks."""
-        copying = self._pool.copying
-        return not copying or copying.keys().isdisjoint(self.blocks[self._published :])
+        if not (copying := self._cache.copying.keys()):
+            return True
+        private = [table.blocks[table.published :] for table in self.groups]
+        return all(map(copying.isdisjoint, [*private, self.states.held if self.states else []]))
 
-    def open_to_compute(self, tokens: list[int], room: int, spare: int, reuse: bool) -> int | None:
-        """Allocate blocks for `tokens` and `room` more. Returns how many tokens are cached.
+    @property
+    def claims(self) -> set[int]:
+        """What the sequence is about to compute that others could reuse: a block, and a branch."""
+        computed, hashes = self.groups[0].published, self.hashes.blocks
+        if self.has_copies:
+            return set()
+        claims = {hashes[at] for at in [max(computed, self._matched)] if at < len(hashes)}
+        return claims | {hashes[self._branch - 1]} if self._branch > computed else claims
 
-        The last token is always computed, for its logits, and never in a shared block.
+    def of_group(self, group: CacheGroup) -> list[int]:
+        """A copy of one group's table. For the state, that is the slot of the newest."""
+        if self.states and group.number == len(self.groups):
+            return [*self.states.slots.values()][-1:]
+        return list(self.groups[group.number].blocks)
+
+    # Opening
+
+    def plan_compute(self, room: int, reusable: int) -> Allocation:
+        length = self.hashes.update()
+        return allocation.plan_compute(self._cache, self.hashes, length, room, reusable)
+
+    def plan_receive(self) -> Allocation:
+        cache, length = self._cache, self.hashes.update()
+        return allocation.plan_receive(cache, self.hashes, length, 1, cache.is_available)
+
+    def shortfall(self, plan: Allocation) -> int:
+        """How many more blocks must be free before the table can open."""
+        return self._cache.blocks.shortfall(plan.fresh, plan.keys)
+
+    def open(self, plan: Allocation, spare: int = 0) -> int | None:
+        """Take the plan's blocks, if `spare` would stay free. Returns how many tokens are cached.
+
+        That is 0 while the swap restores some of them. `catch_up` then gives the number.
         """
-        hashes = self._hashed(tokens)
-        cached = self._pool.match(hashes) if reuse else []
-        if len(cached) * self._size < len(tokens):
-            wanted = hashes[len(cached) : (len(tokens) - 1) // self._size] if reuse else []
-            opened = self._open(cached, len(tokens) + room, spare, wanted=wanted)
-            return len(cached) * self._size if opened else None
-        # The source takes the place of `room`, so that any prompt which fits the pool can open.
-        return len(tokens) - 1 if self._open(cached[:-1], len(tokens), spare, cached[-1]) else None
-
-    def open_to_receive(self, tokens: list[int], spare: int) -> bool:
-        """Allocate blocks for `tokens` and one more."""
-        cached = self._pool.match(self._hashed(tokens))
-        return self._open(cached, len(tokens) + 1, spare, wanted=self._hashes[len(cached) :])
+        cache, keys = self._cache, plan.keys
+        fresh_states = 1 + (plan.is_received and not plan.checkpoint)
+        if self.states and not cache.states.can_take(fresh_states, plan.checkpoint):
+            return None
+        is_resident = all(map(cache.is_cached, [*keys, *plan.checkpoint]))
+        if (blocks := cache.blocks.take(plan.fresh, keys, spare)) is None:
+            return None
+        cached, fresh = iter(blocks), iter(blocks[len(keys) :])
+        for table, run in zip(self.groups, plan.runs, strict=True):
+            parts = list(islice(cached, len(run.keys))), list(islice(fresh, run.fresh))
+            table.open(run.first, *parts, plan.redoes_last)
+        self.has_copies, self._matched = plan.redoes_last, plan.matched
+        self._restoring = 0 if is_resident or plan.is_received else plan.position
+        self._set_anchors(plan.position, plan.matched)
+        if self.states:
+            self.states.open(plan.position, cache.states.take(fresh_states, plan.checkpoint) or [])
+        self._list_blocks_anew()
+        return 0 if self._restoring else plan.position
 
     def open_as_fork(self, parent: "BlockTable", length: int) -> bool:
         """Share the full blocks of `parent`'s first `length` tokens, and copy the partial one."""
         full, partial = divmod(length, self._size)
-        self._hashes = parent._hashes[:full]
-        source = parent.blocks[full] if partial else None
-        return self._open(parent.blocks[:full], length + 1, 0, source)
+        self.hashes.blocks = parent.hashes.blocks[:full]
+        if parent.states and not parent.states.freeze(length):
+            return False
+        if self.open(allocation.plan_resume(self._cache, self.hashes, length, length + 1)) is None:
+            return False
+        for table, parents in zip(self.groups, parent.groups, strict=True) if partial else ():
+            table.copy_source, self.has_copies = parents.blocks[full], True
+            self._cache.hold([table.copy_source])
+        return True
 
-    def cached_length(self) -> int:
-        """The leading tokens that are in the prefix cache, counting those restored from swap."""
-        while self._pool.is_published(self.blocks[self._published]):
-            self._published += 1
-        return self._published * self._size
+    def missing(self, length: int) -> list[list[int]]:
+        """Where a transfer of `length` tokens must write, by group. The table must be ready."""
+        stop = blocks_for(length, self._size)
+        missing = [table.blocks[table.find_published() : stop] for table in self.groups]
+        if self.states:
+            slot = self.states.slots[length]
+            missing.append([] if self._cache.states.is_published(slot) else [slot])
+        return missing
 
-    def shortfall(self, tokens: list[int], room: int, reuse: bool) -> int:
-        """How many more blocks must be free before this table can open."""
-        cached = self._pool.match(self._hashed(tokens)) if reuse else []
-        fresh = blocks_for(len(tokens) + room, self._size) - len(cached)
-        return self._pool.shortfall(fresh, cached)
+    # Computing
 
-    def catch_up(self, tokens: list[int], computed: int) -> int:
-        """Use the blocks that were cached since this table opened. Returns the new `computed`.
+    def catch_up(self, computed: int) -> int:
+        """Use what was cached or restored since the table opened. Returns the new `computed`.
 
         No step in flight may have a row of this table, because its own blocks are released.
         """
-        first, hashes = self._published, self._hashes
-        cached = self._pool.match(hashes[index] for index in range(first, len(hashes)))
-        if not cached or computed >= len(tokens) - 1:
+        if self._restoring:
+            if not self.is_ready:
+                return computed
+            computed = self._finish_restore()
+        cache, hashes, length = self._cache, self.hashes, len(self.hashes.tokens)
+        if computed >= length - 1:
             return computed
-        self._pool.hold(cached)
-        reached = (first + len(cached)) * self._size
-        if reached == len(tokens):  # The last token is computed again, in a copy of its block.
-            self.copy_source, reached = cached.pop(), reached - 1
-        self._published += len(cached)
-        self._pool.release(self.blocks[first : self._published])
-        # This makes a new list, because an engine assumes that a list it has seen only grows.
-        self.blocks = [*self.blocks[:first], *cached, *self.blocks[self._published :]]
-        return reached
+        known = max(self._matched, self.groups[0].published)
+        limit = cache.groups.last_boundary(length)
+        matched = allocation.leading_run(
+            self.groups[0].group, hashes, known, limit, cache.is_cached
+        )
+        self._matched, target = matched, min(matched, limit)
+        if target * self._size <= computed:
+            return computed
+        if matched > known or cache.is_cached(cache.groups.all[-1].key(hashes.blocks[target - 1])):
+            boundary = allocation.resume_point(cache, hashes, target, cache.is_cached)
+            if boundary * self._size > computed:
+                computed = self._skip_to(boundary)
+            self._set_anchors(boundary * self._size, target)
+            if self.states:
+                self.states.adjust_spares()
+        return computed
+
+    def share_prefix_with(self, other: "BlockTable") -> None:
+        """Add an anchor where the two prompts part, because `other` waits to resume there."""
+        ours, theirs = self.hashes.blocks, other.hashes.blocks
+        limit = min(len(ours), (len(other.hashes.tokens) - 1) // self._size)
+        common = bisect_left(range(limit), True, key=lambda at: ours[at] != theirs[at])
+        self._anchors.add(common * self._size)
+        if self.states:
+            self.states.adjust_spares()
 
     def grow_to(self, length: int, spare: int = 0) -> bool:
         """Allocate blocks for `length` tokens, unless fewer than `spare` would stay free."""
-        missing = blocks_for(length, self._size) - len(self.blocks)
-        fresh = self._pool.take(missing, spare=spare) if missing > 0 else []
-        self.blocks += fresh or ()
-        return fresh is not None
+        if length <= self.capacity:
+            return True
+        counts = [max(0, blocks_for(length, self._size) - len(x.blocks)) for x in self.groups]
+        if (taken := self._cache.blocks.take(sum(counts), spare=spare)) is None:
+            return False
+        fresh = iter(taken)
+        for table, count in zip(self.groups, counts, strict=True):
+            table.blocks += islice(fresh, count)
+        self._list_new_blocks()
+        return True
 
-    def take_copy(self) -> tuple[int, int] | None:
-        """The (source, destination) copy that is due. The caller must release the source."""
-        source, self.copy_source = self.copy_source, None
-        return None if source is None else (source, self.blocks[self._published])
+    def room_for_drafts(self, start: int, wanted: int, spare: int) -> int:
+        """Make room for drafts after the decode row at `start`. Returns how many it can take."""
+        if not self.grow_to(start + 1 + wanted, spare):
+            wanted = self.capacity - start - 1
+        if self.states:
+            wanted = self.states.room_for_drafts(start, wanted)
+        return wanted if self.is_ready else 0
 
-    def publish(self, tokens: list[int], computed: int) -> None:
-        """Cache the blocks that the first `computed` tokens fill."""
-        hashes = self._hashed(tokens)
-        for index in range(self._published, computed // self._size):
-            self._pool.publish(self.blocks[index], hashes[index])
-            self._published = index + 1
+    def take_copies(self) -> list[tuple[int, int]]:
+        """The (source, destination) copies that are due. The caller must release the sources."""
+        copies, self.has_copies = [], False
+        for table in self.groups:
+            if table.copy_source is not None:
+                copies.append((table.copy_source, table.blocks[table.published]))
+                table.copy_source = None
+        return copies
+
+    def publish(self, computed: int) -> None:
+        """Cache what the first `computed` tokens fill, and release what no later row will read."""
+        boundary = computed // self._size
+        if boundary > len(self.hashes.blocks):
+            self.hashes.update()
+        for table in self.groups:
+            if boundary > table.published or table.group.first(boundary) > table.first:
+                table.publish(
+                    self.hashes.blocks, boundary, [x // self._size for x in self._anchors]
+                )
+        if self.states:
+            self.states.publish(computed)
 
     def detach(self) -> list[int]:
-        """Empty the table. The caller must release the blocks that this returns."""
-        held = self.blocks if self.copy_source is None else [*self.blocks, self.copy_source]
-        self.blocks, self.copy_source, self._published = [], None, 0
+        """Empty the table. The caller must release the ids that this returns."""
+        held = self.held
+        for table in self.groups:
+            table.clear()
+        if self.states:
+            self.states.clear()
+        self._anchors.clear()
+        self.blocks, self.has_copies = [], False
+        self._matched = self._branch = self._restoring = 0
         return held
 
-    def _open(
-        self,
-        shared: list[int],
-        length: int,
-        spare: int,
-        source: int | None = None,
-        wanted: Sequence[int] = (),
-    ) -> bool:
-        held = shared if source is None else [*shared, source]
-        fresh = self._pool.take(blocks_for(length, self._size) - len(shared), held, spare, wanted)
-        if fresh is not None:
-            self.blocks, self.copy_source, self._published = shared + fresh, source, len(shared)
-        return fresh is not None
+    def _finish_restore(self) -> int:
+        """If anything came back damaged, start again from what the prefix cache now has."""
+        position, self._restoring = self._restoring, 0
+        has_blocks = all(x.find_published() * self._size >= position for x in self.groups)
+        has_state = not self.states or self._cache.states.is_published(self.states.slots[position])
+        if has_blocks and has_state:
+            return position
+        self._cache.blocks.release(self._cache.blocks.own(self.held))
+        for table in self.groups:
+            table.clear()
+        if self.states:
+            self.states.skip_to(0)
+        self.blocks, self._matched = [], 0
+        return 0
 
-    def _hashed(self, tokens: list[int]) -> list[int]:
-        parent = self._hashes[-1] if self._hashes else self._root
-        self._hashes += chain_hashes(tokens[len(self._hashes) * self._size :], self._size, parent)
-        return self._hashes
+    def _skip_to(self, boundary: int) -> int:
+        position = boundary * self._size
+        self.has_copies = position == len(self.hashes.tokens)  # The last token is computed again.
+        for table in self.groups:
+            table.skip_to(self.hashes.blocks, boundary, self.has_copies)
+        if self.states:
+            self.states.skip_to(position)
+        self._list_blocks_anew()
+        return position - self.has_copies
+
+    def _set_anchors(self, resumed: int, branch: int) -> None:
+        size, prompt_end = self._size, (len(self.hashes.tokens) - 1) // self._size
+        self._anchors.discard(self._branch * size)
+        self._anchors.update((resumed, branch * size, prompt_end * size))
+        self._branch = branch
+
+    def _list_blocks_anew(self) -> None:
+        """This makes a new list, because an engine assumes that a list it has seen only grows."""
+        self.blocks = []
+        self._list_new_blocks()
+
+    def _list_new_blocks(self) -> None:
+        listed = len(self.blocks) // len(self.groups)
+        by_position = zip(*(table.blocks[listed:] for table in self.groups), strict=False)
+        self.blocks += [block for blocks in by_position for block in blocks]

@@ -16,7 +16,9 @@ class BatchRows(Struct, frozen=True, kw_only=True):
     decode_input_ids: list[list[int]]  # each choice's first token; empty before the last chunk
     spec_candidate_ids: list[list[int]]  # drafts; empty for none
     num_extends: int
-    tables: dict[str, list[list[int]]]  # a block table a row, for each cache group
+    # A block table a row, for each cache group. A state's table is its one slot.
+    tables: dict[str, list[list[int]]]
+    state_prefix_cached: list[bool]  # The receiver needs no state: it has the prompt's checkpoint.
 
 
 class Staged:

@@ -168,7 +168,8 @@ class DataPlane:
     def _finish(self, write: Write, now: float) -> None:
         began, self._timed_from = self._timed_from, now
         peer = self._sender.peers.get(write.agent)
-        self.emit(WriteTimed(len(write.sources), now - began, peer.incarnation if peer else None))
+        size = self._me.bytes_of(write.sources)
+        self.emit(WriteTimed(size, now - began, peer.incarnation if peer else None))
         self._sender.record_finished(write)
 
     def _verify_checksum(self, notice: WriteComplete) -> WriteComplete | ChecksumMismatch:

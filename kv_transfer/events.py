@@ -61,6 +61,8 @@ class ChecksumMismatch(Struct, frozen=True):
 
 
 class Write(Struct, frozen=True):
+    """Some blocks of one cache group."""
+
     agent: str
     sources: list[int]
     destinations: list[int]
@@ -101,7 +103,7 @@ class SendFinished(Struct, frozen=True):
 class WriteTimed(Struct, frozen=True):
     """A write has finished. Time that it shared with an earlier one is not counted again."""
 
-    blocks: int
+    size: int  # in bytes
     seconds: float
     receiver: str | None  # its incarnation, or None if the router has lost it
 

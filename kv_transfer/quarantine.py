@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kv_cache.pool import BlockPool
+from kv_cache.manager import CacheManager
 from kv_transfer.events import CloseAgent, OpenAgent
 from relay_protocol.messages import Quarantined, SendingStopped
 
@@ -24,8 +24,8 @@ class Quarantine:
     sender on this host writes straight into our memory.
     """
 
-    def __init__(self, pool: BlockPool, agent: str) -> None:
-        self._pool = pool
+    def __init__(self, cache: CacheManager, agent: str) -> None:
+        self._cache = cache
         self._held: dict[int, _QuarantinedBlocks] = {}  # by attempt
         self.agent = agent  # New manifests name this inbound agent.
         self._renewing = False
@@ -37,10 +37,14 @@ class Quarantine:
 
     @property
     def blocks(self) -> int:
-        return sum(len(held.blocks) for held in self._held.values())
+        return sum(len(self._cache.blocks.own(held.blocks)) for held in self._held.values())
+
+    @property
+    def states(self) -> int:
+        return sum(len(self._cache.states.own(held.blocks)) for held in self._held.values())
 
     def add(self, attempt: int, sender: str, agent: str, blocks: list[int]) -> None:
-        self._pool.hold(blocks)
+        self._cache.hold(blocks)
         self._held[attempt] = _QuarantinedBlocks(sender, agent, blocks)
 
     def record_stop(self, stop: SendingStopped) -> None:
@@ -49,7 +53,7 @@ class Quarantine:
         if held is not None and held.sender == stop.sender:
             held.sender_stopped = True
             if stop.clean or held.agent not in self._open:
-                self._pool.release(self._held.pop(stop.attempt).blocks)
+                self._cache.release(self._held.pop(stop.attempt).blocks)
 
     def record_new_agent(self, agent: str) -> None:
         self._superseded.append(self.agent)
@@ -60,7 +64,7 @@ class Quarantine:
         self._open.remove(agent)
         for attempt, held in list(self._held.items()):
             if held.sender_stopped and held.agent == agent:
-                self._pool.release(self._held.pop(attempt).blocks)
+                self._cache.release(self._held.pop(attempt).blocks)
 
     def questions(self) -> list[Quarantined]:
         return [

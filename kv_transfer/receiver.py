@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kv_cache.pool import BlockPool
+from kv_cache.hashes import blocks_for
+from kv_cache.manager import CacheManager
 from kv_transfer.events import WriteComplete
 from kv_transfer.quarantine import Quarantine
 from relay_protocol.messages import Hello, Manifest
@@ -22,10 +23,9 @@ class _IncomingTransfer:
 
 
 class Receiver:
-    def __init__(self, pool: BlockPool, me: Hello, timeout: float) -> None:
-        self.quarantine = Quarantine(pool, me.endpoint.agent)
-        self._incarnation, self._timeout = me.incarnation, timeout
-        self._block_seconds = me.format.block_bytes / _MIN_BANDWIDTH
+    def __init__(self, cache: CacheManager, me: Hello, timeout: float) -> None:
+        self.quarantine = Quarantine(cache, me.endpoint.agent)
+        self._me, self._timeout = me, timeout
         self._incoming: dict[int, _IncomingTransfer] = {}
 
     @property
@@ -40,17 +40,21 @@ class Receiver:
     def agents_in_use(self) -> set[str]:
         return {transfer.manifest.agent for transfer in self._incoming.values()}
 
-    def open(self, attempt: int, sender: str, prefix: int, blocks: list[int]) -> Manifest:
-        """Expect `sender` to fill `blocks` with the KV that follows the first `prefix` tokens."""
-        manifest = Manifest(attempt, self._incarnation, self.quarantine.agent, prefix, blocks)
+    def open(self, attempt: int, sender: str, length: int, missing: list[list[int]]) -> Manifest:
+        """Expect `sender` to write what each group lacks of a prompt of `length` tokens."""
+        size, (count, *later_counts) = self._me.format.block_size, map(len, missing)
+        prefix = (blocks_for(length, size) - count) * size
+        blocks = [block for group in missing for block in group]
+        names = self._me.incarnation, self.quarantine.agent
+        manifest = Manifest(attempt, *names, prefix, blocks, later_counts)
         self._incoming[attempt] = _IncomingTransfer(sender, manifest, set(range(len(blocks))))
         return manifest
 
     def start_timer(self, attempt: int, now: float) -> None:
         """Start the stall timer once the prompt is computed. It allows for other transfers."""
         if transfer := self._incoming.get(attempt):
-            missing = sum(len(each.missing) for each in self._incoming.values())
-            deadline = now + self._timeout + missing * self._block_seconds
+            missing = [x.manifest.blocks[i] for x in self._incoming.values() for i in x.missing]
+            deadline = now + self._timeout + self._me.bytes_of(missing) / _MIN_BANDWIDTH
             transfer.deadline = min(transfer.deadline, deadline)
 
     def record_write(self, notice: WriteComplete) -> None:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from kv_cache.groups import STATE, groups_of
 from kv_cache.hashes import blocks_for
-from kv_cache.table import FULL_ATTENTION
 from kv_transfer.batch_rows import BatchRows, Staged
 from kv_transfer.events import (
     SenderCommand,
@@ -13,6 +13,7 @@ from kv_transfer.events import (
     Write,
     WriteComplete,
 )
+from kv_transfer.manifests import manifest_error, parts_of
 from relay_protocol.messages import (
     AgentClosed,
     Disconnected,
@@ -44,7 +45,7 @@ class Sender:
 
     def __init__(self, me: Hello) -> None:
         self._incarnation = me.incarnation
-        self._format = me.format
+        self._format, self._groups = me.format, groups_of(me.format)
         self.peers: dict[str, Hello] = {}  # by agent
         self._outgoing: dict[int, _OutgoingTransfer] = {}
         self._newest_broken = 0  # the highest id with a broken write; lower ids count as broken
@@ -78,14 +79,14 @@ class Sender:
 
     def open(self, send: StartSend) -> None:
         manifest = send.manifest
-        first = max(manifest.prefix, send.staged) // self._format.block_size
+        first = send.staged // self._format.block_size
         self._outgoing[manifest.attempt] = _OutgoingTransfer(manifest, send.slot, first)
-        if fault := self._manifest_error(send):
+        peer = self.peers.get(manifest.agent)
+        if fault := manifest_error(manifest, send.prompt_length, self._format, peer):
             self._fail(manifest.attempt, f"the manifest was refused: {fault}")
 
     def writes_for(self, rows: BatchRows) -> list[Write]:
         """The writes for the blocks that this step completed and the receiver lacks."""
-        size = self._format.block_size
         writes = []
         for row, attempt in enumerate(rows.request_ids[: rows.num_extends]):
             out = self._outgoing.get(attempt)
@@ -93,16 +94,11 @@ class Sender:
                 continue
             if rows.request_pool_indices[row] != out.slot:  # Its blocks would be the wrong ones.
                 raise RuntimeError(f"attempt {attempt} has a row from another admission")
-            computed = rows.extend_prefix_lens[row] + rows.input_lengths[row]
-            out.posting = computed < rows.prefill_lengths[row]
-            complete = computed // size if out.posting else blocks_for(computed, size)
-            if sources := rows.tables[FULL_ATTENTION][row][out.next_block : complete]:
-                first = out.next_block - out.manifest.prefix // size
+            handoff = rows.decode_input_ids[row], rows.spec_candidate_ids[row]
+            for first, sources in self._advance(out, rows, row):
                 destinations = out.manifest.blocks[first : first + len(sources)]
-                handoff = rows.decode_input_ids[row], rows.spec_candidate_ids[row]
                 notice = WriteComplete(attempt, first, len(sources), None, *handoff)
                 writes.append(Write(out.manifest.agent, sources, destinations, notice))
-                out.next_block = complete
                 out.writes += 1
             self._finish_if_done(attempt)
         return writes
@@ -133,6 +129,25 @@ class Sender:
         events, self._events = self._events, []
         return events
 
+    def _advance(
+        self, out: _OutgoingTransfer, rows: BatchRows, row: int
+    ) -> list[tuple[int, list[int]]]:
+        """Each group's blocks that can now be sent, with the manifest's index for the first."""
+        size, length = self._format.block_size, rows.prefill_lengths[row]
+        computed = rows.extend_prefix_lens[row] + rows.input_lengths[row]
+        out.posting = computed < length
+        complete = computed // size if out.posting else blocks_for(computed, size)
+        ready = []
+        for part in parts_of(out.manifest, length, self._groups):
+            table, start = rows.tables[part.group.name][row], max(part.start, out.next_block)
+            if part.group.name == STATE:
+                if not (out.posting or rows.state_prefix_cached[row]):
+                    ready.append((part.offset, table))
+            elif start < complete:
+                ready.append((part.offset + start - part.start, table[start:complete]))
+        out.next_block = max(out.next_block, complete)
+        return ready
+
     def _fail(self, attempt: int, error: str) -> None:
         self._outgoing[attempt].posting = False
         self._events.append(Failed(attempt, error, "link"))
@@ -157,19 +172,3 @@ class Sender:
             )
         else:
             self.needs_fence = True  # The receiver will ask again.
-
-    def _manifest_error(self, send: StartSend) -> str | None:
-        manifest, size = send.manifest, self._format.block_size
-        peer = self.peers.get(manifest.agent)
-        if peer is None or peer.incarnation != manifest.incarnation:
-            return f"agent {manifest.agent} is not a known peer"
-        if mismatch := self._format.mismatch(peer.format):
-            return mismatch
-        if manifest.prefix % size or not 0 <= manifest.prefix <= send.prompt_length:
-            return f"prefix {manifest.prefix} is not a block boundary of the prompt"
-        needed = blocks_for(send.prompt_length, size) - manifest.prefix // size
-        if not needed == len(manifest.blocks) == len(set(manifest.blocks)):
-            return f"it should name {needed} distinct blocks"
-        if not all(0 <= block < peer.endpoint.blocks for block in manifest.blocks):
-            return f"it names a block outside the pool of {peer.endpoint.blocks}"
-        return None

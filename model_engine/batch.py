@@ -1,7 +1,9 @@
 """A step's rows as the flat tensors that kernels read, and the block tables behind them."""
 
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,12 +17,17 @@ class BlockTables:
     """The sequences' block tables, kept on the device from step to step."""
 
     def __init__(
-        self, sequences: int, max_context: int, block_size: int, device: torch.device
+        self,
+        sequences: int,
+        max_context: int,
+        block_size: int,
+        device: torch.device,
+        groups: int = 1,
     ) -> None:
-        self.block_size = block_size
+        self.block_size, self.groups = block_size, groups
         self.tracker = ListTracker(sequences)
         width = blocks_for(max_context, block_size)
-        self.resident = torch.zeros(sequences, width, dtype=torch.int32, device=device)
+        self.resident = torch.zeros(groups, sequences, width, dtype=torch.int32, device=device)
 
     def update(self, rows: list[Row]) -> list[int]:
         """Upload the blocks that these rows' tables have gained. Returns each table's index."""
@@ -29,22 +36,52 @@ class BlockTables:
             self._upload(deltas)
         return indices
 
-    def gather(self, indices: Tensor, context: int | None = None) -> Tensor:
-        """[row, block], wide enough for `context`. Entries past a row's own blocks are stale."""
+    def gather(self, indices: Tensor, context: int | None = None) -> list[Tensor]:
+        """Each group's [row, block], wide enough for `context`."""
         width = None if context is None else blocks_for(context, self.block_size)
-        return self.resident[:, :width].index_select(0, indices)
+        return [group[:, :width].index_select(0, indices) for group in self.resident]
 
     def _upload(self, deltas: list[ListDelta]) -> None:
         indices: list[int] = []
         entries: list[int] = []
         blocks: list[int] = []
+        limit = self.groups * self.resident.shape[2]  # A table may have spare room past this.
         for index, start, added in deltas:
-            added = added[: max(0, self.resident.shape[1] - start)]  # A table may have spare room.
+            added = added[: max(0, limit - start)]
             indices += [index] * len(added)
             entries += range(start, start + len(added))
             blocks += added
-        *at, values = upload_ints(self.resident.device, indices, entries, blocks)
+        places, groups = np.divmod(entries, self.groups)
+        *at, values = upload_ints(self.resident.device, groups, indices, places, blocks)
         self.resident[tuple(at)] = values
+
+
+class Segment(NamedTuple):
+    """A run of tokens that takes a recurrent state from one slot to another."""
+
+    first: int
+    tokens: int
+    source: int  # -1 starts from zeros.
+    destination: int
+    next: int = -1  # the segment that starts from this one's result, if any
+    follows: int = 0  # 1 if it is another's `next`, so that a kernel must not start with it
+
+
+def segments_of(rows: list[Row]) -> list[Segment]:
+    """Cut the rows where they store a checkpoint, and link the pieces that must run in order."""
+    segments: list[Segment] = []
+    writers: dict[int, int] = {}  # by slot: the last segment to write it
+    first = 0
+    for row in rows:
+        assert row.state is not None
+        start, source = row.start, -1 if row.state.source is None else row.state.source
+        for stop, slot in row.state.writes:
+            if (before := writers.pop(source, None)) is not None:
+                segments[before] = segments[before]._replace(next=len(segments))
+            writers[slot] = len(segments)
+            segments.append(Segment(first, stop - start, source, slot, -1, before is not None))
+            first, start, source = first + stop - start, stop, slot
+    return segments
 
 
 class ForwardBatch(NamedTuple):
@@ -55,47 +92,66 @@ class ForwardBatch(NamedTuple):
     slots: Tensor  # [token]: the KV slot, block * block_size + offset (vLLM's slot_mapping)
     offsets: Tensor  # [row + 1]: row r is tokens[offsets[r] : offsets[r + 1]]
     lengths: Tensor  # [row]: the context length, this step's tokens included
-    tables: Tensor  # [row, block]: block tables. Entries past a row's own blocks are stale.
+    tables: Tensor  # [row, block]: block tables. Entries that a row cannot see are stale.
     wanted: Tensor  # the tokens whose hidden states are returned, ascending (vLLM's logits_indices)
     spans: list[tuple[int, int]]  # each row's (start, stop), for the host
     num_extends: int
     shallow: bool = False
+    later_groups: tuple[tuple[Tensor, Tensor], ...] = ()  # their `slots` and `tables`
+    group: int = 0  # the paged group that `slots` and `tables` belong to
+    segments: Tensor | None = None  # [segment, field of `Segment`], if the rows have states
 
     @classmethod
     def of(cls, step: Step, tables: BlockTables, drawn: Tensor) -> "ForwardBatch":
         """`drawn` holds the previous step's tokens, on the device, for rows that have a `feed`."""
         tokens: list[int] = []
         positions: list[int] = []
-        slots: list[int] = []
+        slots: list[list[int]] = [[] for _ in range(tables.groups)]
         wanted: list[int] = []
         offsets, size = [0], tables.block_size
         for row in step.rows[: step.num_extends]:
-            span, blocks = range(row.start, row.stop), row.blocks
+            span = range(row.start, row.stop)
             tokens += row.tokens[row.start : row.stop]
             positions += span
-            slots += [blocks[p // size] * size + p % size for p in span]
+            for group, own in enumerate(slots):
+                own += [row.blocks[p // size * len(slots) + group] * size + p % size for p in span]
             offsets.append(len(tokens))
             wanted += range(len(tokens) - states_wanted(row), len(tokens))
         if len(tokens) != len(positions):
             raise ValueError("a row's span does not match its tokens")
 
         first, rows = len(tokens), step.rows[step.num_extends :]
-        decodes = DecodeColumns.of(rows, size)
+        decodes = DecodeColumns.of(rows, tables)
         tokens += decodes.tokens
         positions += decodes.positions
-        slots += decodes.slots
+        slots = [own + more for own, more in zip(slots, decodes.slots, strict=True)]
         offsets += range(first + 1, len(tokens) + 1)
         wanted += [at for at, row in enumerate(rows, first) if row.choices]
 
         lengths = [row.stop for row in step.rows]
-        arrays = tokens, positions, slots, offsets, lengths, tables.update(step.rows), wanted
-        *tensors, feeds = upload_ints(drawn.device, *arrays, decodes.feeds)
-        spans = [(row.start, row.stop) for row in step.rows]
-        batch = cls._make([*tensors, spans, step.num_extends, step.shallow])
+        segments = list(chain(*segments_of(step.rows))) if step.rows[0].state else []
+        arrays = tokens, positions, offsets, lengths, wanted, tables.update(step.rows)
+        uploaded = upload_ints(drawn.device, *arrays, decodes.feeds, segments, *slots)
+        ids, places, starts, ends, kept, indices, feeds, flat, *all_slots = uploaded
         if decodes.are_fed:
-            feed(batch.tokens[first:], feeds, drawn)
-        # Until now, `batch.tables` has held only the index of each row's table.
-        return batch._replace(tables=tables.gather(batch.tables, max(lengths)))
+            feed(ids[first:], feeds, drawn)
+        (own_slots, table), *later = zip(
+            all_slots, tables.gather(indices, max(lengths)), strict=True
+        )
+        spans = [(row.start, row.stop) for row in step.rows]
+        return cls(
+            *(ids, places, own_slots, starts, ends, table, kept),
+            spans,
+            step.num_extends,
+            step.shallow,
+            tuple(later),
+            segments=flat.view(-1, len(Segment._fields)) if segments else None,
+        )
+
+    def by_group(self) -> list["ForwardBatch"]:
+        """The batch as each paged group's layers see it."""
+        later = enumerate(self.later_groups, 1)
+        return [self, *(self._replace(slots=s, tables=t, group=group) for group, (s, t) in later)]
 
 
 class DecodeColumns(NamedTuple):
@@ -104,16 +160,19 @@ class DecodeColumns(NamedTuple):
     tokens: list[int]  # 0 where the token is still in flight
     feeds: list[int]  # that token's index among the previous step's draws, or else -1
     positions: list[int]
-    slots: list[int]
+    slots: list[list[int]]  # by group
 
     @classmethod
-    def of(cls, rows: list[Row], size: int) -> "DecodeColumns":
-        """`size` is the number of tokens in a block."""
+    def of(cls, rows: list[Row], tables: BlockTables) -> "DecodeColumns":
+        size, groups = tables.block_size, tables.groups
         return cls(
             [row.tokens[row.start] if row.feed is None else 0 for row in rows],
             [-1 if row.feed is None else row.feed for row in rows],
             [row.start for row in rows],
-            [row.blocks[row.start // size] * size + row.start % size for row in rows],
+            [
+                [r.blocks[r.start // size * groups + group] * size + r.start % size for r in rows]
+                for group in range(groups)
+            ],
         )
 
     @property

@@ -8,10 +8,11 @@ import xxhash
 from msgspec import Struct
 from torch import Tensor
 
+from model_engine.cache_layout import CacheLayout
 from model_engine.layers.collective import SINGLE_RANK, Collective
 from model_engine.loader.checkpoint import revision
 from model_engine.loader.config import load_spec
-from model_engine.loader.weights import WeightLoader, checkpoint_source, random_source
+from model_engine.loader.weights import WeightLoader, checkpoint_source, random_source, tensor_files
 from model_engine.spec import ModelSpec
 from model_engine.step import RankResources
 from relay_protocol.errors import SettingsError
@@ -19,7 +20,8 @@ from relay_protocol.messages import KvFormat
 from relay_protocol.settings import StepLimits, WorkerSettings
 
 LAYOUT = "block,head,layer,kv,token,dim"
-DEFAULT_POOL_BYTES = 512 * 2**20
+DEFAULT_POOL_BYTES, DEFAULT_STATE_BYTES = 512 * 2**20, 2**30
+_MIN_STATES, _STATES_PER_SEQUENCE = 2, 4
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -37,7 +39,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     limits: StepLimits
     max_context: int
     block_size: int
-    kv_blocks: int | None  # None lets the backend size the pool.
+    kv_blocks: int | None  # for each paged group. None lets the backend size the pool.
+    state_slots: int | None
     gpu_memory_utilization: float
     enforce_eager: bool
     attention_backend: str
@@ -56,16 +59,17 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         dtype = _auto_dtype(model, device) if settings.dtype == "auto" else _DTYPES[settings.dtype]
         if dtype == torch.float16 and model.overflows_float16:
             raise SettingsError("this model overflows in float16: use --dtype bfloat16 or float32")
+        files = {} if settings.load_format == "dummy" else tensor_files(path)
         if settings.load_format == "dummy":
             source = random_source(device)
             identity = f"dummy-{device.type}-{xxhash.xxh3_64_hexdigest(repr(model).encode())}"
         else:
-            source, identity = checkpoint_source(path), revision(path)
+            source, identity = checkpoint_source(path, files), revision(path)
         return cls(
             model=model.of(collective.shard),
             path=path,
             load_format=settings.load_format,
-            weights=WeightLoader(model, source, dtype, device, collective.shard),
+            weights=WeightLoader(model, source, dtype, device, collective.shard, files),
             revision=identity,
             resources=resources,
             collective=collective,
@@ -75,6 +79,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             max_context=model.context(settings),
             block_size=settings.block_size,
             kv_blocks=settings.kv_blocks,
+            state_slots=settings.state_slots,
             gpu_memory_utilization=settings.gpu_memory_utilization,
             enforce_eager=settings.enforce_eager,
             attention_backend=settings.attention_backend,
@@ -86,9 +91,28 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return self.resources.gpu_share * self.gpu_memory_utilization
 
     @property
+    def layout(self) -> CacheLayout:
+        return CacheLayout.of(self.model)
+
+    @property
+    def groups(self) -> int:
+        """The number of paged cache groups."""
+        return len(self.layout.windows)
+
+    @property
     def block_shape(self) -> tuple[int, ...]:
-        c = self.model
-        return c.kv_heads, len(c.layers), 2, self.block_size, c.head_dim
+        c, keys_and_values = self.model, 1 if self.model.is_latent else 2
+        return c.kv_heads, self.layout.block_layers, keys_and_values, self.block_size, c.head_dim
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        """Of this rank's part of a state slot, in float32: [head, layer, `head_state`]."""
+        state = self.model.recurrence
+        return (state.heads, self.layout.state_layers, state.head_state) if state else (0, 0, 0)
+
+    @property
+    def state_bytes(self) -> int:
+        return math.prod(self.state_shape) * torch.float32.itemsize
 
     @property
     def block_bytes(self) -> int:
@@ -96,21 +120,40 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def format(self) -> KvFormat:
-        """The KV format. Its block size in bytes counts the heads of all ranks together."""
+        """The KV format. Its sizes in bytes count the heads of all ranks together."""
         size = self.block_bytes // self.model.kv_heads * self.weights.model.kv_heads
         dtype = str(self.dtype).removeprefix("torch.")
-        return KvFormat(self.revision, dtype, self.block_size, LAYOUT, size)
+        groups = self.layout.windows, self.state_bytes * self.collective.shard.ranks
+        return KvFormat(self.revision, dtype, self.block_size, LAYOUT, size, *groups)
+
+    def pool_blocks(self, budget: int = DEFAULT_POOL_BYTES) -> int:
+        """`kv_blocks` for each group, or else as many as fit `budget` bytes."""
+        groups = self.groups
+        return groups * (self.kv_blocks or max(1, budget // (groups * self.block_bytes)))
+
+    def state_count(self, budget: int = DEFAULT_STATE_BYTES) -> int:
+        """`state_slots`, or else as many as fit `budget` bytes and a full batch can use."""
+        if not self.state_bytes:
+            return 0
+        useful = _STATES_PER_SEQUENCE * self.limits.max_batch_size
+        return self.state_slots or max(_MIN_STATES, min(useful, budget // self.state_bytes))
 
     def allocate_pool(self, budget: int = DEFAULT_POOL_BYTES) -> Tensor:
-        """An uninitialized pool of `kv_blocks` blocks, or else of as many as fit `budget` bytes."""
-        blocks = self.kv_blocks or max(1, budget // self.block_bytes)
+        shape = self.pool_blocks(budget), *self.block_shape
+        return self._allocate(shape, self.dtype, "KV blocks", "kv_blocks")
+
+    def allocate_states(self, budget: int = DEFAULT_STATE_BYTES) -> Tensor:
+        shape = self.state_count(budget), *self.state_shape
+        return self._allocate(shape, torch.float32, "states", "state_slots")
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, what: str, key: str) -> Tensor:
+        """The memory is not initialized."""
         try:
-            return torch.empty(blocks, *self.block_shape, dtype=self.dtype, device=self.device)
+            return torch.empty(shape, dtype=dtype, device=self.device)
         except RuntimeError as error:
-            size = blocks * self.block_bytes / 2**30
+            size = math.prod(shape) * dtype.itemsize / 2**30
             raise SettingsError(
-                f"{blocks} KV blocks need {size:.1f} GiB, more than {self.device} has: "
-                "lower kv_blocks"
+                f"{shape[0]} {what} need {size:.1f} GiB, more than {self.device} has: lower {key}"
             ) from error
 
 

@@ -29,13 +29,14 @@ def load_engine(
 
 def load_draft_engine(path: Path, settings: WorkerSettings, resources: RankResources) -> Engine:
     """Call this before loading the served model, which on a GPU takes all the remaining memory."""
-    settings = structs.replace(settings, kv_blocks=None, max_model_len=None)
+    settings = structs.replace(settings, kv_blocks=None, state_slots=None, max_model_len=None)
     config = EngineConfig.of(path, settings, resources)
     budget = DEFAULT_POOL_BYTES
     if resources.gpu is not None:
         budget = int(_DRAFT_POOL_SHARE * config.gpu_fraction * CudaDevice(config.device).capacity)
+    blocks, states = config.pool_blocks(budget) // config.groups, config.state_count(budget)
     try:
-        return _build(structs.replace(config, kv_blocks=max(1, budget // config.block_bytes)))
+        return _build(structs.replace(config, kv_blocks=blocks, state_slots=states))
     except SettingsError as error:
         raise SettingsError(f"--draft-model did not load: {error}") from error
 

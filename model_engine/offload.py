@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from kv_cache.swap import Location, Move
+from kv_cache.swap import Location, Move, SwapJob, SwapSizes
+from model_engine.step import Engine
 from relay_protocol.errors import SettingsError
 from relay_protocol.messages import KvFormat, Tier
 from relay_protocol.settings import WorkerSettings
@@ -17,14 +18,29 @@ from relay_protocol.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 
-def swap_sizes(settings: WorkerSettings, kv: KvFormat) -> dict[Tier, int]:
-    """The size in blocks of each enabled tier, fastest first."""
+def swap_sizes(settings: WorkerSettings, kv: KvFormat) -> list[SwapSizes]:
+    """The size of each pool's swap. If the model has states, they get half of each tier."""
     asked: dict[Tier, int] = {"host": settings.swap_host_mib, "disk": settings.swap_disk_mib}
-    return {tier: size for tier, mib in asked.items() if (size := mib * 2**20 // kv.block_bytes)}
+    units = [size for size in (kv.block_bytes, kv.state_bytes) if size]
+    shares = {tier: mib * 2**20 // len(units) for tier, mib in asked.items()}
+    return [
+        {tier: share // unit for tier, share in shares.items() if share >= unit} for unit in units
+    ]
+
+
+class RankSwap:
+    """One rank's swap, which has a store for each pool."""
+
+    def __init__(self, engine: Engine, settings: WorkerSettings) -> None:
+        pools = zip((engine.pool, engine.states), swap_sizes(settings, engine.format), strict=False)
+        self.stores = [OffloadStore(pool, sizes, settings.swap_dir) for pool, sizes in pools]
+
+    def copy(self, job: SwapJob) -> set[int]:
+        return self.stores[job.pool].copy(job.moves)
 
 
 class OffloadStore:
-    def __init__(self, pool: Tensor, sizes: dict[Tier, int], folder: str | None) -> None:
+    def __init__(self, pool: Tensor, sizes: SwapSizes, folder: str | None) -> None:
         self._pool = pool.flatten(1).view(torch.uint8)
         self._size = self._pool.shape[1]
         self._sums: dict[int, int] = {}  # The checksum of each disk slot stays in memory.

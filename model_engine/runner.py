@@ -1,7 +1,8 @@
 """Runs steps on a model and its KV pool, on any device, without ever waiting for the device."""
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
@@ -10,13 +11,15 @@ from torch import Tensor
 
 from model_engine.batch import BlockTables, ForwardBatch, states_wanted
 from model_engine.config import EngineConfig
-from model_engine.layers.decoder import CausalLM
+from model_engine.layers.decoder import CausalLM, Decoder
 from model_engine.sampling.penalties import TokenCounts
 from model_engine.sampling.sampler import LogprobsTensors, SamplingKernels, entropies, sample
 from model_engine.step import LaunchedStep, Row, Step, StepResult
 from model_engine.upload import upload_ints
 from relay_protocol.requests import Logprobs
 from relay_protocol.views import SelfCheck
+
+log = logging.getLogger(__name__)
 
 _MAX_SCORED_LOGITS = 2**23  # the number held at once while a prompt is scored
 
@@ -87,14 +90,22 @@ class ModelRunner:
     """The `Engine` that runs a model. A backend may override `compute`, `forward` and `finish`."""
 
     def __init__(
-        self, config: EngineConfig, model: CausalLM, pool: Tensor, kernels: SamplingKernels
+        self,
+        config: EngineConfig,
+        model: CausalLM,
+        pool: Tensor,
+        kernels: SamplingKernels,
+        states: Tensor | None = None,
     ) -> None:
         self.config, self.model, self.pool, self.kernels = config, model, pool, kernels
         self.limits, self.max_context = config.limits, config.max_context
         self.format, self.kv_heads = config.format, config.weights.model.kv_heads
+        self.states = config.allocate_states() if states is None else states
+        self.state_heads = config.state_shape[0] * config.collective.shard.ranks
         self.self_check = SelfCheck()  # The code that chose the kernels fills this in.
         sequences = config.limits.max_batch_size
-        self.tables = BlockTables(sequences, config.max_context, config.block_size, config.device)
+        sizes = sequences, config.max_context, config.block_size
+        self.tables = BlockTables(*sizes, config.device, config.groups)
         self._counts = TokenCounts(sequences, config.model.vocab_size, config.device)
         self._drawn = torch.empty(0, dtype=torch.int64, device=config.device)
         self._deferred: _DeferredDraw | None = None  # the previous step's draws, if deferred
@@ -114,10 +125,11 @@ class ModelRunner:
 
     def compute(self, step: Step) -> Tensor:
         """The final hidden states that the step's rows want."""
-        return self.forward(ForwardBatch.of(step, self.tables, self._drawn))
+        batch = ForwardBatch.of(step, self.tables, self._drawn)
+        return self._in_two_phases(step, batch) if step.two_phase_chunk else self.forward(batch)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        return self.model.forward(batch, self.pool)
+        return self.model.forward(batch, self.pool, self.states)
 
     def finish(self, outputs: StepTensors) -> LaunchedStep:
         """On the CPU a step is done once it is launched."""
@@ -133,6 +145,15 @@ class ModelRunner:
             self.tables.tracker.forget_copies()
             self._counts.tracker.forget_copies()
             raise
+
+    def _in_two_phases(self, step: Step, whole: ForwardBatch) -> Tensor:
+        assert isinstance(self.model, Decoder)
+        rows = step.rows[0].in_chunks(step.two_phase_chunk)
+        chunks = [ForwardBatch.of(Step([row], 1), self.tables, self._drawn) for row in rows]
+        with suppress(torch.OutOfMemoryError, MemoryError):
+            return self.model.forward_in_two_phases(whole, chunks, self.pool, self.states)
+        log.warning("a two-phase prefill ran out of memory, so the prompt is computed in chunks")
+        return [self.forward(chunk) for chunk in chunks][-1]
 
     def _run_head(self, rows: list[Row], hidden: Tensor) -> _HeadOutput:
         """Compute logits and prompt logprobs. Every rank must, as each has part of the head."""

@@ -40,7 +40,8 @@ class SimulatedEngine:
         config, size = load_spec(path, settings.model_impl), settings.block_size
         self.pool = torch.zeros(settings.kv_blocks or _POOL_TOKENS // size, size, dtype=torch.uint8)
         self.format = KvFormat("simulated", "uint8", size, "simulated", size)
-        self.kv_heads, self.self_check = 1, SelfCheck()
+        self.states, self.kv_heads, self.state_heads = torch.empty(0), 1, 0
+        self.self_check = SelfCheck()
         self.limits = StepLimits.of(settings, gpu=True)
         self.max_context = config.context(settings)
         self._time_scale = settings.simulated_time_scale

@@ -48,6 +48,18 @@ class SoftmaxSpec(Struct, frozen=True):
     scale: float
     window: int | None = None  # A query sees this many tokens, counting itself.
     soft_cap: float | None = None
+    value_dim: int | None = None  # If set, no values are cached: they are this much of each key.
+
+
+class LatentSpec(Struct, frozen=True):
+    """The sizes of latent attention. The last three are those of one head."""
+
+    q_rank: int | None  # None if the queries are not compressed
+    kv_rank: int
+    plain_dim: int  # the part of a query or a key that is not rotated
+    rotary_dim: int
+    value_dim: int
+    interleaved: bool  # RoPE pairs each dimension with its neighbour.
 
 
 class AttentionSpec(Struct, frozen=True, kw_only=True):
@@ -57,12 +69,64 @@ class AttentionSpec(Struct, frozen=True, kw_only=True):
     out_bias: bool = False
     qk_norm: bool = False
     sinks: bool = False  # Each head has a learned score, which takes weight but has no value.
+    output_gate: bool = False  # `q_proj` also gives each head a gate on its output.
+    latent: LatentSpec | None = None
+
+
+# Qwen3-Next stores a delta net's projections grouped by key head, and Qwen3.5 stores them apart.
+RecurrenceKind = Literal["delta", "grouped_delta", "mamba2"]
+
+
+class RecurrenceSpec(Struct, frozen=True, kw_only=True):
+    """A causal convolution, and then a linear recurrence whose state is a matrix for each head."""
+
+    kind: RecurrenceKind
+    heads: int
+    key_heads: int  # Several heads may share a query and a key.
+    key_dim: int
+    value_dim: int
+    taps: int  # the convolution's width
+    conv_bias: bool = False
+    bias: bool = False
+
+    def __post_init__(self) -> None:
+        if self.heads % self.key_heads:
+            raise SettingsError(
+                f"{self.key_heads} key heads do not divide {self.heads} state heads"
+            )
+        if self.taps < 2:
+            raise SettingsError("a recurrent layer's convolution must be at least 2 wide")
+
+    @property
+    def is_delta(self) -> bool:
+        return self.kind != "mamba2"
+
+    @property
+    def channels(self) -> int:
+        """The convolution's: all the queries, then the keys, then the values."""
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+    @property
+    def head_state(self) -> int:
+        """The numbers in a head's state: its matrix, and then its last inputs to the convolution.
+
+        Heads that share a key each keep its inputs, so any head can move to any rank.
+        """
+        return self.key_dim * self.value_dim + (self.taps - 1) * (2 * self.key_dim + self.value_dim)
+
+    def of(self, shard: Shard) -> "RecurrenceSpec":
+        heads, key_heads = len(shard.part(self.heads)), len(shard.part(self.key_heads))
+        return replace(self, heads=heads, key_heads=key_heads)
 
 
 class MlpSpec(Struct, frozen=True):
     size: int
     activation: Activation = "silu"
     bias: bool = False
+    name: str = "mlp"  # of its module
+    fused: bool = (
+        False  # Its matrices are `input_linear`, with the gates first, and `output_linear`.
+    )
 
     def total_rows(self) -> int:
         """The rows of its matrices. Each is as long as the hidden state."""
@@ -101,7 +165,10 @@ class SeparateExperts(Struct, frozen=True):
 
 
 class StackedExperts(Struct, frozen=True):
-    """The checkpoint has two tensors of [expert, output, input]. The gates precede the ups."""
+    """The checkpoint has two tensors of [expert, output, input]. The gates precede the ups.
+
+    It may have `SeparateExperts` instead, which is how transformers saves some of these models.
+    """
 
     gate_up: str
     down: str
@@ -122,6 +189,7 @@ class MoeSpec(Struct, frozen=True, kw_only=True):
     expert: MlpSpec
     routing: SoftmaxRouting | GroupedSigmoidRouting = SoftmaxRouting()
     shared: MlpSpec | None = None  # Every token also passes through this MLP.
+    shared_gate: bool = False  # A learned gate weighs that MLP's output.
     router_name: str = "mlp.gate"
     layout: SeparateExperts | StackedExperts | InterleavedExperts = SeparateExperts()
 
@@ -135,7 +203,7 @@ class MoeSpec(Struct, frozen=True, kw_only=True):
                     f" and topk_group = {routing.top_groups}"
                 )
             choices = size * routing.top_groups
-        if self.top_k > choices:
+        if not 0 < self.top_k <= choices:
             raise SettingsError(f"num_experts_per_tok is {self.top_k}, of only {choices} experts")
 
     def total_rows(self) -> int:
@@ -154,8 +222,12 @@ class MoeSpec(Struct, frozen=True, kw_only=True):
 
 
 class LayerSpec(Struct, frozen=True):
-    attention: AttentionSpec
+    mixer: AttentionSpec | RecurrenceSpec
     mlp: MlpSpec | MoeSpec
+
+    def of(self, shard: Shard) -> "LayerSpec":
+        mixer = self.mixer.of(shard) if isinstance(self.mixer, RecurrenceSpec) else self.mixer
+        return LayerSpec(mixer, self.mlp.of(shard))
 
 
 class Scales(Struct, frozen=True):
@@ -179,6 +251,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     tied_embeddings: bool
     dtype: str  # the checkpoint's type
     prefix: str = ""  # of the text model's tensors, in a checkpoint that has other parts too
+    body: str = "model"  # the module that has the layers, unless the checkpoint calls it "model"
     scales: Scales = Scales()
     logit_soft_cap: float | None = None
     norm_offset: float = 0.0  # A norm's gain is its weight plus this.
@@ -188,7 +261,17 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def attentions(self) -> list[AttentionSpec]:
         """Each kind of attention layer, once."""
-        return list(dict.fromkeys(layer.attention for layer in self.layers))
+        mixers = dict.fromkeys(layer.mixer for layer in self.layers)
+        return [mixer for mixer in mixers if isinstance(mixer, AttentionSpec)]
+
+    @property
+    def recurrence(self) -> RecurrenceSpec | None:
+        """A model's recurrent layers are all alike."""
+        return next((x.mixer for x in self.layers if isinstance(x.mixer, RecurrenceSpec)), None)
+
+    @property
+    def is_latent(self) -> bool:
+        return any(attention.latent for attention in self.attentions)
 
     @property
     def mlps(self) -> list[MlpSpec]:
@@ -203,9 +286,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     def layer_weights(self, tokens: int | None = None) -> float:
         """How many weights the layers' matrices have, or how many a step of `tokens` reads."""
-        attention = 2 * self.head_dim * (self.heads + self.kv_heads)
         mlps = (x.mlp.active_rows(tokens) if tokens else x.mlp.total_rows() for x in self.layers)
-        return self.hidden_size * (len(self.layers) * attention + sum(mlps))
+        return self.hidden_size * sum(mlps) + sum(self._mixer_weights(x.mixer) for x in self.layers)
 
     def context(self, settings: WorkerSettings) -> int:
         """The longest sequence that is served."""
@@ -220,10 +302,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         if ranks > 1 and self.impl == "transformers":
             raise SettingsError(f"{flag} must be 1 for a model that runs on transformers' code")
         narrowest = min(mlp.size for mlp in [*self.mlps, *(moe.expert for moe in self.moes)])
+        counts = [(self.heads, self.kv_heads)]
+        counts += [(state.heads, state.key_heads)] if (state := self.recurrence) else []
         sizes = [
             size
             for size in range(1, min(self.heads, narrowest) + 1)
-            if self.heads % size == 0 and 0 in (self.kv_heads % size, size % self.kv_heads)
+            if all(heads % size == 0 and 0 in (kv % size, size % kv) for heads, kv in counts)
         ]
         if ranks not in sizes:
             raise SettingsError(
@@ -237,5 +321,16 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             self,
             heads=len(shard.part(self.heads)),
             kv_heads=len(shard.part(self.kv_heads)),
-            layers=tuple(replace(layer, mlp=layer.mlp.of(shard)) for layer in self.layers),
+            layers=tuple(layer.of(shard) for layer in self.layers),
         )
+
+    def _mixer_weights(self, mixer: AttentionSpec | RecurrenceSpec) -> int:
+        hidden, heads = self.hidden_size, self.heads
+        if isinstance(mixer, RecurrenceSpec):
+            return hidden * (mixer.channels + 2 * mixer.heads * mixer.value_dim)
+        if (x := mixer.latent) is None:
+            return hidden * self.head_dim * ((2 + mixer.output_gate) * heads + 2 * self.kv_heads)
+        queries = heads * (x.plain_dim + x.rotary_dim)
+        weights = x.q_rank * (hidden + queries) if x.q_rank else hidden * queries
+        weights += x.kv_rank * heads * (x.plain_dim + x.value_dim)
+        return weights + hidden * (self.head_dim + heads * x.value_dim)

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from kv_cache.state_table import RowState
 from relay_protocol.guidance import SamplingConstraint
 from relay_protocol.messages import KvFormat
 from relay_protocol.requests import Logprobs, SamplingParams
@@ -29,7 +30,7 @@ class Row(Struct, gc=False):
     tokens: list[int]  # the prompt and the output so far
     start: int
     stop: int
-    blocks: list[int]  # covers `stop` tokens, or more
+    blocks: list[int]  # It covers `stop` tokens or more. Several paged groups take turns in it.
     prompt_length: int
     sampling: SamplingParams
     choices: tuple[int, ...]  # The token at position `stop` is sampled once for each.
@@ -39,6 +40,20 @@ class Row(Struct, gc=False):
     scored: bool = False  # report logprobs of tokens[start + 1 : min(stop + 1, prompt_length)]
     constraint: SamplingConstraint | None = None
     own_tokens: list[int] | None = None  # the sequence's own list, if `tokens` is that plus drafts
+    state: RowState | None = None  # An earlier row of the step may write its source.
+
+    def in_chunks(self, size: int) -> list["Row"]:
+        """A row with a state, as consecutive rows. Only the last one samples."""
+        assert self.state is not None
+        rows, (source, writes) = [], self.state
+        for start in range(self.start, self.stop, size):
+            stop = min(start + size, self.stop)
+            slots = {at: slot for at, slot in writes if start < at <= stop}
+            slots.setdefault(stop, writes[-1][1])
+            state, source = RowState(source, list(slots.items())), slots[stop]
+            choices = self.choices if stop == self.stop else ()
+            rows.append(structs.replace(self, start=start, stop=stop, choices=choices, state=state))
+        return rows
 
 
 class Step(Struct):
@@ -49,6 +64,8 @@ class Step(Struct):
     # Some rows get their `constraint` only when the step before has been read. The engine starts
     # the forward pass, and puts off sampling until its next launch, or until this step is read.
     defers_draws: bool = False
+    # If set, the one row is a long prompt, and all but the recurrences run in chunks of this size.
+    two_phase_chunk: int = 0
 
     @property
     def work(self) -> StepWork:
@@ -87,8 +104,10 @@ class Engine(Protocol):
     """Runs steps in the order launched. At most two are ever unread."""
 
     pool: "torch.Tensor"  # contiguous, and block-major
+    states: "torch.Tensor"  # the same, by state slot. A model with no recurrent state has none.
     format: KvFormat
-    kv_heads: int  # on all ranks together
+    kv_heads: int  # This and `state_heads` count all ranks together.
+    state_heads: int
     limits: StepLimits
     max_context: int
     self_check: SelfCheck

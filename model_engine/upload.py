@@ -14,7 +14,9 @@ def upload(device: torch.device, array: npt.NDArray[np.generic]) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def upload_ints(device: torch.device, *arrays: Sequence[int]) -> list[Tensor]:
+def upload_ints(
+    device: torch.device, *arrays: Sequence[int] | npt.NDArray[np.int64]
+) -> list[Tensor]:
     """Several int32 arrays in one copy. Each starts on a 16-byte boundary, as Triton prefers."""
     starts = [0, *accumulate(-(-len(array) // 4) * 4 for array in arrays)]
     places = [slice(s, s + len(array)) for s, array in zip(starts, arrays, strict=False)]

@@ -4,26 +4,27 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from functools import partial
 
-from kv_cache.pool import BlockPool
-from kv_cache.table import FULL_ATTENTION
+from kv_cache.manager import CacheManager
 from kv_transfer.batch_rows import BatchRows, Staged
 from kv_transfer.events import SendFinished, StartSend
+from kv_transfer.manifests import wants_no_state
 from model_engine.step import Row, StepResult
 from relay_protocol.messages import Prefill, Prefilled, StopSending
 from relay_protocol.requests import Token
 from relay_protocol.settings import WorkerSettings
-from worker_runtime.scheduling.batching import next_to_compute, waves
+from worker_runtime.scheduling.batching import catch_up, next_to_compute, waves
 from worker_runtime.scheduling.interface import SchedulerArgs, SchedulerStats
 from worker_runtime.scheduling.output import SchedulerOutput
 from worker_runtime.scheduling.sequence import GuidedStates, Sequence
+from worker_runtime.scheduling.two_phase import TwoPhasePrefill
 from worker_runtime.spec_decode.lookup import FIRST_WINDOW, as_text, copy_ahead
 
 
 class PrefillSequence(Sequence):
     __slots__ = ("manifest", "slot", "staged")
 
-    def __init__(self, command: Prefill, pool: BlockPool, guided: GuidedStates | None) -> None:
-        super().__init__(command.manifest.attempt, command.request, pool, guided)
+    def __init__(self, command: Prefill, cache: CacheManager, guided: GuidedStates | None) -> None:
+        super().__init__(command.manifest.attempt, command.request, cache, guided)
         self.manifest = command.manifest
         self.slot = -1
         self.staged = 0  # tokens given to the data plane, whose blocks must not be sent again
@@ -33,14 +34,14 @@ _Output = SchedulerOutput[PrefillSequence]
 
 
 class PrefillScheduler:
-    """A prompt holds a slot and all its blocks from admission until its last write has finished.
+    """A prompt holds a slot and its blocks from admission until its last write has finished.
 
     So a slow receiver delays the admission of new prompts, but never a step. A preempted prompt
     gives up both in the same way, and its transfer later continues from where it stopped.
     """
 
     def __init__(self, args: SchedulerArgs) -> None:
-        self._pool, self._in_flight, self._outbox = args.pool, args.in_flight, args.outbox
+        self._cache, self._in_flight, self._outbox = args.cache, args.in_flight, args.outbox
         self._settings, self._max_tokens = args.settings, args.limits.max_prefill_tokens
         self._free_slots = list(range(args.limits.max_batch_size))
         self._waiting: dict[int, PrefillSequence] = {}
@@ -48,12 +49,13 @@ class PrefillScheduler:
         self._computing: dict[int, PrefillSequence] = {}
         self._preempted: dict[int, PrefillSequence] = {}  # requeued when their writes end
         self._preemptions = 0
+        self._two_phase = TwoPhasePrefill(args)
         self._staged = Staged()
 
     def handle(self, message: object, now: float, guided: GuidedStates | None = None) -> None:
         match message:
             case Prefill(_, manifest):
-                self._waiting[manifest.attempt] = PrefillSequence(message, self._pool, guided)
+                self._waiting[manifest.attempt] = PrefillSequence(message, self._cache, guided)
             case SendFinished(attempt):
                 self._computing.pop(attempt, None)
                 seq = self._admitted.pop(attempt)
@@ -68,25 +70,30 @@ class PrefillScheduler:
                 raise TypeError(f"a prefill worker cannot handle {type(message).__name__}")
 
     def schedule(self, now: float) -> Iterator[_Output]:
-        blocked = self._admit()
+        catch_up(self._computing.values(), self._in_flight)
+        short = [seq for seq in sorted(self._computing.values(), key=_order) if not self._grow(seq)]
+        if short and not self._will_free_blocks():
+            self._preempt(max(self._computing.values(), key=_order))
+        blocked = None if short else self._admit()
         if victims := blocked and self._victims_for(blocked):
             if self._in_flight:
                 return
             for victim in victims:
                 self._preempt(victim)
-        prompts = [seq for seq in self._computing.values() if seq.unscheduled]
+        prompts = [seq for seq in self._computing.values() if seq.unscheduled and seq not in short]
         prompts = next_to_compute(prompts, partial(sorted, key=_order), self._in_flight)
-        lengths = [seq.chunk_length(self._max_tokens, self._pool.block_size) for seq in prompts]
+        lengths = [seq.chunk_length(self._max_tokens, self._cache.block_size) for seq in prompts]
         output: _Output = SchedulerOutput()
-        for index in next(waves(lengths, self._max_tokens), []):
-            output.add_chunk(prompts[index], lengths[index])
+        if not self._two_phase.try_add(output, prompts):
+            for index in next(waves(lengths, self._max_tokens), []):
+                output.add_chunk(prompts[index], lengths[index])
         yield output
 
     def update_from_output(self, output: _Output, result: StepResult, now: float) -> None:
         """The device has finished this step, so its blocks can be sent while the next one runs."""
         chunks = []
         for seq, row, logprobs, first in output.chunk_results(result, self._has_ended):
-            seq.table.publish(seq.tokens, row.stop)
+            seq.table.publish(row.stop)
             seq.staged = max(seq.staged, row.stop)
             chunks.append((seq, row, first))
             if logprobs:
@@ -118,6 +125,14 @@ class PrefillScheduler:
     def _has_ended(self, seq: PrefillSequence) -> bool:
         return seq.attempt not in self._computing
 
+    def _grow(self, seq: PrefillSequence) -> bool:
+        return seq.table.grow_to(seq.chunk_end(self._max_tokens))
+
+    def _will_free_blocks(self) -> bool:
+        """Whether a step, a write or a restore is under way, whose end may release some."""
+        is_sending = len(self._admitted) > len(self._computing)
+        return bool(self._in_flight) or is_sending or self._cache.is_restoring
+
     def _admit(self) -> PrefillSequence | None:
         """Admit waiting prompts in order. Returns the first that lacks a slot or blocks."""
         for seq in sorted(self._waiting.values(), key=_order):
@@ -136,11 +151,11 @@ class PrefillScheduler:
         if not lesser or self._preempted:
             return []
         lesser.sort(key=_order, reverse=True)
-        missing = seq.table.shortfall(seq.tokens, 0, reuse=not seq.needs_logprobs)
+        missing = seq.table.shortfall(seq.plan())
 
         def is_enough(count: int) -> bool:
-            holds = (block for victim in lesser[:count] for block in victim.table.blocks)
-            return self._pool.freed_by(holds) >= missing
+            holds = (block for victim in lesser[:count] for block in victim.table.held)
+            return self._cache.blocks.freed_by(holds) >= missing
 
         if (missing <= 0 and self._free_slots) or not is_enough(len(lesser)):
             return []
@@ -153,6 +168,7 @@ class PrefillScheduler:
         self._outbox.transfers.append(StopSending(seq.attempt, None))
 
     def _batch_rows(self, chunks: list[tuple[PrefillSequence, Row, list[Token]]]) -> BatchRows:
+        groups = self._cache.groups
         return BatchRows(
             request_ids=[seq.attempt for seq, _, _ in chunks],
             request_pool_indices=[seq.slot for seq, _, _ in chunks],
@@ -162,7 +178,11 @@ class PrefillScheduler:
             decode_input_ids=[[token.id for token in first] for _, _, first in chunks],
             spec_candidate_ids=[self._drafts(seq, first) for seq, _, first in chunks],
             num_extends=len(chunks),
-            tables={FULL_ATTENTION: [list(row.blocks) for _, row, _ in chunks]},
+            tables={
+                group.name: [seq.table.of_group(group) for seq, _, _ in chunks]
+                for group in groups.all
+            },
+            state_prefix_cached=[wants_no_state(seq.manifest, groups) for seq, _, _ in chunks],
         )
 
     def _drafts(self, seq: PrefillSequence, first: list[Token]) -> list[int]:

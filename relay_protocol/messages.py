@@ -30,6 +30,9 @@ class KvFormat(Struct, frozen=True):
     block_size: int
     layout: str
     block_bytes: int
+    # Each paged cache group's window in tokens. Full attention is 0, and comes first.
+    windows: tuple[int, ...] = (0,)
+    state_bytes: int = 0  # of a sequence's recurrent state, if the model has one
 
     def mismatch(self, other: "KvFormat") -> str | None:
         theirs = structs.asdict(other)
@@ -44,14 +47,16 @@ class RankPool(Struct, frozen=True):
     address: int
     scratch: int  # the address of some memory beside it, for trial writes and self-checks
     gpu: int | None  # None for host memory
+    states: int = 0  # the address of its state slots
 
 
 class Endpoint(Struct, frozen=True):
-    """How to write into a worker's pool, which is split among its ranks by KV head."""
+    """How to write into a worker's pool, which is split among its ranks by head."""
 
     agent: str  # its NIXL agent's name: the incarnation, and a count of the agents opened
     blocks: int
     ranks: tuple[RankPool, ...] = ()
+    states: int = 0  # Its state slots are numbered after its blocks.
 
 
 class Hello(Message, frozen=True):
@@ -72,12 +77,20 @@ class Hello(Message, frozen=True):
     capabilities: Capabilities = Capabilities()
     ranks: int = 1
 
+    def bytes_of(self, ids: list[int]) -> int:
+        """The size of some of the worker's blocks and state slots."""
+        states = sum(each >= self.blocks for each in ids) if self.format.state_bytes else 0
+        return (len(ids) - states) * self.format.block_bytes + states * self.format.state_bytes
+
 
 # The transfer of one attempt's blocks. These start at one worker, and the router passes them on.
 
 
 class Manifest(Message, frozen=True):
-    """The receiver has the first `prefix` tokens cached, and wants the rest in `blocks`.
+    """The receiver wants its first cache group, from token `prefix` on, written into `blocks`.
+
+    If the model has more groups, `blocks` goes on with theirs, and `later_counts` says how many
+    each has. Those are the prompt's last blocks, or the slot for its final state.
 
     An engine that pulls chooses its blocks later, so only the length of its list means anything.
     """
@@ -87,6 +100,7 @@ class Manifest(Message, frozen=True):
     agent: str
     prefix: int
     blocks: list[int]
+    later_counts: list[int] = []
 
 
 class Prefilled(Message, frozen=True):
@@ -198,6 +212,8 @@ Event = AttemptEvent | PeerEvent
 
 
 class Stored(Message, frozen=True):
+    """Between a worker and the router, the later cache groups add keys that are negative."""
+
     hashes: list[int]
 
 

@@ -16,8 +16,8 @@ MAX_WORKERS = 1024  # in a role
 PROPOSERS = ("ngram", "prompt-lookup", "shared-lookup", "self", "draft")
 # Other engines cannot follow these settings, so a cluster without kvrelay's own refuses them.
 OWN_ENGINE_ONLY = (
-    *("model_impl", "attention_backend"),
-    *("scheduler", "always_mixed", "mixed_slice_tokens", "overlap"),
+    *("model_impl", "attention_backend", "state_slots"),
+    *("scheduler", "always_mixed", "mixed_slice_tokens", "overlap", "two_phase_prefill"),
     *("speculative", "draft_model", "num_drafts", "adaptive_drafts", "shared_lookup_mib"),
     *("swap_host_mib", "swap_disk_mib", "verify_transfers", "require_rdma"),
 )
@@ -218,6 +218,10 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     kv_blocks: Annotated[
         Count | None, _doc("KV blocks a worker; by default what the GPU has free, or 512 MiB")
     ] = None
+    state_slots: Annotated[
+        Annotated[int, Meta(ge=2, le=2**20)] | None,
+        _doc("recurrent states a worker, running or cached; by default as many as fit"),
+    ] = None
     gpu_memory_utilization: Annotated[
         float,
         Meta(gt=0, le=1),
@@ -243,6 +247,9 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     mixed_slice_tokens: Annotated[
         int, Meta(ge=0, le=2**63 - 1), _doc("most prefill tokens fused with decodes; 0 sets no cap")
     ] = 0
+    two_phase_prefill: Annotated[
+        bool, _doc("with nothing decoding, recurrent layers take a long prompt in one piece")
+    ] = False
     max_batch_size: Annotated[Count | None, _doc("sequences a step: 256 on GPU, 64 on CPU")] = None
     max_prefill_tokens: Annotated[
         Count | None, _doc("prompt tokens a step: 8192 on GPU, 512 on CPU")
@@ -365,3 +372,8 @@ class StepLimits(Struct, frozen=True):
         prefill = settings.max_prefill_tokens or (8192 if gpu else 512)
         total = settings.max_batch_tokens or rows + prefill
         return cls(min(rows, total), min(prefill, total), total)
+
+    def within(self, state_slots: int) -> "StepLimits":
+        """Running sequences get half of the state slots, if any. The rest are for checkpoints."""
+        rows = min(self.max_batch_size, state_slots // 2 or self.max_batch_size)
+        return structs.replace(self, max_batch_size=rows)

@@ -40,6 +40,7 @@ class WorkerLoad(Struct, frozen=True):
     drafted: int = 0  # tokens that it has verified
     accepted: int = 0
     restored: int = 0  # blocks, from the swap
+    states: Blocks = Blocks()  # the state slots, if the model has recurrent state
 
 
 class Profile(Struct, frozen=True, kw_only=True):
@@ -52,6 +53,10 @@ class Profile(Struct, frozen=True, kw_only=True):
     kv_tokens: int  # the pool's capacity
     max_context: int
     limits: StepLimits
+    # The next two are as in `KvFormat`. The two `kv_` fields count a token once for each group.
+    windows: tuple[int, ...] = (0,)
+    state_bytes: int = 0
+    states: int = 0  # slots
 
 
 class Machine(Struct, frozen=True):
@@ -132,6 +137,7 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     restarts: int = 0  # processes that have served under its name before this one
     self_check: SelfCheck = SelfCheck()
     capabilities: Capabilities = Capabilities()
+    states: Blocks = Blocks()
 
 
 class StartingWorker(Struct, frozen=True):
@@ -160,6 +166,8 @@ class ClusterView(Struct, frozen=True, kw_only=True):
         return self.in_flight == 0 and not any(
             w.blocks.in_use
             or w.blocks.quarantined
+            or w.states.in_use
+            or w.states.quarantined
             or w.transfers
             or w.requests
             or w.booked_tokens

@@ -50,7 +50,7 @@ class KvWatcher:
         for incarnation in list(self._needs_snapshot):
             del self._needs_snapshot[incarnation]
             if worker := self._workers.get(incarnation):
-                hashes = list(self._index.caches[worker].stored)
+                hashes = [key for key in self._index.caches[worker].stored if key >= 0]
                 with self._account.holding(8 * len(hashes)):
                     for batch in _snapshot(worker, hashes):
                         yield batch

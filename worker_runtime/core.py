@@ -1,13 +1,14 @@
 """A worker with no threads, sockets or tensors: events and the time go in, actions come out."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
 
+from kv_cache.manager import CacheManager
 from kv_cache.pool import BlockPool
-from kv_cache.swap import Move, SwapDone, SwapManager
+from kv_cache.swap import SwapDone, SwapJob, SwapSizes
 from kv_transfer import events as t
 from kv_transfer.receiver import Receiver
 from model_engine.step import Step, StepResult
@@ -24,13 +25,14 @@ from worker_runtime.spec_decode.proposer import DraftRequest, Proposer
 from worker_runtime.transfers.prefix_fetch import PrefixFetcher
 
 POLL_SECONDS = 0.1  # between checks of stalled and quarantined transfers
+_NO_STATES = Blocks()
 
 Inbound = list[m.Command] | t.TransferEvent | SwapDone
 
 
 class WorkerActions(NamedTuple):
     transfers: list[t.TransferCommand]
-    swap_moves: list[list[Move]]
+    swap_jobs: list[SwapJob]
     report: m.Report | None
 
 
@@ -47,19 +49,18 @@ class WorkerCore:
         roles: Roles,
         grammars: GrammarQueue | None = None,
         drafters: Mapping[str, Proposer] | None = None,
-        swap: SwapManager | None = None,
+        swap: Sequence[SwapSizes] = (),
     ) -> None:
         self.hello = hello
-        self.pool = pool = BlockPool(
-            hello.blocks, hello.format.block_size, swap, hello.format.model_revision
-        )
-        self.in_flight = StepsInFlight(pool)
+        sizes = hello.blocks, hello.endpoint.states, hello.limits.max_prefill_tokens
+        self.cache = cache = CacheManager(hello.format, *sizes, swap)
+        self.in_flight = StepsInFlight(cache)
         self.step_time = StepTimeFit(TYPICAL_ON_CPU if hello.device == "cpu" else TYPICAL_ON_GPU)
-        self._receiver = Receiver(pool, hello, settings.worker_timeout)
+        self._receiver = Receiver(cache, hello, settings.worker_timeout)
         self._outbox = Outbox()
-        self._fetcher = PrefixFetcher(pool, self._receiver, self._outbox)
+        self._fetcher = PrefixFetcher(cache, self._receiver, self._outbox)
         self._grammars = grammars or GrammarQueue(None, lambda compile: compile())
-        parts = pool, self.in_flight, self._receiver, self.step_time, drafters or {}, self._outbox
+        parts = cache, self.in_flight, self._receiver, self.step_time, drafters or {}, self._outbox
         self._args = SchedulerArgs(settings, hello.limits, *parts)
         self._roles, self.scheduler = roles, roles[hello.role](self._args)
         self._role_change: m.ChangeRole | None = None
@@ -77,14 +78,14 @@ class WorkerCore:
     @property
     def has_urgent_actions(self) -> bool:
         """Whether a manifest, a stop or a swap copy should leave before the next step runs."""
-        return bool(self._outbox.events or self._outbox.transfers or self.pool.copying)
+        return bool(self._outbox.events or self._outbox.transfers or self.cache.copying)
 
     def handle(self, message: Inbound, now: float) -> None:
         if isinstance(message, list):
             for command in message:
                 self.handle_command(command, now)
         elif isinstance(message, SwapDone):
-            self.pool.finish_swap_copy(message.failed)
+            self.cache.finish_swap_job(message)
             self._fetcher.open_transfers(now)
         else:
             self._handle_transfer_event(message, now)
@@ -103,7 +104,7 @@ class WorkerCore:
             case m.SendingStopped():
                 self._receiver.quarantine.record_stop(command)
             case m.SendSnapshot():
-                self.pool.snapshot()
+                self.cache.snapshot()
             case m.SetLevers(levers):
                 self._args = self._args._replace(settings=self._args.settings.with_levers(levers))
                 self.scheduler.handle(self._args.settings, now)
@@ -141,6 +142,8 @@ class WorkerCore:
             elif action.sequences:
                 if not self.in_flight:
                     self._busy_since = now + action.draft_seconds
+                if self.cache.groups.state:
+                    action.assign_states()
                 self.in_flight.append(action)
                 yield action.step
 
@@ -166,8 +169,7 @@ class WorkerCore:
             self._expects_writes = not self._expects_writes
             self._outbox.transfers.append(t.ExpectWrites(self._expects_writes))
         transfers, self._outbox.transfers = self._outbox.transfers, []
-        moves = self.pool.swap.take_moves() if self.pool.swap else []
-        return WorkerActions(transfers, moves, self._take_report())
+        return WorkerActions(transfers, self.cache.take_swap_jobs(), self._take_report())
 
     def _handle_transfer_event(self, event: t.TransferEvent, now: float) -> None:
         receiver, events = self._receiver, self._outbox.events
@@ -198,6 +200,7 @@ class WorkerCore:
     def _poll_transfers(self, now: float) -> None:
         """Each poll repeats every open question, so no single lost message matters."""
         self._next_poll = now + POLL_SECONDS
+        self.cache.expire_checkpoints(now)
         receiver, outbox = self._receiver, self._outbox
         for attempt in receiver.take_stalled(now):
             outbox.events.append(m.Failed(attempt, "a KV transfer stalled", "link"))
@@ -205,12 +208,11 @@ class WorkerCore:
         outbox.transfers += receiver.quarantine.agent_commands(receiver.agents_in_use)
 
     def _record_write_time(self, write: t.WriteTimed) -> None:
-        size = write.blocks * self.hello.format.block_bytes
-        self._has_new_timing |= self._bandwidth.observe(size, write.seconds)
-        self._sent_bytes += size
+        self._has_new_timing |= self._bandwidth.observe(write.size, write.seconds)
+        self._sent_bytes += write.size
         self._send_seconds += write.seconds
         if write.receiver is not None:
-            (fit := self._bandwidths[write.receiver]).observe(size, write.seconds)
+            (fit := self._bandwidths[write.receiver]).observe(write.size, write.seconds)
             self._outbox.events.append(m.LinkSpeed(write.receiver, fit.bytes_per_second))
 
     def _reset(self) -> None:
@@ -221,7 +223,7 @@ class WorkerCore:
             self._abort(attempt)
         self._outbox.transfers.append(m.Disconnected())
         self._outbox.events.append(self.hello)
-        self.pool.snapshot()
+        self.cache.snapshot()
         self._has_new_timing = True
 
     def _abort(self, attempt: int) -> None:
@@ -235,7 +237,7 @@ class WorkerCore:
             self.hello = structs.replace(self.hello, worker=change.worker, role=change.role)
 
     def _take_report(self) -> m.Report | None:
-        outbox, load, kv_events = self._outbox, self._load(), self.pool.take_events()
+        outbox, load, kv_events = self._outbox, self._load(), self.cache.take_events()
         if not (outbox.events or outbox.tokens or kv_events or load != self._reported_load):
             return None
         fit, kv_events, timing = self.step_time, paged(kv_events), None
@@ -247,14 +249,11 @@ class WorkerCore:
         return m.Report(self.hello.incarnation, load, events, tokens, kv_events, sequence, timing)
 
     def _load(self) -> WorkerLoad:
-        pool, swap, stats = self.pool, self.pool.swap, self.scheduler.stats()
-        quarantined = self._receiver.quarantine.blocks
-        in_use = pool.total - pool.free - quarantined
-        tiers = (swap.count("host"), swap.count("disk")) if swap else (0, 0)
+        cache, quarantine, stats = self.cache, self._receiver.quarantine, self.scheduler.stats()
         return WorkerLoad(
-            Blocks(pool.total, in_use, pool.idle, quarantined, *tiers),
+            _usage(cache.blocks, quarantine.blocks),
             waiting=stats.waiting + len(self._grammars.waiting),
-            swapped=stats.swapped if swap else 0,
+            swapped=stats.swapped if cache.blocks.swap else 0,
             prefilling=stats.prefilling,
             decoding=stats.decoding,
             transfers=self._receiver.transfers + stats.sending + len(self._fetcher.sending),
@@ -266,5 +265,11 @@ class WorkerCore:
             generated=self._generated,
             drafted=self._drafted,
             accepted=self._accepted,
-            restored=pool.restored,
+            restored=cache.blocks.restored,
+            states=_usage(cache.states, quarantine.states) if cache.states.total else _NO_STATES,
         )
+
+
+def _usage(pool: BlockPool, quarantined: int) -> Blocks:
+    tiers = (pool.swap.count("host"), pool.swap.count("disk")) if pool.swap else (0, 0)
+    return Blocks(pool.total, pool.total - pool.free - quarantined, pool.idle, quarantined, *tiers)

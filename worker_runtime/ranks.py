@@ -13,11 +13,12 @@ from multiprocessing.connection import Client, Connection, Listener
 
 from msgspec import Struct, msgpack
 
-from kv_cache.swap import Move
+from kv_cache.state_table import RowState
+from kv_cache.swap import SwapJob
 from kv_transfer.nixl.agent import NixlAgent
 from kv_transfer.nixl.agents import serve_follower
 from model_engine.list_tracker import ListDelta, ListTracker
-from model_engine.offload import OffloadStore, swap_sizes
+from model_engine.offload import RankSwap, swap_sizes
 from model_engine.step import Engine, EngineLostError, LaunchedStep, Row, Step
 from relay_protocol.link import BEAT_SECONDS
 from relay_protocol.requests import SamplingParams
@@ -39,6 +40,7 @@ class _FollowerStep(Struct, array_like=True):
     num_extends: int
     copies: list[tuple[int, int]]
     shallow: bool
+    states: list[RowState]  # by row, if the model has any
 
 
 class FollowerGroup:
@@ -58,12 +60,12 @@ class FollowerGroup:
         for follower in self.steps:
             follower.send(self.meeting)
 
-    def copy_blocks(self, own: CopyBlocks, moves: list[Move]) -> set[int]:
+    def copy_blocks(self, own: CopyBlocks, job: SwapJob) -> set[int]:
         """Every rank copies its own heads of each block. A move fails if it fails on any rank."""
         try:
             for follower in self._swaps:
-                follower.send(moves)
-            return own(moves).union(*(follower.recv() for follower in self._swaps))
+                follower.send(job)
+            return own(job).union(*(follower.recv() for follower in self._swaps))
         except (EOFError, OSError) as error:
             raise EngineLostError("a rank has ended") from error
 
@@ -94,7 +96,8 @@ class TensorParallelEngine:
 
     def __init__(self, own: Engine, followers: FollowerGroup) -> None:
         self._own, self._followers = own, followers.steps
-        self.pool, self.format, self.kv_heads = own.pool, own.format, own.kv_heads
+        self.pool, self.states, self.format = own.pool, own.states, own.format
+        self.kv_heads, self.state_heads = own.kv_heads, own.state_heads
         self.limits, self.max_context = own.limits, own.max_context
         self.self_check = own.self_check
         self._tables = ListTracker(own.limits.max_batch_size)
@@ -121,6 +124,7 @@ class TensorParallelEngine:
             step.num_extends,
             step.copies,
             step.shallow,
+            [row.state for row in rows if row.state],
         )
 
 
@@ -141,12 +145,8 @@ class FollowerRank:
             threads.submit(self._step, engine),
             threads.submit(serve_follower, agent, self._plane),
         ]
-        if sizes := swap_sizes(settings, engine.format):
-            parts.append(
-                threads.submit(
-                    self._copy_blocks, OffloadStore(engine.pool, sizes, settings.swap_dir)
-                )
-            )
+        if any(swap_sizes(settings, engine.format)):
+            parts.append(threads.submit(self._copy_blocks, RankSwap(engine, settings).copy))
         threads.shutdown(wait=False)
         with contextlib.suppress(EOFError, ConnectionError):
             while not (ended := futures.wait(parts, BEAT_SECONDS, futures.FIRST_COMPLETED).done):
@@ -170,11 +170,13 @@ class FollowerRank:
             ]
             for index, prompt_length in step.scored.items():
                 rows[index].scored, rows[index].prompt_length = True, prompt_length
+            for row, state in zip(rows, step.states, strict=False):
+                row.state = state
             engine.launch(Step(rows, step.num_extends, step.copies, step.shallow))
 
-    def _copy_blocks(self, store: OffloadStore) -> None:
+    def _copy_blocks(self, copy: CopyBlocks) -> None:
         while True:
-            self._swap.send(store.copy(self._swap.recv()))
+            self._swap.send(copy(self._swap.recv()))
 
 
 def _connect(incarnation: str, secret: str) -> Connection:

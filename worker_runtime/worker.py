@@ -8,11 +8,11 @@ from functools import partial
 from typing import NamedTuple
 
 from guided_decoding.backend import GrammarBackend
-from kv_cache.swap import SwapManager
+from kv_cache.groups import groups_of
 from kv_transfer.data_plane import IDLE_POLL_S, DataPlane
-from kv_transfer.nixl.agent import NixlAgent
+from kv_transfer.nixl.agent import NixlAgent, Region
 from kv_transfer.nixl.agents import AgentGroup
-from model_engine.offload import OffloadStore, swap_sizes
+from model_engine.offload import RankSwap, swap_sizes
 from model_engine.step import Engine, Step
 from relay_protocol.link import LinkAddress
 from relay_protocol.messages import Hello
@@ -41,7 +41,10 @@ class WorkerIdentity(NamedTuple):
 def open_agent(
     incarnation: str, engine: Engine, shard: Shard, settings: WorkerSettings
 ) -> NixlAgent:
-    return NixlAgent(incarnation, engine.pool, shard, engine.kv_heads, settings.nixl_backend)
+    states = Region(engine.states, engine.state_heads) if len(engine.states) else None
+    return NixlAgent(
+        incarnation, engine.pool, shard, engine.kv_heads, settings.nixl_backend, states
+    )
 
 
 def _time_step(engine: Engine, step: Step) -> float:
@@ -84,8 +87,10 @@ class Worker:
             pid=os.getpid(),
             device="simulated" if settings.engine == "simulated" else str(engine.pool.device),
             blocks=len(engine.pool),
-            max_context=min(engine.max_context, len(engine.pool) * engine.format.block_size),
-            limits=engine.limits,
+            max_context=groups_of(engine.format).longest_sequence(
+                len(engine.pool), engine.limits.max_prefill_tokens, engine.max_context
+            ),
+            limits=engine.limits.within(len(engine.states)),
             format=engine.format,
             endpoint=agents.endpoint,
             machine=me.machine,
@@ -99,16 +104,14 @@ class Worker:
         self._compilers = futures.ThreadPoolExecutor(2, "grammars")
         grammars = GrammarQueue(grammar_backend, self._compile)
         sizes = swap_sizes(settings, engine.format)
-        core = WorkerCore(
-            self.hello, settings, roles, grammars, drafters, SwapManager(sizes) if sizes else None
-        )
+        core = WorkerCore(self.hello, settings, roles, grammars, drafters, sizes)
         calibrate(core.step_time, self.hello, partial(_time_step, all_ranks))
         overlap = engine.pool.is_cuda if settings.overlap is None else settings.overlap
         self.loop = StepLoop(core, all_ranks, overlap)
         self.plane = DataPlane(agents, self.hello, self.loop.submit, settings.verify_transfers)
         self.swap: SwapThread | None = None
-        if sizes:
-            own_copy = OffloadStore(engine.pool, sizes, settings.swap_dir).copy
+        if any(sizes):
+            own_copy = RankSwap(engine, settings).copy
             copy = partial(followers.copy_blocks, own_copy) if followers else own_copy
             self.swap = SwapThread(copy, self.loop.submit)
         self.link = RouterLink(lambda: core.hello, self.loop.submit, settings, self._hang)
@@ -148,9 +151,9 @@ class Worker:
     def _execute(self, actions: WorkerActions) -> None:
         for command in actions.transfers:
             self.plane.submit(command)
-        for moves in actions.swap_moves:
+        for job in actions.swap_jobs:
             assert self.swap is not None
-            self.swap.submit(moves)
+            self.swap.submit(job)
         if actions.report:
             self.link.send(actions.report)
 

@@ -89,7 +89,7 @@ def stubbed_engine(folder: Path, settings: WorkerSettings) -> Engine:
         pick=lambda logits, _: torch.randint(VOCAB, logits.shape[:1]), penalize=lambda *_: None
     )
     runner = GpuRunner(plan, card, model, plan.allocate_pool(), kernels)
-    runner.graphs = DecodeGraphs(plan, card, model, runner.pool, runner.tables)
+    runner.graphs = DecodeGraphs(runner, card)
     follower = SimpleNamespace(send_bytes=len)  # The message is encoded, and goes nowhere.
     return TensorParallelEngine(runner, cast(FollowerGroup, SimpleNamespace(steps=[follower])))
 

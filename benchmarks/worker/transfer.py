@@ -21,7 +21,7 @@ import torch
 from nixl import _bindings as nixl
 
 from benchmarks.figures import print_header, print_row, spread
-from kv_cache.table import FULL_ATTENTION
+from kv_cache.groups import FULL_ATTENTION
 from kv_transfer.batch_rows import BatchRows, Staged
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.events import ExpectWrites, SendFinished, StartSend, TransferEvent, WriteComplete
@@ -136,6 +136,7 @@ def staged(attempt: int, blocks: list[int]) -> Staged:
             spec_candidate_ids=[[]],
             num_extends=1,
             tables={FULL_ATTENTION: [blocks]},
+            state_prefix_cached=[False],
         )
     )
     return slot

@@ -38,9 +38,18 @@ _NIXL_ERRORS = tuple(
 _decode_notice = msgspec.msgpack.Decoder(WriteComplete).decode
 
 
-class _RankLink(NamedTuple):
-    """A link to one rank of a peer. `here` and `there` are NIXL's descriptor lists."""
+class Region(NamedTuple):
+    """A rank's KV blocks, or its state slots. Each is laid out head by head."""
 
+    memory: torch.Tensor
+    heads: int  # on all ranks together
+
+
+class _RankLink(NamedTuple):
+    """A link to one region of a peer's rank. `here` and `there` are NIXL's descriptor lists."""
+
+    region: int
+    first: int  # the id of that region's first block
     agent: str
     rank: int
     here: int
@@ -57,21 +66,22 @@ class NixlAgent:
         shard: Shard = WHOLE,
         kv_heads: int = 1,
         backend: str = "UCX",
+        states: Region | None = None,
     ) -> None:
         self._incarnation, self._shard, self._backend = incarnation, shard, backend
-        self._pool = pool  # NIXL's registration keeps no reference.
+        self._pool = pool
+        # NIXL's registration keeps no reference to these.
+        self._regions = [Region(pool, kv_heads), *([states] if states else [])]
         self._scratch = pool.new_zeros((len(_AREAS), PATTERN_BYTES // 8), dtype=torch.int64)
         self._scratch[_INCOMING].copy_(torch.from_numpy(new_pattern().view(np.int64)))
         self._check: Generator[None, None, LinkCheckResult] | None = None
-        self._kv_heads, self._heads = kv_heads, shard.part(kv_heads)
-        self._head_bytes = pool[0].nbytes // len(self._heads)
         self._gpu = pool.device.index if pool.is_cuda else None
         set_environment(backend, on_gpu=pool.is_cuda)
         self._other_sockets = set(tcp_bytes_sent())
         self._epochs, self._handles = itertools.count(), itertools.count()
         self._inbound: dict[str, Any] = {}
         self._remote: dict[str, list[_RankLink]] = {}
-        self._local: dict[range, int] = {}  # by heads
+        self._local: dict[tuple[int, range], int] = {}  # by region and heads
         self._posted: dict[int, list[int]] = {}  # NIXL's handles, by ours
         self.endpoint = self.open_inbound()
         self._agent = self._open(self._next_name(), progress_thread=False)
@@ -83,7 +93,11 @@ class NixlAgent:
         # thread they run at half the speed.
         agent = self._inbound[name] = self._open(name, progress_thread=True)
         own = RankPool(agent.getLocalMD(), pool.data_ptr(), self._scratch.data_ptr(), self._gpu)
-        return Endpoint(name, len(pool), (own,))
+        if len(self._regions) == 1:
+            return Endpoint(name, len(pool), (own,))
+        states = self._regions[1].memory
+        own = msgspec.structs.replace(own, states=states.data_ptr())
+        return Endpoint(name, len(pool), (own,), len(states))
 
     def close_inbound(self, name: str) -> None:
         del self._inbound[name]  # This is the only reference, so its sockets close.
@@ -105,35 +119,35 @@ class NixlAgent:
             return
         routes = self._remote[peer.agent] = []
         try:
-            for shard, heads in self._shard.sends(self._kv_heads, len(peer.ranks)):
-                if heads not in self._local:
-                    own = self.endpoint.ranks[0], len(self._pool), self._shard
-                    self._local[heads] = self._prepare(nixl.NIXL_INIT_AGENT, *own, heads)
-                name, pool = f"{peer.agent}/{shard.rank}", peer.ranks[shard.rank]
-                self._agent.loadRemoteMD(pool.metadata)
-                there = self._prepare(name, pool, peer.blocks, shard, heads)
-                routes.append(_RankLink(name, shard.rank, self._local[heads], there))
+            for region, (_, heads) in enumerate(self._regions):
+                for shard, shared in self._shard.sends(heads, len(peer.ranks)):
+                    routes.append(self._link(peer, shard, region, shared))
         except _NIXL_ERRORS as error:
             self.disconnect(peer.agent)
             raise WriteError(error, posted=False) from error
 
     def disconnect(self, name: str) -> None:
         """Forget a peer. No write to it may be pending."""
-        for route in self._remote.pop(name, ()):
+        routes = self._remote.pop(name, ())
+        for route in routes:
             self._agent.releasedDlistH(route.there)
+        for agent in {route.agent for route in routes}:
             # NIXL drops a peer by itself when a write finds it gone.
             with contextlib.suppress(nixl.nixlNotFoundError):
-                self._agent.invalidateRemoteMD(route.agent)
+                self._agent.invalidateRemoteMD(agent)
 
     def post(self, write: Write, announced: bool = True) -> int:
         """Start this rank's part of a write, and return a handle to poll."""
         notice = msgspec.msgpack.encode(write.notice) if announced else b""
-        return self._post(self._routes(write.agent), write.sources, write.destinations, notice)
+        region, sources = self._locate(write.sources)
+        routes = self._routes(write.agent, region)
+        first = routes[0].first if routes else 0
+        return self._post(routes, sources, [each - first for each in write.destinations], notice)
 
     def announce(self, write: Write) -> int:
         """Send only the notice, to the peer's rank 0. A one-byte write carries it, to be polled."""
         notice = msgspec.msgpack.encode(write.notice)
-        return self._post(self._routes(write.agent)[:1], [_ONE_BYTE], [_ONE_BYTE], notice)
+        return self._post(self._routes(write.agent, 0)[:1], [_ONE_BYTE], [_ONE_BYTE], notice)
 
     def poll(self, handle: int) -> bool:
         """Whether a write has finished. Polling is also what sends its notification.
@@ -172,7 +186,7 @@ class NixlAgent:
     def crosses_tcp(self, name: str) -> bool:
         """UCX does not report what carries a write, so make one, and see if a socket sent it."""
         before, deadline = tcp_bytes_sent(), time.monotonic() + _PROBE_TIMEOUT_S
-        handle = self._post(self._routes(name), [_TRIAL], [_TRIAL], b"")
+        handle = self._post(self._routes(name, None), [_TRIAL], [_TRIAL], b"")
         while not self.poll(handle):
             if time.monotonic() > deadline:
                 self.release(handle)
@@ -190,18 +204,20 @@ class NixlAgent:
         return [_decode_notice(raw) for batch in batches for raw in batch]
 
     def checksum(self, blocks: list[int], sent_to: str | None = None) -> frozenset[int]:
-        """One digest for each KV head, so the union over ranks is the same at any parallel size."""
-        if sent_to is not None and not self._routes(sent_to):
+        """One digest for each head, so the union over ranks is the same at any parallel size."""
+        region, blocks = self._locate(blocks)
+        if sent_to is not None and not self._routes(sent_to, region):
             return frozenset()  # Another rank sends this head, and its unused slots may differ.
-        digests = [xxh3_64(seed=head) for head in self._heads]
+        memory, all_heads = self._regions[region]
+        digests = [xxh3_64(seed=head) for head in self._shard.part(all_heads)]
         for block in blocks:
-            heads = self._pool[block].view(torch.uint8).view(len(digests), -1).cpu().numpy()
+            heads = memory[block].view(torch.uint8).view(len(digests), -1).cpu().numpy()
             for digest, head in zip(digests, heads, strict=True):
                 digest.update(head.data)
         return frozenset(digest.intdigest() for digest in digests)
 
     def _check_routes(self, name: str) -> Generator[None, None, LinkCheckResult]:
-        for route in self._routes(name):
+        for route in {each.rank: each for each in self._routes(name, None)}.values():
             pattern = new_pattern()
             self._fill(_OUTGOING, pattern)
             try:
@@ -244,10 +260,25 @@ class NixlAgent:
             return contextlib.nullcontext()
         return torch.cuda.stream(torch.cuda.Stream(self._gpu))  # type: ignore[no-untyped-call]
 
-    def _routes(self, name: str) -> list[_RankLink]:
+    def _routes(self, name: str, region: int | None) -> list[_RankLink]:
         if name not in self._remote:
             raise WriteError(f"{name} is not connected", posted=False)
-        return self._remote[name]
+        return [route for route in self._remote[name] if region in (None, route.region)]
+
+    def _locate(self, ids: list[int]) -> tuple[int, list[int]]:
+        """The region that has these ids, and their places in it."""
+        blocks = len(self._pool)
+        return (1, [each - blocks for each in ids]) if ids and ids[0] >= blocks else (0, ids)
+
+    def _link(self, peer: Endpoint, shard: Shard, region: int, heads: range) -> _RankLink:
+        if (region, heads) not in self._local:
+            own = self.endpoint, self.endpoint.ranks[0], self._shard
+            self._local[region, heads] = self._prepare(nixl.NIXL_INIT_AGENT, *own, region, heads)
+        name, pool = f"{peer.agent}/{shard.rank}", peer.ranks[shard.rank]
+        self._agent.loadRemoteMD(pool.metadata)
+        there = self._prepare(name, peer, pool, shard, region, heads)
+        first = peer.blocks if region else 0
+        return _RankLink(region, first, name, shard.rank, self._local[region, heads], there)
 
     def _post(
         self,
@@ -287,9 +318,8 @@ class NixlAgent:
         config.pthrDelay = progress_delay_us(self._backend)
         config.syncMode = nixl.NIXL_THREAD_SYNC_RW
         agent = nixl.nixlAgent(f"{name}/{self._shard.rank}", config)
-        regions = [
-            (t.data_ptr(), t.nbytes, self._gpu or 0, "") for t in (self._pool, self._scratch)
-        ]
+        tensors = *(region.memory for region in self._regions), self._scratch
+        regions = [(each.data_ptr(), each.nbytes, self._gpu or 0, "") for each in tensors]
         try:
             agent.createBackend(self._backend, {})
             agent.registerMem(nixl.nixlRegDList(_memory_kind(self._gpu), regions))
@@ -304,10 +334,14 @@ class NixlAgent:
             ) from error
         return agent
 
-    def _prepare(self, name: str, pool: RankPool, blocks: int, shard: Shard, heads: range) -> int:
+    def _prepare(
+        self, name: str, worker: Endpoint, pool: RankPool, shard: Shard, region: int, heads: range
+    ) -> int:
         """Give NIXL one descriptor for these heads of each block. Writes then pass only indices."""
-        held, size = shard.part(self._kv_heads), self._head_bytes
-        first = pool.address + size * (heads.start - held.start)
+        memory, all_heads = self._regions[region]
+        held, size = shard.part(all_heads), memory[0].nbytes // len(self._shard.part(all_heads))
+        address, blocks = (pool.states, worker.states) if region else (pool.address, worker.blocks)
+        first = address + size * (heads.start - held.start)
         areas = [(pool.scratch + at * PATTERN_BYTES, PATTERN_BYTES) for at in range(len(_AREAS))]
         table = np.empty((1 + len(areas) + blocks, 3), np.uint64)
         table[:-blocks, :2] = (pool.scratch, 1), *areas

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+from msgspec import structs
+
 from kv_transfer.events import LinkCheckResult, Write, WriteComplete, WriteError
 from kv_transfer.nixl.agent import NixlAgent
 from relay_protocol.messages import Endpoint
@@ -135,4 +137,4 @@ def _call(agent: NixlAgent, method: str, arguments: tuple[object, ...]) -> objec
 
 
 def _joined(parts: list[Endpoint]) -> Endpoint:
-    return Endpoint(parts[0].agent, parts[0].blocks, tuple(part.ranks[0] for part in parts))
+    return structs.replace(parts[0], ranks=tuple(part.ranks[0] for part in parts))

@@ -93,6 +93,9 @@ def checked_context(settings: Settings, model: Path) -> int | None:
     context = config.context(settings.worker)
     for role in ("prefill", "decode"):
         config.check_ranks(settings.model.ranks(role), f"--{role}-tp")
+        if settings.worker.two_phase_prefill and settings.model.ranks(role) > 1:
+            # One rank that ran out of memory could not start again while the others went on.
+            raise SettingsError(f"--two-phase-prefill cannot go with --{role}-tp")
         if settings.worker.engine == "simulated" and settings.model.ranks(role) > 1:
             raise SettingsError(f"--engine simulated has no ranks, so --{role}-tp must be 1")
     return context

@@ -42,9 +42,9 @@ def decode_loop(engine: Engine, settings: WorkerSettings) -> StepLoop:
         device=str(engine.pool.device),
         blocks=blocks,
         max_context=engine.max_context,
-        limits=engine.limits,
+        limits=engine.limits.within(len(engine.states)),
         format=engine.format,
-        endpoint=Endpoint("", blocks),
+        endpoint=Endpoint("", blocks, states=len(engine.states)),
     )
     core = WorkerCore(hello, settings, {"decode": DecodeScheduler})
     return StepLoop(core, engine, overlap=True)

@@ -13,7 +13,7 @@ from relay_protocol.step_time import StepTime
 from relay_protocol.views import Profile
 
 _VERSION = 1
-_MAX_FILE_CHARS = 2**22
+_MAX_FILE_CHARS, _MAX_GROUPS = 2**22, 1024
 # The shares of a GPU that an engine can use. These are assumed, and were not measured.
 _BANDWIDTH_SHARE, _PEAK_SHARE, _MEMORY_SHARE = 0.75, 0.65, 0.9
 _DTYPE_BYTES = 2  # in bfloat16
@@ -105,4 +105,7 @@ def load_profiles(path: Path) -> dict[str, Profile]:
 def _is_valid(p: Profile) -> bool:
     terms = structs.astuple(p.step)
     sizes = p.link_bytes_per_second, p.kv_bytes_per_token, p.kv_tokens, p.max_context
+    has_slots = p.states >= 2 if p.state_bytes > 0 else p.states == p.state_bytes == 0
+    if not (has_slots and 0 < len(p.windows) <= _MAX_GROUPS and min(p.windows) >= 0):
+        return False
     return min(terms) >= 0 and min(sum(terms), *sizes, *structs.astuple(p.limits)) > 0

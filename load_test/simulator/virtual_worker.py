@@ -6,7 +6,10 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import structs
+
 from decode_worker.scheduler import DecodeScheduler
+from kv_cache.groups import groups_of
 from kv_transfer.events import CloseAgent, ExpectWrites, OpenAgent, Write, WriteTimed
 from kv_transfer.sender import Sender
 from model_engine.step import Step, StepResult
@@ -120,7 +123,8 @@ class VirtualWorker:
 
     def _finish_write(self, write: Write) -> None:
         self._peers[write.agent].submit(write.notice)
-        self.submit(WriteTimed(len(write.sources), self._seconds(write), write.agent))
+        size = self.hello.bytes_of(write.sources)
+        self.submit(WriteTimed(size, self._seconds(write), write.agent))
         self._sender.record_finished(write)
         self._pass_events()
 
@@ -129,8 +133,7 @@ class VirtualWorker:
             self.submit(event)
 
     def _seconds(self, write: Write) -> float:
-        size = len(write.sources) * self.hello.format.block_bytes
-        return size / self.profile.link_bytes_per_second
+        return self.hello.bytes_of(write.sources) / self.profile.link_bytes_per_second
 
 
 def hello_of(
@@ -138,7 +141,12 @@ def hello_of(
 ) -> Hello:
     """Flags win over the profile's own sizes."""
     size = settings.worker.block_size
-    blocks = settings.worker.kv_blocks or max(1, profile.kv_tokens // size)
+    kv = KvFormat("", "", size, "", size * profile.kv_bytes_per_token)
+    kv = structs.replace(kv, windows=profile.windows, state_bytes=profile.state_bytes)
+    groups = len(profile.windows)
+    blocks = groups * (settings.worker.kv_blocks or 0) or max(groups, profile.kv_tokens // size)
+    states = profile.states and (settings.worker.state_slots or profile.states)
+    context = settings.worker.max_model_len or profile.max_context
     rows = settings.worker.max_batch_size or profile.limits.max_batch_size
     chunk = settings.worker.max_prefill_tokens or profile.limits.max_prefill_tokens
     sized = settings.replace(max_batch_size=rows, max_prefill_tokens=chunk)
@@ -149,8 +157,8 @@ def hello_of(
         pid=0,
         device=profile.device,
         blocks=blocks,
-        max_context=min(settings.worker.max_model_len or profile.max_context, blocks * size),
-        limits=StepLimits.of(sized.worker, gpu=False),
-        format=KvFormat("", "", size, "", size * profile.kv_bytes_per_token),
-        endpoint=Endpoint(incarnation, blocks),
+        max_context=groups_of(kv).longest_sequence(blocks, chunk, context),
+        limits=StepLimits.of(sized.worker, gpu=False).within(states),
+        format=kv,
+        endpoint=Endpoint(incarnation, blocks, states=states),
     )

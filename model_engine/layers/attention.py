@@ -1,23 +1,31 @@
 """Self-attention over the paged KV pool."""
 
+import torch
 from torch import Tensor
 
 from model_engine.batch import ForwardBatch
 from model_engine.layers.kernels import Gains, LayerKernels
-from model_engine.loader.weights import WeightLoader
+from model_engine.loader.weights import LinearWeights, WeightLoader
 from model_engine.spec import AttentionSpec
 
 
 class SelfAttention:
-    """Its parts are called one by one, because a piecewise CUDA graph leaves `attend` out."""
+    """A `Mixer`."""
 
     def __init__(
         self, weights: WeightLoader, spec: AttentionSpec, rope: Tensor, kernels: LayerKernels
     ) -> None:
         model, dim = weights.model, weights.model.head_dim
         q, kv = weights.split(model.heads, dim), weights.split(model.kv_heads, dim)
-        projections = {"q_proj": q, "k_proj": kv, "v_proj": kv}
-        self.qkv_proj = kernels.linear(weights.linear(weights.hidden, projections, spec.qkv_bias))
+        fused = weights.split(model.heads, 2 * dim) if spec.output_gate else q
+        projections = {"q_proj": fused, "k_proj": kv, "v_proj": kv}
+        qkv = weights.linear(weights.hidden, projections, spec.qkv_bias)
+        self.shapes = ((len(weights.shard.part(model.heads)), dim),) * 2
+        self.gate_proj = None
+        if spec.output_gate:
+            qkv, gates = _without_gates(qkv.weight, *self.shapes[0])
+            self.gate_proj = kernels.linear(gates)
+        self.qkv_proj = kernels.linear(qkv)
         self.o_proj = kernels.linear(weights.reduced_linear(q, "o_proj", spec.out_bias))
         self.gains: Gains = None, None
         if spec.qk_norm:
@@ -27,13 +35,21 @@ class SelfAttention:
         self.rope, self.softmax = rope, spec.softmax
         self._kernels, self._eps = kernels, model.norm_eps
 
-    def project(self, x: Tensor, kv: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+    def project(self, x: Tensor, cache: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         """Store the keys and values, and return the rotated queries."""
-        qkv = self.qkv_proj(x)
-        return self._kernels.rope_store(qkv, self.gains, self._eps, self.rope, kv, positions, slots)
+        qkv, store = self.qkv_proj(x), self._kernels.rope_store
+        return store(qkv, self.gains, self._eps, self.rope, cache, positions, slots)
 
-    def attend(self, queries: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        return self._kernels.attention(queries, kv, batch, self.softmax, self.sinks)
+    def mix(self, projected: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
+        return self._kernels.attention(projected, cache, batch, self.softmax, self.sinks)
 
-    def output(self, attended: Tensor) -> Tensor:
-        return self.o_proj(attended.flatten(1))
+    def output(self, mixed: Tensor, x: Tensor) -> Tensor:
+        mixed = mixed.flatten(1)
+        return self.o_proj(mixed * self.gate_proj(x).sigmoid() if self.gate_proj else mixed)
+
+
+def _without_gates(qkv: Tensor, heads: int, dim: int) -> tuple[LinearWeights, LinearWeights]:
+    """Each head's query is followed by its gate. This separates the gates from the rest."""
+    queries, gates = qkv[: 2 * heads * dim].view(heads, 2, dim, -1).unbind(1)
+    rest = torch.cat([queries.flatten(0, 1), qkv[2 * heads * dim :]])
+    return LinearWeights(rest), LinearWeights(gates.flatten(0, 1).clone())

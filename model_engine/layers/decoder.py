@@ -1,48 +1,69 @@
 """The decoder that every family runs on. It is built from a `ModelSpec` and a backend's kernels."""
 
-from itertools import zip_longest
+from collections.abc import Iterable
+from itertools import repeat, zip_longest
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from model_engine.batch import ForwardBatch
+from model_engine.cache_layout import CacheLayout
 from model_engine.layers.attention import SelfAttention
 from model_engine.layers.collective import Collective
 from model_engine.layers.kernels import LayerKernels
+from model_engine.layers.latent import LatentAttention
 from model_engine.layers.mlp import Mlp
 from model_engine.layers.moe import Moe
+from model_engine.layers.recurrent import GatedDeltaNet, Mamba2, RecurrentMixer
 from model_engine.layers.rope import rope_table
 from model_engine.loader.weights import WeightLoader
-from model_engine.spec import LayerSpec, MoeSpec
+from model_engine.spec import AttentionSpec, LayerSpec, MoeSpec, RecurrenceSpec, RopeSpec
 from model_engine.step import shallow_layers
 
 
 class CausalLM(Protocol):
-    def forward(self, batch: ForwardBatch, pool: Tensor) -> Tensor:
-        """Store the batch's KV, and return the final hidden states of its wanted tokens."""
+    def forward(self, batch: ForwardBatch, pool: Tensor, states: Tensor | None = None) -> Tensor:
+        """Update the cache, and return the final hidden states of the batch's wanted tokens."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 [state, vocabulary], which the caller may overwrite. Every rank must call it."""
+
+
+class Mixer(Protocol):
+    """The part of a layer through which tokens affect each other, such as attention.
+
+    It runs in three calls, because a piecewise CUDA graph must leave `mix` out. `cache` is the
+    layer's view of the pool, or of the states.
+    """
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of one token, in the results of `project` and of `mix`."""
+
+    def project(self, x: Tensor, cache: Tensor, positions: Tensor, slots: Tensor) -> Tensor: ...
+    def mix(self, projected: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor: ...
+    def output(self, mixed: Tensor, x: Tensor) -> Tensor: ...
 
 
 class DecoderLayer:
     """One layer's modules, and the gains of the norms around them."""
 
     def __init__(
-        self, weights: WeightLoader, spec: LayerSpec, rope: Tensor, kernels: LayerKernels
+        self, weights: WeightLoader, spec: LayerSpec, mixer: Mixer, kernels: LayerKernels
     ) -> None:
         def gain(name: str) -> Tensor:
             return weights.gain(f"{name}_layernorm", weights.model.hidden_size)
 
-        self.self_attn = SelfAttention(weights.module("self_attn"), spec.attention, rope, kernels)
+        self.mixer = mixer
         self.mlp: Mlp | Moe
         if isinstance(spec.mlp, MoeSpec):
             self.mlp = Moe(weights, spec.mlp, kernels)
         else:
-            self.mlp = Mlp(weights.module("mlp"), spec.mlp, kernels)
+            self.mlp = Mlp(weights, spec.mlp, kernels)
         sandwich = weights.model.sandwich_norms
-        self.attention_norm = gain("input")
-        self.attention_output_norm = gain("post_attention") if sandwich else None
+        self.mixer_norm = gain("input")
+        self.mixer_output_norm = gain("post_attention") if sandwich else None
         self.mlp_norm = gain("pre_feedforward" if sandwich else "post_attention")
         self.mlp_output_norm = gain("post_feedforward") if sandwich else None
 
@@ -53,27 +74,46 @@ class Decoder:
     ) -> None:
         self.spec = spec = weights.model
         self.kernels, self.collective = kernels, collective
-        kinds = {attention.rope for attention in spec.attentions}
-        ropes = {x: rope_table(x, spec.head_dim, context).to(weights.device) for x in kinds}
-        self.layers = [
-            DecoderLayer(weights.module(f"model.layers.{i}"), x, ropes[x.attention.rope], kernels)
-            for i, x in enumerate(spec.layers)
-        ]
-        self.norm = weights.gain("model.norm", spec.hidden_size)
-        self.embed_tokens = self.lm_head = kernels.linear(weights.vocabulary("model.embed_tokens"))
+        self._context, self.layout = context, CacheLayout.of(spec)
+        self._ropes: dict[RopeSpec, Tensor] = {}
+        body = weights.module(spec.body if weights.has(f"{spec.body}.norm.weight") else "model")
+        self.layers = []
+        for index, layer in enumerate(spec.layers):
+            own = body.module(f"layers.{index}")
+            self.layers.append(DecoderLayer(own, layer, self._mixer(own, layer.mixer), kernels))
+        self.norm = body.gain("norm", spec.hidden_size)
+        self.embed_tokens = self.lm_head = kernels.linear(body.vocabulary("embed_tokens"))
         if not spec.tied_embeddings:
             self.lm_head = kernels.linear(weights.vocabulary("lm_head"))
 
-    def forward(self, batch: ForwardBatch, pool: Tensor) -> Tensor:
+    def forward(self, batch: ForwardBatch, pool: Tensor, states: Tensor | None = None) -> Tensor:
         kept = shallow_layers(len(self.layers)) if batch.shallow else range(len(self.layers))
         x, residual = self.embed(batch.tokens)
-        pools = pool.unbind(2)
+        caches, batches = self.layout.views(pool, states), batch.by_group()
         for index, next_index in zip_longest(kept, kept[1:]):
-            attention, kv = self.layers[index].self_attn, pools[index]
-            queries = attention.project(x, kv, batch.positions, batch.slots)
-            attended = attention.attend(queries, kv, batch)
-            x, residual = self.after_attention(attended, residual, index, next_index)
+            mixer, cache = self.layers[index].mixer, caches[index]
+            mixed = _mix(mixer, x, cache, batches[self.layout.tables[index]])
+            x, residual = self.after_mixing(mixed, x, residual, index, next_index)
         return x.index_select(0, batch.wanted)
+
+    def forward_in_two_phases(
+        self, whole: ForwardBatch, chunks: list[ForwardBatch], pool: Tensor, states: Tensor
+    ) -> Tensor:
+        """As `forward`, but only the recurrences see the whole batch. The rest runs in `chunks`."""
+        sizes, caches = [len(chunk.tokens) for chunk in chunks], self.layout.views(pool, states)
+        x, residual = self.embed(whole.tokens)
+        for index, next_index in zip_longest(range(len(caches)), range(1, len(caches))):
+            mixer, cache, inputs = self.layers[index].mixer, caches[index], torch.split(x, sizes)
+            mixed: Iterable[Tensor]
+            if isinstance(mixer, RecurrentMixer):
+                mixed = torch.split(_mix(mixer, x, cache, whole), sizes)
+            else:
+                batches = (chunk.by_group()[self.layout.tables[index]] for chunk in chunks)
+                mixed = map(_mix, repeat(mixer), inputs, repeat(cache), batches)
+            parts = zip(mixed, inputs, torch.split(residual, sizes), strict=True)
+            outputs = [self.after_mixing(*part, index, next_index) for part in parts]
+            x, residual = map(torch.cat, zip(*outputs, strict=True))
+        return x.index_select(0, whole.wanted)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.collective.all_gather(self.lm_head(hidden))
@@ -87,18 +127,31 @@ class Decoder:
         single_rank = self.collective.shard.ranks == 1
         x = self.embed_tokens.rows(tokens) if single_rank else self._embed_across_ranks(tokens)
         x = _scaled(x, self.spec.scales.embedding)
-        return self.kernels.add_norm(x, None, self.layers[0].attention_norm, self.spec.norm_eps)
+        return self.kernels.add_norm(x, None, self.layers[0].mixer_norm, self.spec.norm_eps)
 
-    def after_attention(
-        self, attended: Tensor, residual: Tensor, index: int, next_index: int | None
+    def after_mixing(
+        self, mixed: Tensor, x: Tensor, residual: Tensor, index: int, next_index: int | None
     ) -> tuple[Tensor, Tensor]:
         """Finish a layer. Returns the normed input of the next layer or head, and the residual."""
         layer, add_norm, eps = self.layers[index], self.kernels.add_norm, self.spec.norm_eps
-        next_norm = self.norm if next_index is None else self.layers[next_index].attention_norm
-        x = self._update(layer.self_attn.output(attended), layer.attention_output_norm)
+        next_norm = self.norm if next_index is None else self.layers[next_index].mixer_norm
+        x = self._update(layer.mixer.output(mixed, x), layer.mixer_output_norm)
         x, residual = add_norm(x, residual, layer.mlp_norm, eps)
         x = self._update(layer.mlp(x), layer.mlp_output_norm)
         return add_norm(x, residual, next_norm, eps)
+
+    def _mixer(self, weights: WeightLoader, spec: AttentionSpec | RecurrenceSpec) -> Mixer:
+        if isinstance(spec, RecurrenceSpec):
+            if spec.is_delta:
+                return GatedDeltaNet(weights.module("linear_attn"), spec, self.kernels)
+            return Mamba2(weights.module("mamba"), spec, self.kernels, self.collective)
+        if spec.rope not in self._ropes:
+            width = spec.latent.rotary_dim if spec.latent else self.spec.head_dim
+            self._ropes[spec.rope] = rope_table(spec.rope, width, self._context).to(weights.device)
+        weights, rope = weights.module("self_attn"), self._ropes[spec.rope]
+        if spec.latent:
+            return LatentAttention(weights, spec, spec.latent, rope, self.kernels)
+        return SelfAttention(weights, spec, rope, self.kernels)
 
     def _update(self, output: Tensor, norm: Tensor | None) -> Tensor:
         """What a module adds to the residual stream, given this rank's part of its output."""
@@ -119,6 +172,10 @@ class Decoder:
         own = rows.clamp(0, size - 1)
         found = self.embed_tokens.rows(own)
         return self.collective.all_reduce(found.masked_fill_((own != rows)[:, None], 0))
+
+
+def _mix(mixer: Mixer, x: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
+    return mixer.mix(mixer.project(x, cache, batch.positions, batch.slots), cache, batch)
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:

@@ -1,7 +1,7 @@
 """The operations that a backend gives to the layers.
 
-None of them changes an input other than `kv`. An output may be in the served type or in float32, so
-long as the same backend's other operations take it.
+None of them changes an input other than the cache. An output may be in the served type or in
+float32, so long as the same backend's other operations take it.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from model_engine.batch import ForwardBatch
 from model_engine.loader.weights import LinearWeights
-from model_engine.spec import Activation, SoftmaxSpec
+from model_engine.spec import Activation, RecurrenceSpec, SoftmaxSpec
 
 Gains = tuple[Tensor | None, Tensor | None]  # of the q norm and the k norm, if any
 
@@ -67,22 +67,65 @@ class AttentionBackend(Protocol):
         """Causal attention of each row's queries over its blocks: [token, head, dim].
 
         `kv` is one layer's view of the pool: [block, KV head, K or V, token, dim], with strides.
+        It has no V if `softmax` has a `value_dim`, which is then the width of an output.
         A slot that holds no token's KV may hold NaN. Every layer of a step gets the same `batch`.
         `sinks` has a float32 score for each head.
         """
 
 
+class RecurrenceWeights(NamedTuple):
+    """All are float32."""
+
+    taps: Tensor  # [tap, channel]: the convolution, oldest input first
+    bias: Tensor  # [channel]
+    rates: Tensor  # This and the rest are by head. A rate is negative.
+    step_bias: Tensor
+    skips: Tensor
+
+
+class Recurrence(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        states: Tensor,
+        segments: Tensor,
+        spec: RecurrenceSpec,
+        weights: RecurrenceWeights,
+    ) -> Tensor:
+        """Take each segment from its source state to its destination: [token, head, value_dim].
+
+        A row of `x` has the channels, then each head's step, and then, for a delta net, each head's
+        strength. `states` is one layer's view of the slots: [slot, head, `head_state`] in float32.
+        The channels are convolved and pass through SiLU, to give q, k and v. Then, for each token:
+
+            step = softplus(step + step_bias)
+            S = exp(step * rate) * S
+            S = S + outer(k, sigmoid(strength) * (v - k @ S))   in a delta net
+            S = S + outer(k, step * v)                          in Mamba 2
+            output = q @ S + skip * v
+
+        A delta net first scales k to a length of 1, and q to a length of `key_dim ** -0.5`.
+        """
+
+
+# It takes [token, width] vectors, a layer's view of the pool, and the slot of each.
+StoreLatent = Callable[[Tensor, Tensor, Tensor], None]
+# It takes [head, output, input], and gives the product of each head with [token, head, input].
+BuildHeadLinear = Callable[[Tensor], Callable[[Tensor], Tensor]]
 # These two take the gates' rows and then the up projections' rows as one matrix.
 BuildGatedLinear = Callable[[LinearWeights, Activation], Callable[[Tensor], Tensor]]
 BuildExperts = Callable[[LinearWeights, LinearWeights, Activation], Experts]
 
 
 class LayerKernels(NamedTuple):
-    """The first three are given weights when a model loads, and return the operation."""
+    """The first four are given weights when a model loads, and return the operation."""
 
     linear: Callable[[LinearWeights], Linear]
     gated_linear: BuildGatedLinear
     experts: BuildExperts
+    head_linear: BuildHeadLinear
     add_norm: AddNorm
     rope_store: RopeStore
+    store_latent: StoreLatent
     attention: AttentionBackend
+    recurrence: Recurrence

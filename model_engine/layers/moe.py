@@ -15,6 +15,8 @@ from model_engine.spec import (
     StackedExperts,
 )
 
+_USUAL = SeparateExperts()
+
 
 class Moe:
     """Every rank routes every token, and computes its own part of each chosen expert."""
@@ -28,13 +30,18 @@ class Moe:
         else:
             self.gate = GroupedSigmoidGate(exact, spec, spec.routing, kernels)
         self.experts = kernels.experts(*read_experts(weights, spec), spec.expert.activation)
-        self.shared_experts = None
-        if spec.shared:
-            self.shared_experts = Mlp(weights.module("mlp.shared_experts"), spec.shared, kernels)
+        self.shared_experts = spec.shared and Mlp(weights, spec.shared, kernels)
+        self.shared_gate = None
+        if spec.shared_gate:
+            gate = weights.linear(weights.hidden, {"mlp.shared_expert_gate": Dim(1)})
+            self.shared_gate = kernels.linear(gate)
 
     def __call__(self, x: Tensor) -> Tensor:
         routed = self.experts(x, *self.gate(x.float()))
-        return routed + self.shared_experts(x) if self.shared_experts else routed
+        if not self.shared_experts:
+            return routed
+        shared = self.shared_experts(x)
+        return routed + (shared * self.shared_gate(x).sigmoid() if self.shared_gate else shared)
 
 
 class SoftmaxGate:
@@ -92,6 +99,8 @@ def read_experts(weights: WeightLoader, spec: MoeSpec) -> tuple[LinearWeights, L
     match spec.layout:
         case SeparateExperts():
             return _read_separate(weights, spec, spec.layout)
+        case StackedExperts() if weights.has(f"{_USUAL.down.format(0)}.weight"):
+            return _read_separate(weights, spec, _USUAL)
         case StackedExperts():
             return _read_stacked(weights, spec, spec.layout)
         case InterleavedExperts():

@@ -5,13 +5,15 @@ from pathlib import Path
 import msgspec
 
 from model_engine.models.base import Family, Options
+from model_engine.models.deepseek import DeepseekV3, KimiK2, KimiK25
 from model_engine.models.gemma import Gemma3, Gemma3Text
 from model_engine.models.glm import Glm4Moe
 from model_engine.models.gpt_oss import GptOss
-from model_engine.models.granite import GraniteMoe
+from model_engine.models.granite import GraniteMoe, GraniteMoeHybrid
 from model_engine.models.llama import Llama
 from model_engine.models.mistral import Mistral, Mixtral
 from model_engine.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from model_engine.models.qwen_next import Qwen3Next, Qwen35, Qwen35Moe, Qwen35MoeText, Qwen35Text
 from model_engine.spec import ModelSpec
 from model_engine.transformers_impl.config import read_transformers_spec
 from relay_protocol.errors import SettingsError
@@ -29,6 +31,15 @@ FAMILIES: list[type[Family]] = [
     Gemma3Text,
     Gemma3,
     GptOss,
+    DeepseekV3,
+    KimiK2,
+    KimiK25,
+    Qwen3Next,
+    Qwen35Text,
+    Qwen35,
+    Qwen35MoeText,
+    Qwen35Moe,
+    GraniteMoeHybrid,
 ]
 
 
@@ -49,10 +60,12 @@ def load_spec(path: Path, impl: ModelImpl = "auto") -> ModelSpec:
 
 def _read(path: Path, config: Options, impl: ModelImpl) -> ModelSpec:
     model_type, named = config.get("model_type"), config.get("architectures")
+    if isinstance(named, list):  # Transformers and Kimi's makers differ by an underscore.
+        named = [str(name).replace("Kimi_", "Kimi") for name in named]
     for family in () if impl == "transformers" else FAMILIES:
         if model_type == family.model_type and named in (None, [], [family.architecture]):
             return family.read(config)
     if impl == "native":
-        native = ", ".join(family.architecture for family in FAMILIES)
+        native = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES))
         raise SettingsError(f"{named or model_type} is not one of the native families ({native})")
     return read_transformers_spec(path, config)

@@ -1,6 +1,6 @@
 """Reads one rank's part of a checkpoint's tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ class WeightLoader(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     shard: Shard = WHOLE
+    names: Container[str] = ()  # of the tensors, if they come from a checkpoint
     prefix: str = ""
 
     def module(self, name: str) -> "WeightLoader":
@@ -56,11 +57,23 @@ class WeightLoader(NamedTuple):
         part = self.shard.part(count)
         return Dim(count * width, slice(part.start * width, part.stop * width))
 
+    def has(self, name: str) -> bool:
+        return self.model.prefix + self.prefix + name in self.names
+
     def read(self, name: str, *dims: Dim) -> Tensor:
         shape, index = zip(*dims, strict=True)
         tensor = self.source(self.model.prefix + self.prefix + name, shape, index)
         # This makes a copy, because a view would keep the whole file mapped.
         return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def parts(self, name: str, parts: list[Dim], *others: Dim) -> list[Tensor]:
+        """Read a tensor whose first dimension is several parts, which the ranks each divide."""
+        total, tensors, first = sum(part.size for part in parts), [], 0
+        for size, kept in parts:
+            start, stop, _ = kept.indices(size)
+            tensors.append(self.read(name, Dim(total, slice(first + start, first + stop)), *others))
+            first += size
+        return tensors
 
     def gain(self, norm: str, size: int) -> Tensor:
         """A norm's gain, which is always float32."""
@@ -85,7 +98,8 @@ class WeightLoader(NamedTuple):
         return LinearWeights(F.pad(rows, (0, 0, 0, size - len(rows))) if len(rows) < size else rows)
 
 
-def checkpoint_source(path: Path) -> TensorSource:
+def tensor_files(path: Path) -> dict[str, Path]:
+    """The file of each of a checkpoint's tensors."""
     files: dict[str, Path] = {}
     for file in weight_files(path):
         try:
@@ -93,7 +107,10 @@ def checkpoint_source(path: Path) -> TensorSource:
                 files |= dict.fromkeys(tensors.keys(), file)
         except SafetensorError as error:
             raise SettingsError(f"{file} is damaged: {error}") from error
+    return files
 
+
+def checkpoint_source(path: Path, files: Mapping[str, Path]) -> TensorSource:
     def read(name: str, shape: tuple[int, ...], index: Index) -> Tensor:
         if name not in files:
             raise SettingsError(f"the weights in {path} lack {name}")

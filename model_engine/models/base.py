@@ -11,6 +11,7 @@ from model_engine.spec import (
     MlpSpec,
     ModelSpec,
     MoeSpec,
+    RecurrenceSpec,
     RopeSpec,
     SoftmaxSpec,
 )
@@ -18,7 +19,9 @@ from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Count
 
 LayerCount = Annotated[int, Meta(ge=1, le=1024)]
-LayerType = Literal["full_attention", "sliding_attention"]
+# "attention" and "mamba" are the names in Granite's published files.
+LayerType = Literal["full_attention", "sliding_attention", "linear_attention", "attention", "mamba"]
+_RECURRENT = "linear_attention", "mamba"
 Options = dict[str, Any]
 
 
@@ -72,8 +75,15 @@ class Family(Struct, kw_only=True):
 
     @classmethod
     def read(cls, config: Options) -> ModelSpec:
+        """Of a model with a vision tower, this reads the text part."""
+        config = msgspec.convert(config.get("text_config") or {}, Options) | config
         cls.refuse_unimplemented(config)
         return msgspec.convert(config, cls).spec()
+
+    @classmethod
+    def allowing(cls, *names: str) -> dict[str, tuple[object, ...]]:
+        """`implemented`, for a family that takes any value of these options."""
+        return {name: values for name, values in cls.implemented.items() if name not in names}
 
     @classmethod
     def refuse_unimplemented(cls, options: Options) -> None:
@@ -92,10 +102,13 @@ class Family(Struct, kw_only=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def spec(self) -> ModelSpec:
-        layers = [LayerSpec(self.attention(i), self.mlp(i)) for i in range(self.num_hidden_layers)]
+        layers = [LayerSpec(self.mixer(i), self.mlp(i)) for i in range(self.num_hidden_layers)]
+        ropes = [layer.mixer.rope for layer in layers if isinstance(layer.mixer, AttentionSpec)]
+        if not ropes:
+            raise SettingsError("a model with no attention layer is not supported")
         return ModelSpec(
             vocab_size=self.vocab_size,
-            max_context=min(self._context(layer.attention.rope) for layer in layers),
+            max_context=min(map(self._context, ropes)),
             hidden_size=self.hidden_size,
             heads=self.num_attention_heads,
             kv_heads=self.kv_heads,
@@ -105,6 +118,11 @@ class Family(Struct, kw_only=True):
             tied_embeddings=self.tie_word_embeddings,
             dtype=self.dtype or self.torch_dtype or "float32",
         )
+
+    def mixer(self, layer: int) -> AttentionSpec | RecurrenceSpec:
+        if self.recurs(layer, default=False):
+            raise SettingsError("this family has no linear_attention layers, but layer_types does")
+        return self.attention(layer)
 
     def attention(self, layer: int) -> AttentionSpec:
         return AttentionSpec(rope=self.rope(layer), softmax=self.softmax(layer))
@@ -118,6 +136,9 @@ class Family(Struct, kw_only=True):
     def slides(self, layer: int, default: bool) -> bool:
         """Whether the layer has a window. `default` applies if there are no `layer_types`."""
         return self.layer_types[layer] == "sliding_attention" if self.layer_types else default
+
+    def recurs(self, layer: int, default: bool) -> bool:
+        return self.layer_types[layer] in _RECURRENT if self.layer_types else default
 
     def mlp(self, layer: int) -> MlpSpec | MoeSpec:
         return MlpSpec(self.intermediate_size)

@@ -71,6 +71,5 @@ class Gemma3(Gemma3Text):
 
     @classmethod
     def read(cls, config: Options) -> ModelSpec:
-        text = msgspec.convert(config.get("text_config") or {}, Options)
         # With this architecture, transformers does not cap the logits.
-        return replace(super().read(text | config), prefix="language_model.", logit_soft_cap=None)
+        return replace(super().read(config), prefix="language_model.", logit_soft_cap=None)

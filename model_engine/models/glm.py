@@ -10,20 +10,9 @@ from model_engine.spec import AttentionSpec, GroupedSigmoidRouting, MlpSpec, Moe
 from relay_protocol.settings import Count
 
 
-class Glm4Moe(Family):
-    model_type, architecture = "glm4_moe", "Glm4MoeForCausalLM"
-    implemented: ClassVar = {
-        name: values
-        for name, values in Family.implemented.items()
-        if name != "partial_rotary_factor"
-    }
+class SigmoidMoeFamily(Family):
+    """The experts that GLM shares with DeepSeek. The defaults are GLM's."""
 
-    num_key_value_heads: Count | None = 8
-    max_position_embeddings: Count = 131_072
-    rms_norm_eps: float = 1e-5
-    partial_rotary_factor: float | None = 0.5
-    attention_bias: bool = False
-    use_qk_norm: bool = False
     first_k_dense_replace: int = 1
     moe_intermediate_size: Count = 1408
     n_routed_experts: Count = 128
@@ -33,10 +22,6 @@ class Glm4Moe(Family):
     topk_group: Count = 1
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 1.0
-
-    def attention(self, layer: int) -> AttentionSpec:
-        plain = super().attention(layer)
-        return replace(plain, qkv_bias=self.attention_bias, qk_norm=self.use_qk_norm)
 
     def mlp(self, layer: int) -> MlpSpec | MoeSpec:
         if layer < self.first_k_dense_replace:
@@ -49,5 +34,21 @@ class Glm4Moe(Family):
             routing=GroupedSigmoidRouting(
                 self.n_group, self.topk_group, self.norm_topk_prob, self.routed_scaling_factor
             ),
-            shared=MlpSpec(shared_size) if shared_size else None,
+            shared=MlpSpec(shared_size, name="mlp.shared_experts") if shared_size else None,
         )
+
+
+class Glm4Moe(SigmoidMoeFamily):
+    model_type, architecture = "glm4_moe", "Glm4MoeForCausalLM"
+    implemented: ClassVar = Family.allowing("partial_rotary_factor")
+
+    num_key_value_heads: Count | None = 8
+    max_position_embeddings: Count = 131_072
+    rms_norm_eps: float = 1e-5
+    partial_rotary_factor: float | None = 0.5
+    attention_bias: bool = False
+    use_qk_norm: bool = False
+
+    def attention(self, layer: int) -> AttentionSpec:
+        plain = super().attention(layer)
+        return replace(plain, qkv_bias=self.attention_bias, qk_norm=self.use_qk_norm)

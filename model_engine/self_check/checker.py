@@ -10,6 +10,7 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
+from kv_cache.state_table import RowState
 from model_engine.batch import BlockTables, ForwardBatch
 from model_engine.config import EngineConfig
 from model_engine.spec import MlpSpec
@@ -33,6 +34,12 @@ _MAX_WEIGHTS, _MLP_STEP = 2**24, 256
 def shortened(mlp: MlpSpec, hidden_size: int, copies: int = 1) -> MlpSpec:
     excess = max(0, mlp.size - _MAX_WEIGHTS // (hidden_size * copies))
     return structs.replace(mlp, size=mlp.size - excess // _MLP_STEP * _MLP_STEP)
+
+
+def optional_parts(config: EngineConfig) -> list[str]:
+    """The parts of an engine that only some models have."""
+    has = {"experts": config.model.moes, "recurrence": config.model.recurrence}
+    return [part for part, spec in has.items() if spec]
 
 
 class RandomInputs:
@@ -59,13 +66,16 @@ class RandomInputs:
 
 
 def row(tokens: list[int], start: int, stop: int, blocks: list[int]) -> Row:
-    """A row that wants the hidden state of each of its tokens."""
-    return Row(tokens, start, stop, blocks, len(tokens), _GREEDY, (0,), scored=True)
+    """A row that wants the hidden state of each of its tokens. Any state is in the first slot."""
+    state = RowState(0 if start else None, [(stop, 0)])
+    return Row(tokens, start, stop, blocks, len(tokens), _GREEDY, (0,), scored=True, state=state)
 
 
-def batch_of(config: EngineConfig, rows: list[Row], num_extends: int) -> ForwardBatch:
+def batch_of(
+    config: EngineConfig, rows: list[Row], num_extends: int, groups: int = 1
+) -> ForwardBatch:
     context = max(each.stop for each in rows)
-    tables = BlockTables(len(rows), context, config.block_size, config.device)
+    tables = BlockTables(len(rows), context, config.block_size, config.device, groups)
     return ForwardBatch.of(Step(rows, num_extends), tables, torch.empty(0, device=config.device))
 
 

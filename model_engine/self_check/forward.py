@@ -14,6 +14,7 @@ from model_engine.config import EngineConfig
 from model_engine.layers.collective import SINGLE_RANK
 from model_engine.layers.decoder import CausalLM, Decoder
 from model_engine.loader.weights import Index, WeightLoader
+from model_engine.runner import ModelRunner
 from model_engine.self_check.checker import (
     TOLERANCES,
     RandomInputs,
@@ -104,41 +105,29 @@ def _synthetic_weights(name: str, shape: tuple[int, ...], index: Index) -> Tenso
     return values.bfloat16().as_strided(shape, [1] * len(shape))[index]
 
 
-def check_mixed_replay(
-    config: EngineConfig, model: CausalLM, pool: Tensor, replay: Callable[[ForwardBatch], Tensor]
-) -> None:
-    trial = _ReplayCheck(config, pool)
+def check_mixed_replay(runner: ModelRunner, replay: Callable[[ForwardBatch], Tensor]) -> None:
+    trial = _ReplayCheck(runner)
 
     def batch(stop: int) -> ForwardBatch:
-        return batch_of(config, [row(trial.tokens, 0, stop, trial.blocks)], num_extends=1)
+        return trial.batch([row(trial.tokens, 0, stop, trial.blocks)], num_extends=1)
 
-    trial.compare(
-        0, lambda stop: model.forward(batch(stop), pool), lambda stop: replay(batch(stop))
-    )
+    trial.compare(0, lambda stop: trial.eager(batch(stop)), lambda stop: replay(batch(stop)))
 
 
-def check_decode_replay(
-    config: EngineConfig,
-    model: CausalLM,
-    pool: Tensor,
-    replay: Callable[[list[Row], Tensor], Tensor],
-) -> None:
+def check_decode_replay(runner: ModelRunner, replay: Callable[[list[Row], Tensor], Tensor]) -> None:
     """`replay` takes the rows and the previous step's draws. The last row's token is fed."""
-    trial = _ReplayCheck(config, pool)
-    start = max(0, len(trial.tokens) - min(_DECODES, config.limits.max_batch_size))
+    trial = _ReplayCheck(runner)
+    start = max(0, len(trial.tokens) - min(_DECODES, runner.limits.max_batch_size))
 
     def rows(stop: int) -> list[Row]:
         return [row(trial.tokens, at, at + 1, trial.blocks) for at in range(start, stop)]
 
-    def launch(stop: int) -> Tensor:
-        return model.forward(batch_of(config, rows(stop), num_extends=0), pool)
-
     def replay_fed(stop: int) -> Tensor:
         step = rows(stop)
         step[-1].feed = stop - 1
-        return replay(step, torch.tensor(trial.tokens, device=config.device))
+        return replay(step, torch.tensor(trial.tokens, device=runner.config.device))
 
-    trial.compare(start, launch, replay_fed)
+    trial.compare(start, lambda stop: trial.eager(trial.batch(rows(stop), 0)), replay_fed)
 
 
 class _ReplayCheck:
@@ -147,17 +136,24 @@ class _ReplayCheck:
     Eager mode is a sound reference, because its kernels have been compared with plain torch.
     """
 
-    def __init__(self, config: EngineConfig, pool: Tensor) -> None:
-        inputs, size = RandomInputs(config), config.block_size
-        length = min(_TOKENS, config.max_context, len(pool) * size)
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner, config, pool = runner, runner.config, runner.pool
+        inputs, size, groups = RandomInputs(config), config.block_size, config.groups
+        length = min(_TOKENS, config.max_context, len(pool) // groups * size)
         self.tokens = inputs.integers(config.model.vocab_size, length).tolist()
-        self.blocks = list(range(len(pool) - blocks_for(length, size), len(pool)))
-        self._kv = pool[self.blocks[0] :]
+        self.blocks = list(range(len(pool) - groups * blocks_for(length, size), len(pool)))
+        self._kv, self._state = pool[self.blocks[0] :], runner.states[:1]
         self._before = inputs.normal(*self._kv.shape) / 2
-        positions = torch.arange(len(self.blocks) * size, device=config.device)
-        self._positions = positions.view(-1, 1, 1, 1, size, 1)
+        positions = torch.arange(len(self.blocks) // groups * size, device=config.device)
+        self._positions = positions.view(-1, 1, 1, 1, size, 1).repeat_interleave(groups, dim=0)
         # Many layers amplify any difference in rounding. A wrong replay has an error of about 1.
         self._tolerance = 10 * TOLERANCES[config.dtype]
+
+    def batch(self, rows: list[Row], num_extends: int) -> ForwardBatch:
+        return batch_of(self._runner.config, rows, num_extends, self._runner.config.groups)
+
+    def eager(self, batch: ForwardBatch) -> Tensor:
+        return self._runner.model.forward(batch, self._runner.pool, self._runner.states)
 
     def compare(
         self, start: int, launch: Callable[[int], Tensor], replay: Callable[[int], Tensor]
@@ -179,4 +175,5 @@ class _ReplayCheck:
 
     def _run(self, forward: Callable[[int], Tensor], stop: int) -> tuple[Tensor, Tensor]:
         self._kv.copy_(self._before)
+        self._state.fill_(0.1)
         return forward(stop).clone(), self._kv.clone()

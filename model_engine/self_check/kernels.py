@@ -9,7 +9,13 @@ from torch import Tensor
 from kv_cache.hashes import blocks_for
 from model_engine.backends.reference import kernels
 from model_engine.config import EngineConfig
-from model_engine.layers.kernels import AddNorm, AttentionBackend, BuildExperts, RopeStore
+from model_engine.layers.kernels import (
+    AddNorm,
+    AttentionBackend,
+    BuildExperts,
+    RopeStore,
+    StoreLatent,
+)
 from model_engine.layers.rope import rope_table
 from model_engine.loader.weights import LinearWeights
 from model_engine.sampling.gumbel import SamplingMetadata, gumbel_max
@@ -72,7 +78,7 @@ def check_experts(config: EngineConfig, build: BuildExperts) -> None:
 
 def _check_experts(config: EngineConfig, build: BuildExperts, moe: MoeSpec) -> None:
     inputs, hidden = RandomInputs(config), config.model.hidden_size
-    size, activation, has_bias = structs.astuple(shortened(moe.expert, hidden, _EXPERTS))
+    size, activation, has_bias, *_ = structs.astuple(shortened(moe.expert, hidden, _EXPERTS))
 
     def matrices(outputs: int, width: int) -> LinearWeights:
         # The rows are overlapping windows on one random vector, which is quick to make.
@@ -110,7 +116,7 @@ def _check_rope_store(config: EngineConfig, kernel: RopeStore, spec: AttentionSp
     positions = inputs.integers(256, _TOKENS)
     pool = inputs.normal(_TOKENS, *config.block_shape)
     expected_pool = pool.to(torch.float32, copy=True)
-    slots = positions.new_tensor([*inputs.shuffled(_TOKENS * config.block_size)[: _TOKENS - 1], -1])
+    slots = _slots(config, inputs)
 
     q = kernel(qkv, gains, c.norm_eps, rope, _last_layer(pool), positions, slots)
     kv = _last_layer(expected_pool)
@@ -119,6 +125,22 @@ def _check_rope_store(config: EngineConfig, kernel: RopeStore, spec: AttentionSp
     )
     require_close("a query", q[:-1], expected, TOLERANCES[config.dtype])
     require_close("the stored KV", pool, expected_pool, TOLERANCES[config.dtype])
+
+
+def check_store_latent(config: EngineConfig, kernel: StoreLatent) -> None:
+    """The last token is a graph's padding, for which the kernel must store nothing."""
+    inputs = RandomInputs(config)
+    vectors = inputs.normal(_TOKENS, config.model.head_dim)
+    expected_pool = (pool := inputs.normal(_TOKENS, *config.block_shape)).clone()
+    slots = _slots(config, inputs)
+    kernel(vectors, _last_layer(pool), slots)
+    kernels.store_latent(vectors[:-1], _last_layer(expected_pool), slots[:-1])
+    require_close("the stored latent", pool, expected_pool, 0)
+
+
+def _slots(config: EngineConfig, inputs: RandomInputs) -> Tensor:
+    slots = [*inputs.shuffled(_TOKENS * config.block_size)[: _TOKENS - 1], -1]
+    return torch.tensor(slots, dtype=torch.int32, device=config.device)
 
 
 def check_attention(config: EngineConfig, backend: AttentionBackend) -> None:
@@ -135,7 +157,7 @@ def check_attention(config: EngineConfig, backend: AttentionBackend) -> None:
     kv = _last_layer(torch.full(shape, torch.nan, dtype=config.dtype, device=config.device))
     whole = batch_of(config, [row(r.tokens, 0, r.stop, r.blocks) for r in rows], len(rows))
     in_block, offsets = whole.slots // config.block_size, whole.slots % config.block_size
-    kv[in_block, :, :, offsets] = inputs.normal(len(offsets), c.kv_heads, 2, c.head_dim)
+    kv[in_block, :, :, offsets] = inputs.normal(len(offsets), *kv.shape[1:3], c.head_dim)
 
     longest = rows[0]
     stops = range(long, 0, -1)[: min(config.limits.max_batch_size, _MAX_LONG_ROWS)]

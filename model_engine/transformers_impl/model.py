@@ -62,13 +62,15 @@ class TransformersModel:
             self._probe(config, prompts[0])
             self._require_same_logits(prompts.tolist(), expected)
 
-    def forward(self, batch: ForwardBatch, pool: Tensor) -> Tensor:
-        layers = zip(pool.unbind(2), self._layers, strict=True)
+    def forward(self, batch: ForwardBatch, pool: Tensor, states: Tensor | None = None) -> Tensor:
+        batches, layout = batch.by_group(), self._layout
+        layers = zip(layout.views(pool, None), layout.tables, self._layers, strict=True)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object) -> Tensor:
-            kv, layer = next(layers)
-            store_kv(k.to(kv.dtype), v.to(kv.dtype), kv, batch.slots)
-            return self.attention(q.to(kv.dtype).contiguous(), kv, batch, *layer).to(v.dtype)
+            kv, group, layer = next(layers)
+            store_kv(k.to(kv.dtype), v.to(kv.dtype), kv, batches[group].slots)
+            queries = q.to(kv.dtype).contiguous()
+            return self.attention(queries, kv, batches[group], *layer).to(v.dtype)
 
         hidden: Tensor = self._run_layers(batch.tokens, batch.positions, attend).last_hidden_state
         return hidden[0].index_select(0, batch.wanted)
@@ -107,20 +109,21 @@ class TransformersModel:
             raise SettingsError(f"its {len(spec.layers)} layers attend {len(probe.layers)} times")
         self._layers = probe.layers
         layers = (
-            replace(x, attention=replace(x.attention, softmax=softmax, sinks=sinks is not None))
+            replace(x, mixer=replace(x.mixer, softmax=softmax, sinks=sinks is not None))
             for x, (softmax, sinks) in zip(spec.layers, probe.layers, strict=True)
         )
         self.config = replace(config, model=replace(spec, layers=tuple(layers)))
+        self._layout = self.config.layout
 
     def _require_same_logits(self, prompts: list[list[int]], expected: Tensor) -> None:
         """Two prompts share two steps, which shows any state or position that is kept elsewhere."""
         config, length = self.config, len(prompts[0])
-        blocks = blocks_for(length, config.block_size)
+        blocks = blocks_for(length, config.block_size) * config.groups
         tables = [list(range(blocks)), list(range(blocks, 2 * blocks))]
         pool = expected.new_empty(2 * blocks, *config.block_shape, dtype=config.dtype)
         for start, stop in (0, length // 2), (length // 2, length):
             rows = [row(x, start, stop, table) for x, table in zip(prompts, tables, strict=True)]
-            actual = self.logits(self.forward(batch_of(config, rows, 2), pool))
+            actual = self.logits(self.forward(batch_of(config, rows, 2, config.groups), pool))
             wanted = expected[:, start:stop].float()
             spread = (wanted - wanted.mean(2, keepdim=True)).norm(dim=2)
             errors = (actual.view_as(wanted) - wanted).norm(dim=2) / spread

@@ -1421,6 +1421,7 @@ class Worker(_message.Message):
     RESTARTS_FIELD_NUMBER: _builtins.int
     SELF_CHECK_FIELD_NUMBER: _builtins.int
     CAPABILITIES_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode" """
@@ -1481,6 +1482,10 @@ class Worker(_message.Message):
     def self_check(self) -> Global___SelfCheck: ...
     @_builtins.property
     def capabilities(self) -> Global___Capabilities: ...
+    @_builtins.property
+    def states(self) -> Global___Blocks:
+        """the slots for recurrent states, if the model has any"""
+
     def __init__(
         self,
         *,
@@ -1516,10 +1521,11 @@ class Worker(_message.Message):
         restarts: _builtins.int = ...,
         self_check: Global___SelfCheck | None = ...,
         capabilities: Global___Capabilities | None = ...,
+        states: Global___Blocks | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "capabilities", b"capabilities", "machine", b"machine", "profile", b"profile", "self_check", b"self_check"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "capabilities", b"capabilities", "machine", b"machine", "profile", b"profile", "self_check", b"self_check", "states", b"states"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "accepted", b"accepted", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "capabilities", b"capabilities", "decoding", b"decoding", "device", b"device", "drafted", b"drafted", "generated", b"generated", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "restarts", b"restarts", "restored", b"restored", "role", b"role", "self_check", b"self_check", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "steps", b"steps", "swapped", b"swapped", "tokens_per_second", b"tokens_per_second", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "accepted", b"accepted", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "capabilities", b"capabilities", "decoding", b"decoding", "device", b"device", "drafted", b"drafted", "generated", b"generated", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "pid", b"pid", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "restarts", b"restarts", "restored", b"restored", "role", b"role", "self_check", b"self_check", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "states", b"states", "steps", b"steps", "swapped", b"swapped", "tokens_per_second", b"tokens_per_second", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__profile: _TypeAlias = _typing.Literal["profile"]  # noqa: Y015
     _WhichOneofArgType__profile: _TypeAlias = _typing.Literal["_profile", b"_profile"]  # noqa: Y015
@@ -1707,6 +1713,9 @@ class Profile(_message.Message):
     KV_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_CONTEXT_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
+    WINDOWS_FIELD_NUMBER: _builtins.int
+    STATE_BYTES_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     link_bytes_per_second: _builtins.float
     """the speed of the worker's KV writes"""
@@ -1714,10 +1723,20 @@ class Profile(_message.Message):
     kv_tokens: _builtins.int
     """the tokens that the worker's KV pool holds"""
     max_context: _builtins.int
+    state_bytes: _builtins.int
+    """the size of a sequence's recurrent state, if the model has one"""
+    states: _builtins.int
+    """the slots for such states"""
     @_builtins.property
     def step(self) -> Global___StepTime: ...
     @_builtins.property
     def limits(self) -> Global___StepLimits: ...
+    @_builtins.property
+    def windows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Each paged cache group's window in tokens, or 0 for full attention. With several groups,
+        `kv_bytes_per_token` is one group's share, and `kv_tokens` counts a token once for each.
+        """
+
     def __init__(
         self,
         *,
@@ -1728,10 +1747,13 @@ class Profile(_message.Message):
         kv_tokens: _builtins.int = ...,
         max_context: _builtins.int = ...,
         limits: Global___StepLimits | None = ...,
+        windows: _abc.Iterable[_builtins.int] | None = ...,
+        state_bytes: _builtins.int = ...,
+        states: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_tokens", b"kv_tokens", "limits", b"limits", "link_bytes_per_second", b"link_bytes_per_second", "max_context", b"max_context", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_tokens", b"kv_tokens", "limits", b"limits", "link_bytes_per_second", b"link_bytes_per_second", "max_context", b"max_context", "state_bytes", b"state_bytes", "states", b"states", "step", b"step", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,5 +1,6 @@
 """Measures how many workers of each role the traffic needs."""
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ class DemandMeter:
         step = self._speeds.last_measured_step(worker)
         context = load.context / load.sequences + self._bookings.mean_output_tokens / 2
         per_row = max(step.per_row + step.per_context * context, 1e-9)
-        room = hello.blocks * hello.format.block_size / context
+        room = hello.blocks / worker.groups.held(math.ceil(context / hello.format.block_size))
         on_time = max(itl_target - step.base, step.base) / per_row
         max_rows = max(1.0, min(hello.limits.max_batch_size, room, on_time))
         step_now = step.base + per_row * min(running, max_rows)

@@ -79,7 +79,7 @@ class BookedLoad:
     incoming: int = 0  # prompts that another worker is computing for this one
     prefill_tokens: int = 0  # tokens that this worker has yet to compute
     backlog: PrefillBacklog = field(default_factory=PrefillBacklog)
-    partial_blocks: int = 0  # prompts' last blocks, which cannot be shared
+    private_blocks: int = 0  # Prompts' last blocks cannot be shared, and their windows seldom are.
     churn: float = 0.0  # see `Bookings.churn`
     churn_at: float = 0.0
 
@@ -119,7 +119,8 @@ class Bookings:
         self._capacity -= worker.hello.blocks
 
     def blocks(self, worker: WorkerInfo) -> int:
-        return self.active.size(worker.index) + self.loads[worker.index].partial_blocks
+        shared = worker.groups.full * self.active.size(worker.index)
+        return shared + self.loads[worker.index].private_blocks
 
     def churn(self, worker: WorkerInfo) -> float:
         """How fast a worker's cache turns over: 0 if it is unused, and 1 at the average rate."""
@@ -174,11 +175,11 @@ class Bookings:
 
 
 def _count(booking: Booking, sign: int) -> None:
-    load, prompt = booking.load, booking.prompt
+    load, prompt, groups = booking.load, booking.prompt, booking.worker.groups
     load.requests += sign
     load.sequences += sign * prompt.choices
     load.context += sign * prompt.choices * prompt.length
-    load.partial_blocks += sign * (prompt.blocks - len(prompt.hashes))
+    load.private_blocks += sign * (groups.held(prompt.blocks) - groups.full * len(prompt.hashes))
     load.by_priority[prompt.priority] += sign * prompt.choices
     if not load.by_priority[prompt.priority]:
         del load.by_priority[prompt.priority]

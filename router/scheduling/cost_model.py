@@ -56,8 +56,13 @@ class CostModel:
         self._loads, self._mean_output = bookings.loads, bookings.mean_output_tokens
         self._step, self._median_step = speeds.step, speeds.median_step
         self._order = PrefillOrder.of(prompt)
-        self._stored = index.stored.overlaps(prompt.hashes)
-        self.cached = self._stored.union(bookings.pending.overlaps(prompt.hashes))
+        present, self._stored = index.overlaps(prompt)
+        pending = bookings.pending.overlaps(prompt.hashes)
+        self.cached = self._present = self._stored.union(pending.up_to(prompt.last_boundary))
+        if (
+            present is not self._stored
+        ):  # A transfer can skip blocks that a worker cannot resume on.
+            self._present = present.union(pending)
         self._active = bookings.active.overlaps(prompt.hashes)
         self._decode_costs: dict[WorkerInfo, CostEstimate] = {}
         self._source: tuple[WorkerInfo, int] | None = None
@@ -77,12 +82,12 @@ class CostModel:
     def swapped(self, worker: WorkerInfo, cached: int) -> tuple[int, int]:
         """How many blocks after the first `cached` the worker has in host memory, and on disk."""
         cache = self._index.caches[worker]
-        return cache.swapped_run(self.prompt.hashes, cached) if cache.swapped else (0, 0)
+        return cache.swapped_run(self.prompt, cached) if cache.swapped else (0, 0)
 
     def swap_holders(self) -> int:
         """A bitmask of the workers whose swap has the block that follows some cached prefix."""
         hashes, mask = self.prompt.hashes, 0
-        for depth in {0, *(depth for depth, _ in self.cached.levels)} - {len(hashes)}:
+        for depth in {0, *(depth for depth, _ in self._present.levels)} - {len(hashes)}:
             mask |= self._index.swapped.holders(hashes[depth])
         return mask
 
@@ -93,10 +98,11 @@ class CostModel:
         """
         blocks = worker.load.blocks if worker.load else Blocks()
         held = max(self._bookings.blocks(worker), blocks.in_use) + blocks.quarantined
-        return held + self.prompt.blocks - self._active.of(worker.index)
+        shared = worker.groups.full * self._active.of(worker.index)
+        return held + worker.groups.held(self.prompt.blocks) - shared
 
     def missing_blocks(self, worker: WorkerInfo) -> int:
-        return self.prompt.blocks - self.cached.of(worker.index)
+        return self.prompt.blocks - self._present.of(worker.index)
 
     def local(self, decode: WorkerInfo) -> CostEstimate:
         decoding = self._decode_costs[decode] = self._decode_cost(decode)
@@ -143,7 +149,8 @@ class CostModel:
         # The request would preempt less urgent sequences, each assumed to hold an equal share.
         staying, blocks = load.sequences_up_to(prompt.priority), self.active_blocks(decode)
         if staying < load.sequences:
-            blocks = prompt.blocks + (blocks - prompt.blocks) * staying // load.sequences
+            own = decode.groups.held(prompt.blocks)
+            blocks = own + (blocks - own) * staying // load.sequences
         fullness = max(
             blocks / decode.hello.blocks,
             (staying + prompt.choices) / decode.hello.limits.max_batch_size,
@@ -159,8 +166,8 @@ class CostModel:
         if cached and self._loads[worker.index].incoming:
             cached = self._stored.of(worker.index)  # Booked blocks may still be in transit.
         in_memory, on_disk = self.swapped(worker, cached)
-        size = worker.hello.format.block_bytes
-        restoring = size * (in_memory / _HOST_SPEED + on_disk / _DISK_SPEED)
+        size = worker.groups.transfer_bytes
+        restoring = size(in_memory) / _HOST_SPEED + size(on_disk) / _DISK_SPEED
         plan = self._plan(worker, decoding, delay + restoring, cached + in_memory + on_disk, None)
         if self._source is None or self._source[1] <= cached:
             return plan
@@ -242,4 +249,4 @@ class CostModel:
         return self._loads[worker.index].sequences if worker.role == "decode" else 0
 
     def _write_time(self, sender: WorkerInfo, receiver: WorkerInfo, blocks: int) -> float:
-        return blocks * receiver.hello.format.block_bytes / self._speeds.bandwidth(sender, receiver)
+        return receiver.groups.transfer_bytes(blocks) / self._speeds.bandwidth(sender, receiver)

@@ -1,6 +1,6 @@
 """The router's copy of every worker's prefix cache and swap, kept up to date by KV events."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
@@ -8,13 +8,14 @@ from relay_protocol.messages import (
     CacheEvent,
     Cleared,
     KvBatch,
+    KvEvent,
     Removed,
     Report,
     Stored,
     Swapped,
     Tier,
 )
-from router.scheduling.prefix_index import PrefixIndex
+from router.scheduling.prefix_index import HashedPrompt, Overlaps, PrefixIndex
 from router.workers.registry import WorkerInfo
 
 
@@ -27,10 +28,18 @@ class WorkerCache:
     # Only a worker with no KV events has this: its blocks, from the least recently routed.
     recency: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
-    def swapped_run(self, hashes: list[int], start: int) -> tuple[int, int]:
-        """How many consecutive blocks from `start` are in host memory, and how many on disk."""
-        tiers = list(takewhile(bool, map(self.swapped.get, islice(hashes, start, None))))
-        return tiers.count("host"), tiers.count("disk")
+    def swapped_run(self, prompt: HashedPrompt, start: int) -> tuple[int, int]:
+        """How many more blocks than `start` the swap lets a prompt reuse: from memory, and disk."""
+        hashes, groups, stop = prompt.hashes, prompt.groups, prompt.last_boundary
+
+        def has(key: int) -> bool:
+            return key in self.swapped or key in self.stored
+
+        if groups.paged[0].reach is None:
+            stop = start + sum(1 for _ in takewhile(has, islice(hashes, start, stop)))
+        stop = max(start, next(groups.resume_points(hashes, {stop: 1}, has), (0, 0))[0])
+        on_disk = sum(self.swapped.get(block) == "disk" for block in hashes[start:stop])
+        return stop - start - on_disk, on_disk
 
 
 class KvIndex:
@@ -39,12 +48,15 @@ class KvIndex:
         self.stored = PrefixIndex()
         self.swapped = PrefixIndex()  # Swapped runs start mid-prompt, so only `holders` is valid.
         self._batches: list[KvBatch] = []
+        self._grouped = 0  # a mask of the workers that have a window or a state
 
     def add(self, worker: WorkerInfo) -> None:
         self.caches[worker] = WorkerCache()
+        self._grouped |= (not worker.groups.is_plain) << worker.index
 
     def remove(self, worker: WorkerInfo) -> None:
         self._clear(worker)
+        self._grouped &= ~(1 << worker.index)
         sequence = self.caches.pop(worker).next_sequence
         self._batches.append(KvBatch(worker.name, worker.incarnation, sequence, [Cleared()]))
 
@@ -62,6 +74,24 @@ class KvIndex:
         if events and cache.is_in_sync:
             self._apply_events(worker, events, report.kv_sequence)
         return True
+
+    def overlaps(self, prompt: HashedPrompt) -> tuple[Overlaps, Overlaps]:
+        """The blocks that each worker would not need sent, and those that it need not compute.
+
+        The second is the furthest boundary at which all the worker's cache groups can resume.
+        """
+        groups, grouped = prompt.groups, self._grouped
+        if groups.is_plain:
+            return (found := self.stored.overlaps(prompt.hashes)), found
+        has_full = groups.paged[0].reach is None
+        found = self.stored.overlaps(prompt.hashes, -1 if has_full else ~grouped)
+        limits = Counter[int]()
+        for blocks, workers in found.levels if has_full else [(len(prompt.hashes), grouped)]:
+            limits[min(blocks, prompt.last_boundary)] |= workers & grouped
+        points = groups.resume_points(prompt.hashes, +limits, self.stored.holders)
+        others = [(blocks, workers & ~grouped) for blocks, workers in found.levels]
+        resumable = Overlaps(list(points)).union(Overlaps(others))
+        return found.union(resumable), resumable
 
     def record_route(self, worker: WorkerInfo, hashes: list[int]) -> None:
         """Estimate the cache of a worker with no KV events, as an LRU cache of its prompts."""
@@ -97,7 +127,8 @@ class KvIndex:
                     self._set_tier(worker, hashes, tier)
                 case Cleared():
                     self._clear(worker)
-        if public := [event for event in events if not isinstance(event, Swapped)]:
+        public = [event for event in events if not isinstance(event, Swapped)]
+        if public := public if worker.groups.is_plain else _of_first_group(public):
             self._batches.append(KvBatch(worker.name, worker.incarnation, sequence, public))
 
     def _set_tier(self, worker: WorkerInfo, hashes: list[int], tier: Tier | None) -> None:
@@ -112,3 +143,14 @@ class KvIndex:
         self._set_tier(worker, list(cache.swapped), None)
         self.stored.remove(worker.index, cache.stored)
         cache.stored.clear()
+
+
+def _of_first_group(events: list[KvEvent]) -> list[KvEvent]:
+    """Gateways are told only of block hashes, and not of the later groups' keys."""
+    kept: list[KvEvent] = []
+    for event in events:
+        if isinstance(event, Cleared):
+            kept.append(event)
+        elif hashes := [key for key in event.hashes if key >= 0]:
+            kept.append(type(event)(hashes))
+    return kept

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kv_cache.groups import CacheGroups, groups_of
 from kv_cache.hashes import blocks_for, chain_hashes, root_hash
 from relay_protocol.messages import KvFormat
 from relay_protocol.requests import Request
@@ -21,6 +22,7 @@ class HashedPrompt(NamedTuple):
     choices: int
     needs_logprobs: bool  # Every token must then be computed, whatever is cached.
     priority: int
+    groups: CacheGroups
     generated: int = 0  # output tokens that a retry must recompute as well
 
     @classmethod
@@ -28,8 +30,12 @@ class HashedPrompt(NamedTuple):
         length, size, sampling = len(request.prompt), kv_format.block_size, request.sampling
         root = root_hash(kv_format.model_revision, request.cache_salt)
         blocks, hashes = blocks_for(length, size), chain_hashes(request.prompt, size, root)
-        needs_logprobs = sampling.prompt_logprobs is not None
-        return cls(length, size, blocks, hashes, sampling.n, needs_logprobs, request.priority)
+        options = sampling.n, sampling.prompt_logprobs is not None, request.priority
+        return cls(length, size, blocks, hashes, *options, groups_of(kv_format))
+
+    @property
+    def last_boundary(self) -> int:
+        return self.groups.last_boundary(self.length)
 
 
 class Overlaps(NamedTuple):
@@ -42,6 +48,9 @@ class Overlaps(NamedTuple):
             if workers >> worker & 1:
                 return blocks
         return 0
+
+    def up_to(self, limit: int) -> "Overlaps":
+        return Overlaps([(min(blocks, limit), workers) for blocks, workers in self.levels])
 
     def union(self, other: "Overlaps") -> "Overlaps":
         """The longer of each worker's two overlaps."""
@@ -57,8 +66,8 @@ class Overlaps(NamedTuple):
 class PrefixIndex:
     """A hash table from each block's hash to the workers that hold the block.
 
-    Each worker's hashes must form unbroken prefixes. The set of holders then only shrinks along a
-    prompt, so a lookup can use binary search.
+    For `overlaps`, each worker's hashes must form unbroken prefixes. The set of holders then only
+    shrinks along a prompt, so it can use binary search.
     """
 
     def __init__(self) -> None:
@@ -87,10 +96,10 @@ class PrefixIndex:
     def holders(self, block: int) -> int:
         return self._holders.get(block, 0)
 
-    def overlaps(self, hashes: list[int]) -> Overlaps:
+    def overlaps(self, hashes: list[int], among: int = -1) -> Overlaps:
         holders = self._holders
         levels = []
-        left, depth = (holders.get(hashes[0], 0) if hashes else 0), 0
+        left, depth = (holders.get(hashes[0], 0) & among if hashes else 0), 0
 
         def some_worker_lacks(block: int) -> bool:
             return holders.get(block, 0) & left != left

@@ -102,7 +102,8 @@ class Routing:
         for worker in dict.fromkeys((plan.worker, preview.decode)):
             self._turns[worker.role] += 1
             self._speeds.record_booking(worker)
-            bookings.record_new_blocks(worker, preview.costs.missing_blocks(worker))
+            new_blocks = worker.groups.held(preview.costs.missing_blocks(worker))
+            bookings.record_new_blocks(worker, new_blocks)
             if not worker.capabilities.kv_events:
                 self._index.record_route(worker, prompt.hashes)
         tokens = max(1, prompt.length - plan.reused * prompt.block_size)

@@ -4,6 +4,7 @@ from collections import deque
 
 from msgspec import structs
 
+from kv_cache.groups import groups_of
 from relay_protocol.errors import NotFoundError, SettingsError
 from relay_protocol.messages import Endpoint, Hello, KvFormat
 from relay_protocol.views import Role, State, WorkerLoad
@@ -15,7 +16,7 @@ class WorkerInfo:
     def __init__(self, hello: Hello, index: int, restarts: int) -> None:
         self.hello = hello
         self.name, self.role, self.incarnation = hello.worker, hello.role, hello.incarnation
-        self.capabilities = hello.capabilities
+        self.capabilities, self.groups = hello.capabilities, groups_of(hello.format)
         self.index = index  # its bit in every mask of workers
         self.restarts = restarts  # earlier processes that served under this name
         self.state: State = "ready"

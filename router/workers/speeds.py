@@ -87,6 +87,9 @@ class SpeedTracker:
             kv_tokens=hello.blocks * hello.format.block_size,
             max_context=hello.max_context,
             limits=hello.limits,
+            windows=hello.format.windows,
+            state_bytes=hello.format.state_bytes,
+            states=hello.endpoint.states,
         )
 
     def record_booking(self, worker: WorkerInfo) -> None:

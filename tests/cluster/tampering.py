@@ -130,7 +130,7 @@ def refuse_next_prompt(actor):
 
 
 def cached_hashes(actor):
-    return set(actor.worker.loop.core.pool._blocks_of)
+    return set(actor.worker.loop.core.cache.blocks._blocks_of)
 
 
 def agents(actor):

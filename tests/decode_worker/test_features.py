@@ -232,7 +232,7 @@ def test_an_evicted_prefix_comes_back_or_is_recomputed(thinker, tier, monkeypatc
         wanted = {"host": (6, 0), "full": (0, 0)}.get(tier, (0, 6))
         assert (seen.host_blocks, seen.disk_blocks) == wanted
         if tier == "damaged":
-            file = cluster.workers["decode-0"].swap._copy.__self__._file
+            file = cluster.workers["decode-0"].swap._copy.__self__.stores[0]._file
             for offset in range(0, os.fstat(file.fileno()).st_size, 4096):
                 os.pwrite(file.fileno(), b"\x7f" * 4, offset)
         again = ask(1)

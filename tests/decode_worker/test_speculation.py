@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from kv_cache.pool import BlockPool
+from kv_cache.manager import CacheManager
 from model_engine.step import EngineLostError
 from relay_protocol.guidance import GuidedParams
 from relay_protocol.messages import Cancel, Serve, SetLevers
@@ -14,7 +14,7 @@ from relay_protocol.settings import Settings
 from relay_protocol.step_time import StepTime
 from tests.support.stepped import Bench
 from tests.support.toy import expected_output
-from tests.support.virtual import VirtualCluster, output_of
+from tests.support.virtual import VirtualCluster, hello, output_of
 from worker_runtime.scheduling.sequence import Sequence
 from worker_runtime.spec_decode.lookup import PromptLookup, as_text, copy_ahead
 from worker_runtime.spec_decode.models import SelfDraftProposer
@@ -22,9 +22,8 @@ from worker_runtime.spec_decode.shared import SharedLookup
 
 
 def sequence(prompt, output=(), salt=""):
-    made = Sequence(
-        1, Request("", list(prompt), SamplingParams(max_tokens=99), salt), BlockPool(1, 4)
-    )
+    cache = CacheManager(hello("decode-0").format, 1, 0, chunk=8)
+    made = Sequence(1, Request("", list(prompt), SamplingParams(max_tokens=99), salt), cache)
     made.tokens += output
     return made
 

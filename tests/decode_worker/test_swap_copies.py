@@ -13,8 +13,8 @@ from tests.support.waiting import wait_for
 
 
 def finish_copies(bench, failed=frozenset()):
-    for moves in bench.core.pool.swap.take_moves():
-        bench.core.handle(SwapDone(bench.device.copy(moves) | failed), bench.now)
+    for job in bench.core.cache.take_swap_jobs():
+        bench.core.handle(SwapDone(bench.device.copy(job) | failed, job.pool), bench.now)
 
 
 def with_a_swapped_prompt():
@@ -26,7 +26,7 @@ def with_a_swapped_prompt():
             finish_copies(bench)
         bench.device.launch(step)
         bench.read()
-    assert bench.core.pool.swap.count("host") == 4
+    assert bench.core.cache.blocks.swap.count("host") == 4
     bench.outbox.events.clear()
     return bench
 
@@ -54,7 +54,7 @@ def test_a_burst_on_a_swapped_prefix_waits_for_one_restore():
     for _ in range(2):  # The second takes its last block only now, which evicts another.
         finish_copies(bench)
         assert bench.step() == ([(1, 1)], 0)
-    assert bench.core.pool.restored == 4
+    assert bench.core.cache.blocks.restored == 4
 
 
 def test_prompts_that_share_a_swapped_prefix_both_get_their_own_history_back():
@@ -90,7 +90,7 @@ def test_a_restore_outlives_a_cancelled_request_and_fills_the_cache():
     bench.core.handle_command(Cancel(3), 0)
     check_blocks(bench.worker)
     finish_copies(bench)
-    assert (bench.core.pool.free, bench.core.pool.restored) == (12, 4)
+    assert (bench.core.cache.blocks.free, bench.core.cache.blocks.restored) == (12, 4)
 
 
 def test_no_manifest_names_a_block_before_the_swap_has_finished_with_it():
@@ -116,7 +116,7 @@ def test_a_pool_with_a_swap_evicts_ahead_so_that_growing_waits_for_no_copy():
     for _ in range(39):
         finish_copies(bench)
         assert bench.step() == ([], 1)
-    assert bench.core.pool.swap.count("host") >= 10
+    assert bench.core.cache.blocks.swap.count("host") >= 10
 
 
 def test_a_worker_whose_swap_hangs_gives_up_its_requests(monkeypatch):

@@ -9,7 +9,7 @@ from tests.support.scenarios import check_output
 def check_blocks(worker):
     """Each block is blank, idle or held, and each hold has one owner."""
     core = worker.core
-    scheduler, pool = core.scheduler, core.pool
+    scheduler, pools = core.scheduler, (core.cache.blocks, core.cache.states)
     if core.hello.role == "prefill":
         sequences = scheduler._admitted.values()
     else:
@@ -17,32 +17,30 @@ def check_blocks(worker):
             seq for each in scheduler.attempts() for seq in scheduler._queues.of_attempt(each)
         ]
     claims = [
-        *(sequence.table.blocks for sequence in sequences),
-        [
-            sequence.table.copy_source
-            for sequence in sequences
-            if sequence.table.copy_source is not None
-        ],
+        *(sequence.table.held for sequence in sequences),
         *(blocks for step in core.in_flight for blocks in step.to_release),
-        *(copy.held for copy in pool._swap_copies),
-        *(blocks for blocks, _ in core._fetcher.fetching.values()),
+        *(copy.held for pool in pools for copy in pool._swap_copies),
+        *(table.held for table in core._fetcher.fetching.values()),
         *core._fetcher.sending.values(),
         *(held.blocks for held in core._receiver.quarantine._held.values()),
     ]
     holds = Counter(block for blocks in claims for block in blocks)
-    assert holds == +Counter(dict(enumerate(pool._holds))), "a hold has no owner, or two"
-    assert sorted([*holds, *pool._blank, *pool._idle]) == list(range(pool.total)), "a block is lost"
+    held = Counter({block: pool._holds[block] for pool in pools for block in pool._ids})
+    assert holds == +held, "a hold has no owner, or two"
+    unheld = [block for pool in pools for block in (*pool._blank, *pool._idle)]
+    assert sorted([*holds, *unheld]) == list(range(len(worker.device.memory))), "a block is lost"
 
 
 def check_index(worker, router):
-    """The router knows the worker's cache and swap, and no hash or swap slot is in two places."""
-    pool, info = worker.core.pool, router.registry.connected[worker.hello.incarnation]
+    """The router knows the worker's cache and swap, and no key or swap slot is in two places."""
+    pools = worker.core.cache.blocks, worker.core.cache.states
+    info = router.registry.connected[worker.hello.incarnation]
     cache = router.kv_index.caches[info]
-    assert cache.stored == set(pool._blocks_of), "the index is wrong"
+    assert cache.stored == {key for pool in pools for key in pool._blocks_of}, "the index is wrong"
     assert router.kv_index.stored.size(info.index) == len(cache.stored)
-    tiers = pool.swap._tiers.values() if pool.swap else []
+    tiers = [tier for pool in pools if pool.swap for tier in pool.swap._tiers.values()]
     assert cache.swapped == {each: tier.name for tier in tiers for each in tier.slots}
-    assert sum(len(tier.slots) for tier in tiers) == len(cache.swapped.keys() - pool._blocks_of)
+    assert sum(len(tier.slots) for tier in tiers) == len(cache.swapped.keys() - cache.stored)
     for tier in tiers:
         slots = sorted([*tier.slots.values(), *tier.freed, *tier.unwritable])
         assert slots == list(range(len(slots))), "a slot is lost, or used twice"
@@ -63,6 +61,6 @@ def check_drained(cluster):
     assert len(agents) == len(cluster.workers), "an old agent is still open"
     for worker in cluster.workers.values():
         check_index(worker, cluster.router)
-        assert not (worker.core._grammars.waiting or worker.core.pool.copying)
+        assert not (worker.core._grammars.waiting or worker.core.cache.copying)
         assert worker.agent.connected <= agents, "an old peer is still connected"
         assert not worker.agent.pending

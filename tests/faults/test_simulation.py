@@ -6,6 +6,8 @@ from collections import Counter
 import pytest
 from msgspec import structs
 
+from kv_cache.groups import CacheGroup
+from kv_cache.state_table import RowState, StateTable
 from kv_cache.table import BlockTable
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.quarantine import Quarantine
@@ -13,7 +15,7 @@ from kv_transfer.receiver import Receiver
 from kv_transfer.sender import Sender
 from tests.faults.simulation import FAULTS, Simulation
 
-stopped = Quarantine.record_stop
+stopped, scheduled, first_needed = Quarantine.record_stop, StateTable.schedule, CacheGroup.first
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +56,15 @@ def believe_a_death(quarantine, word):
     stopped(quarantine, structs.replace(word, clean=True))
 
 
+def overwrite_with_drafts(states, start, stop, is_draft):
+    source, [*_, (_, slot)] = state = scheduled(states, start, stop, is_draft)
+    return RowState(source, [(stop, source), (stop, slot)]) if is_draft else state
+
+
+def free_a_block_early(group, boundary):
+    return first_needed(group, boundary + (group.name != "state"))
+
+
 REMOVALS = {
     "the quarantine": (Quarantine, "add", lambda *_: None),
     "the incarnation check": (Quarantine, "record_stop", believe_anyone),
@@ -62,6 +73,9 @@ REMOVALS = {
     "the fence": (Sender, "_fenced", property(lambda _: True, lambda *_: None)),
     "the wait for a swap copy": (BlockTable, "is_ready", True),
     "the checksum": (DataPlane, "_verify_checksum", lambda _, notice: notice),
+    "a window's last block": (CacheGroup, "first", free_a_block_early),
+    "a slot for each draft": (StateTable, "schedule", overwrite_with_drafts),
+    "a checkpoint's own slot": (StateTable, "keeps", lambda states, at: at not in states.slots),
 }
 # Among all kinds of fault, these would take hundreds of seeds to show.
 PROVOKING = {
@@ -73,9 +87,9 @@ PROVOKING = {
 
 
 @pytest.mark.parametrize("safeguard", REMOVALS)
-def test_a_row_reads_a_wrong_block_without(monkeypatch, safeguard):
+def test_a_row_reads_a_wrong_block_or_state_without(monkeypatch, safeguard):
     monkeypatch.setattr(*REMOVALS[safeguard], raising=False)
-    with pytest.raises(AssertionError, match="a row read a wrong block"):
+    with pytest.raises(AssertionError, match=r"a row read a wrong (block|state)"):
         for seed in range(1000):
             simulation = Simulation(seed)
             simulation.kinds = PROVOKING.get(safeguard, simulation.kinds)

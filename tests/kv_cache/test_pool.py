@@ -5,16 +5,25 @@ import pytest
 import xxhash
 
 from kv_cache.hashes import chain_hashes, root_hash
+from kv_cache.manager import CacheManager
 from kv_cache.pool import BlockPool
 from kv_cache.table import BlockTable
-from relay_protocol.messages import Cleared, Removed, Stored
+from relay_protocol.messages import Cleared, KvFormat, Removed, Stored
 
 
-def computed(pool, tokens):
-    table = BlockTable(pool)
-    cached = table.open_to_compute(tokens, room=0, spare=0, reuse=True)
+def cache_of(blocks, block_size):
+    return CacheManager(KvFormat("", "", block_size, "", 1), blocks, 0, chunk=64)
+
+
+def opened(cache, tokens, room=0, reuse=True):
+    table = BlockTable(cache, cache.hashes_of(tokens))
+    return table, table.open(table.plan_compute(room, len(tokens) * reuse))
+
+
+def computed(cache, tokens):
+    table, cached = opened(cache, tokens)
     if cached is not None:
-        table.publish(tokens, len(tokens))
+        table.publish(len(tokens))
     return table, cached
 
 
@@ -30,35 +39,35 @@ def test_model_and_salt_both_seed_the_chain():
 
 
 def test_allocation_is_all_or_nothing():
-    pool = BlockPool(4, 2)
-    pool.release(computed(pool, [1, 2, 3, 4])[0].detach())
-    assert computed(pool, [1, 2] + [9] * 7)[1] is None
+    pool = (cache := cache_of(4, 2)).blocks
+    pool.release(computed(cache, [1, 2, 3, 4])[0].detach())
+    assert computed(cache, [1, 2] + [9] * 7)[1] is None
     assert (pool.free, pool.idle) == (4, 2)
     assert pool.take(3, spare=2) is None
 
 
 def test_a_chain_is_evicted_from_its_tail():
-    pool, tokens = BlockPool(3, 2), [1, 2, 3, 4, 5, 6]
+    pool, tokens = (cache := cache_of(3, 2)).blocks, [1, 2, 3, 4, 5, 6]
     hashes = chain_hashes(tokens, 2, root_hash("", ""))
-    pool.release(computed(pool, tokens)[0].detach())
+    pool.release(computed(cache, tokens)[0].detach())
     pool.take(2)
-    assert pool.take_events() == [Stored(hashes), Removed([hashes[2], hashes[1]])]
-    pool.snapshot()
-    assert pool.take_events() == [Cleared(), Stored(hashes[:1])]
+    assert cache.take_events() == [Stored(hashes), Removed([hashes[2], hashes[1]])]
+    cache.snapshot()
+    assert cache.take_events() == [Cleared(), Stored(hashes[:1])]
 
 
 def test_a_fully_cached_prompt_recomputes_its_last_token_in_a_private_block():
-    pool, tokens = BlockPool(3, 2), [1, 2, 3, 4]
-    first, _ = computed(pool, tokens)
-    second = BlockTable(pool)
-    assert second.open_to_compute(tokens, room=1, spare=0, reuse=True) == 3
+    cache, tokens = cache_of(3, 2), [1, 2, 3, 4]
+    first, _ = computed(cache, tokens)
+    second, cached = opened(cache, tokens, room=1)
+    assert cached == 3
     assert second.blocks[0] == first.blocks[0]
     assert second.blocks[1] != first.blocks[1]
-    assert second.take_copy() == (first.blocks[1], second.blocks[1])
+    assert second.take_copies() == [(first.blocks[1], second.blocks[1])]
 
 
 def test_a_double_release_is_an_error():
-    pool = BlockPool(2, 2)
+    pool = BlockPool(2)
     blocks = pool.take(1)
     pool.release(blocks)
     with pytest.raises(RuntimeError, match="released more often"):
@@ -67,20 +76,20 @@ def test_a_double_release_is_an_error():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_cached_hashes_are_always_unbroken_prefixes(seed):
-    rng, pool = random.Random(seed), BlockPool(14, 1)
+    rng, pool = random.Random(seed), (cache := cache_of(14, 1)).blocks
     parents, cached, tables = {}, set(), []
     for _ in range(3000):
         if rng.random() < 0.5:
             tokens = [rng.randrange(2) for _ in range(rng.randint(1, 5))]
             hashes = chain_hashes(tokens, 1, root_hash("", ""))
             parents |= zip(hashes[1:], hashes, strict=False)
-            table = BlockTable(pool)
-            if table.open_to_compute(tokens, 0, 0, reuse=rng.random() < 0.5) is not None:
-                table.publish(tokens, rng.randint(0, len(tokens)))
+            table, reused = opened(cache, tokens, reuse=rng.random() < 0.5)
+            if reused is not None:
+                table.publish(rng.randint(0, len(tokens)))
                 tables.append(table)
         elif tables:
             pool.release(tables.pop(rng.randrange(len(tables))).detach())
-        for event in pool.take_events():
+        for event in cache.take_events():
             cached = cached | {*event.hashes} if type(event) is Stored else cached - {*event.hashes}
         assert all(parents[block] in cached for block in cached & parents.keys())
     for table in tables:

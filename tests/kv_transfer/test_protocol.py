@@ -1,8 +1,8 @@
 import pytest
 from msgspec import structs
 
-from kv_cache.pool import BlockPool
-from kv_cache.table import FULL_ATTENTION
+from kv_cache.groups import FULL_ATTENTION
+from kv_cache.manager import CacheManager
 from kv_transfer.batch_rows import BatchRows, Staged
 from kv_transfer.events import CloseAgent, OpenAgent, SendFinished, StartSend, WriteComplete
 from kv_transfer.quarantine import Quarantine
@@ -19,6 +19,10 @@ def manifest(prefix=4, blocks=(20, 21, 22), agent=f"{DECODE}/0"):
     return Manifest(1, DECODE, agent, prefix, list(blocks))
 
 
+def cache_of(blocks):
+    return CacheManager(hello("decode-0").format, blocks, 0, chunk=64)
+
+
 def chunk(start, stop, prompt=14):
     return BatchRows(
         request_ids=[1],
@@ -30,6 +34,7 @@ def chunk(start, stop, prompt=14):
         spec_candidate_ids=[[]],
         num_extends=1,
         tables={FULL_ATTENTION: [[10, 11, 12, 13]]},
+        state_prefix_cached=[False],
     )
 
 
@@ -130,8 +135,8 @@ def test_a_write_that_broke_in_flight_is_never_vouched_for_as_clean(posted):
 
 
 def test_blocks_are_counted_whatever_the_order_of_notifications():
-    receiver = Receiver(BlockPool(32, 4), hello("decode-0"), timeout=5)
-    receiver.open(1, PREFILL, manifest().prefix, manifest().blocks)
+    receiver = Receiver(cache_of(32), hello("decode-0"), timeout=5)
+    receiver.open(1, PREFILL, 14, [manifest().blocks])
     for notice in (WriteComplete(1, 1, 2), WriteComplete(1, 1, 2), WriteComplete(2, 0, 1)):
         receiver.record_write(notice)
         assert not receiver.is_complete(1)
@@ -140,8 +145,8 @@ def test_blocks_are_counted_whatever_the_order_of_notifications():
 
 
 def quarantined():
-    pool = BlockPool(3, 4)
-    quarantine, blocks = Quarantine(pool, "old"), pool.take(3)
+    pool = (cache := cache_of(3)).blocks
+    quarantine, blocks = Quarantine(cache, "old"), pool.take(3)
     quarantine.add(1, PREFILL, "old", blocks)
     pool.release(blocks)
     return pool, quarantine
@@ -174,8 +179,8 @@ def test_after_a_death_blocks_wait_for_their_agent_to_go_and_that_for_its_other_
 
 
 def test_the_last_write_hands_decode_the_drafts_that_follow_its_first_token():
-    receiver = Receiver(BlockPool(32, 4), hello("decode-0"), timeout=5)
-    receiver.open(1, PREFILL, manifest().prefix, manifest().blocks)
+    receiver = Receiver(cache_of(32), hello("decode-0"), timeout=5)
+    receiver.open(1, PREFILL, 14, [manifest().blocks])
     last = structs.replace(chunk(0, 14), decode_input_ids=[[5]], spec_candidate_ids=[[6, 7]])
     [write] = sending().writes_for(last)
     receiver.record_write(write.notice)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from msgspec import structs
 
-from kv_cache.table import FULL_ATTENTION
+from kv_cache.groups import FULL_ATTENTION
 from kv_transfer.batch_rows import BatchRows, Staged
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.events import SendFinished, StartSend, WriteError, WriteTimed
@@ -119,6 +119,7 @@ class Plane:
                 spec_candidate_ids=[[]],
                 num_extends=1,
                 tables={FULL_ATTENTION: [[0]]},
+                state_prefix_cached=[False],
             )
         )
         self.order(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from tests.model_engine.models.cases import DELTA, LATENT, MAMBA
 from tests.model_engine.tiny import batch_of, load, random_tokens, row
 
 # Each sequence's cuts. Step n runs the n-th span of every sequence that has one.
@@ -33,6 +34,12 @@ def experts(count, top_k, size):
 
 LONG_CONTEXT = {"max_position_embeddings": 1502}
 SCALED = {"attention_multiplier": 0.1, "residual_multiplier": 0.5}
+WIDEST = {
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "first_k_dense_replace": 2,
+    "q_lora_rank": None,
+}
 SHAPES = {
     "groups of 1": Shape("llama", heads(3, 3, 64, tie_word_embeddings=True), 1),
     "groups of 2": Shape("qwen3", heads(4, 2, 128, attention_bias=True), 64),
@@ -51,6 +58,10 @@ SHAPES = {
     "many experts": Shape(
         "granitemoe", heads(2, 1, 64, **experts(40, 8, 32), **SCALED), cuts=CROWD
     ),
+    "a latent": Shape("deepseek_v3", LATENT | {"first_k_dense_replace": 2, "q_lora_rank": 35}, 5),
+    "the widest latent": Shape("deepseek_v3", LATENT | WIDEST, cuts=[(0, 40, 41, 43), (0, 1, 2)]),
+    "delta": Shape("qwen3_5_text", DELTA),
+    "mamba": Shape("granitemoehybrid", MAMBA | {"num_local_experts": 0, "num_experts_per_tok": 0}),
     "wide": Shape("llama", heads(3, 1, 64, intermediate_size=2100)),
     "long": Shape("llama", heads(6, 2, 64, **LONG_CONTEXT), cuts=LONG),
     "crowd": Shape("llama", heads(6, 2, 64), cuts=CROWD),
@@ -60,15 +71,18 @@ SHAPES = {
 class Played(NamedTuple):
     logits: torch.Tensor
     pool: torch.Tensor
+    states: torch.Tensor
 
 
 def play(folder, backend, shape, **options):
     """Run a shape's steps on scattered blocks. Its rows want all, one or none of their logits."""
     needs = [-(-cuts[-1] // shape.block_size) for cuts in shape.cuts]
     blocks = sum(needs) + 2
-    engine = load(folder, backend, block_size=shape.block_size, kv_blocks=blocks, **options)
-    free = random.Random(0).sample(range(blocks), blocks)
-    tables = [[free.pop() for _ in range(need)] for need in needs]
+    options |= {"block_size": shape.block_size, "kv_blocks": blocks, "state_slots": blocks}
+    engine = load(folder, backend, **options)
+    groups = engine.config.groups
+    free = random.Random(0).sample(range(blocks * groups), blocks * groups)
+    tables = [[free.pop() for _ in range(need * groups)] for need in needs]
     prompts = [random_tokens(cuts[-1], seed) for seed, cuts in enumerate(shape.cuts)]
     wants = [{"scored": True}, {"choices": ()}, {}]
     logits = []
@@ -78,6 +92,6 @@ def play(folder, backend, shape, **options):
             for i, span in enumerate(spans)
             if span
         ]
-        batch = batch_of(rows, shape.block_size)
+        batch = batch_of(rows, shape.block_size, groups=groups)
         logits.append(engine.model.logits(engine.forward(batch)))
-    return Played(torch.cat(logits), engine.pool)
+    return Played(torch.cat(logits), engine.pool, engine.states)

@@ -46,7 +46,7 @@ def test_tables_are_right_as_sequences_come_grow_and_go(seed):
         chosen = rng.choices(lists, k=rng.randint(1, 4))
         indices = tables.update([row([0], blocks=blocks) for blocks in chosen])
         for table, blocks in zip(
-            tables.gather(torch.tensor(indices)).tolist(), chosen, strict=True
+            tables.gather(torch.tensor(indices))[0].tolist(), chosen, strict=True
         ):
             assert table[: len(blocks)] == blocks[:10]
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from kv_cache.state_table import RowState
 from model_engine.backends.cpu.engine import reference_engine
 from model_engine.batch import BlockTables, ForwardBatch
 from model_engine.config import EngineConfig
@@ -39,7 +40,9 @@ def write_model(folder, family="llama", shard="1GB", **options):
     model.set_experts_implementation("eager")  # The others take no odd sizes.
     routing_biases = [each for each in model.named_buffers() if "e_score" in each[0]]
     for name, weight in [*model.named_parameters(), *routing_biases]:
-        if "norm" in name:
+        if name.endswith("A_log"):  # The heads' memories last from a few tokens to a hundred.
+            weight.uniform_(-4.5, -1)
+        elif "norm" in name:
             weight.uniform_(0.5, 1.5)
         else:
             weight.normal_(std=0.5 if weight.dim() == 1 else 1.5 / weight.shape[-1] ** 0.5)
@@ -48,7 +51,7 @@ def write_model(folder, family="llama", shard="1GB", **options):
 
 
 def config_of(folder, threads=2, **options):
-    settings = WorkerSettings(**{"dtype": "float32", "kv_blocks": 96} | options)
+    settings = WorkerSettings(**{"dtype": "float32", "kv_blocks": 96, "state_slots": 96} | options)
     return EngineConfig.of(folder, settings, RankResources(threads=threads))
 
 
@@ -56,6 +59,7 @@ def load(folder, build=reference_engine, **options):
     """An engine whose pool starts as NaN, so that any read of a stale slot shows."""
     engine = build(config_of(folder, **options))
     engine.pool.fill_(torch.nan)
+    engine.states.fill_(torch.nan)
     return engine
 
 
@@ -67,11 +71,12 @@ def row(tokens, start=0, stop=None, blocks=None, sampling=GREEDY, choices=(0,), 
     stop = len(tokens) if stop is None else stop
     blocks = list(range(90, 0, -1)) if blocks is None else blocks
     prompt_length = options.pop("prompt_length", len(tokens))
+    options.setdefault("state", RowState(blocks[0] if start else None, [(stop, blocks[0])]))
     return Row(tokens, start, stop, blocks, prompt_length, sampling, choices, **options)
 
 
-def batch_of(rows, block_size, device="cpu", decodes=0):
-    tables = BlockTables(len(rows), max(each.stop for each in rows), block_size, device)
+def batch_of(rows, block_size, device="cpu", decodes=0, groups=1):
+    tables = BlockTables(len(rows), max(each.stop for each in rows), block_size, device, groups)
     return ForwardBatch.of(Step(rows, len(rows) - decodes), tables, torch.empty(0, device=device))
 
 
@@ -92,4 +97,5 @@ def logits_of(engine, *rows):
     """The logits of every token of one step's rows."""
     for each in rows:
         each.scored = True
-    return engine.model.logits(engine.forward(batch_of(list(rows), engine.format.block_size)))
+    batch = batch_of(list(rows), engine.format.block_size, groups=engine.config.groups)
+    return engine.model.logits(engine.forward(batch))

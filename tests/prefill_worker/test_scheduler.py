@@ -1,4 +1,4 @@
-from kv_cache.table import FULL_ATTENTION
+from kv_cache.groups import FULL_ATTENTION
 from kv_transfer.batch_rows import Staged
 from kv_transfer.events import SendFinished
 from relay_protocol.messages import Manifest, Prefill, Prefilled

@@ -35,9 +35,9 @@ def plant(agent, fault, on=lambda route: True):
     """It spoils the pattern on the routes that `on` picks. Plant it before the agent connects."""
     post, prepare, agent.scratch_of = agent._post, agent._prepare, {}
 
-    def noting_prepare(name, pool, *rest):
+    def noting_prepare(name, worker, pool, *rest):
         agent.scratch_of[name] = pool.scratch
-        return prepare(name, pool, *rest)
+        return prepare(name, worker, pool, *rest)
 
     def faulty_post(routes, local, *rest):
         if local == [real._OUTGOING] and on(routes[0]):

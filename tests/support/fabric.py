@@ -7,8 +7,9 @@ On tcp blocks wait in a buffer, and land after the sender has died, but only thr
 import itertools
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from kv_transfer.events import LinkCheckResult, WriteError
-from relay_protocol.messages import Endpoint
 
 
 @dataclass(eq=False)
@@ -83,9 +84,9 @@ class Fabric:
 
 
 class ToyAgent:
-    def __init__(self, incarnation, memory, fabric):
-        self.memory, self._fabric = memory, fabric
-        self._names = (f"{incarnation}/{epoch}" for epoch in itertools.count())
+    def __init__(self, hello, memory, fabric):
+        self.memory, self._fabric, self._endpoint = memory, fabric, hello.endpoint
+        self._names = (f"{hello.incarnation}/{epoch}" for epoch in itertools.count())
         self._handles = itertools.count()
         self.pending, self.inbound, self.connected = {}, {}, set()
         self.checking, self.passed = None, set()
@@ -99,7 +100,7 @@ class ToyAgent:
     def open_inbound(self):
         name = next(self._names)
         self.inbound[name], self._fabric.agents[name] = [], self
-        return Endpoint(name, len(self.memory))
+        return structs.replace(self._endpoint, agent=name)
 
     def close_inbound(self, name):
         del self.inbound[name]

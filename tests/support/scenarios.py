@@ -6,7 +6,7 @@ from unittest.mock import patch
 from relay_protocol.guidance import GuidedParams, ThinkingParams
 from relay_protocol.requests import Request, SamplingParams
 from router.scheduling.cost_model import CostModel
-from tests.support.toy import expected_output
+from tests.support.toy import TOYS, expected_output
 from tests.support.virtual import output_of
 
 
@@ -32,6 +32,9 @@ def random_settings(seed):
         "shared_lookup_mib": 1,
         "swap_host_mib": rng.choice([0, 0, 2, 16]),
         "swap_disk_mib": rng.choice([0, 0, 16]),
+        "model": rng.choice(["toy", "toy-hybrid", *TOYS]),
+        "state_slots": rng.choice([2, 5, 16, 64]),
+        "two_phase_prefill": rng.random() < 0.3,
     }
 
 

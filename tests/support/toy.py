@@ -1,6 +1,7 @@
 """A toy model whose KV is a hash chain, and whose next token depends on every entry it reads.
 
-So a single wrong, stale or overwritten block changes the output.
+So a single wrong, stale or overwritten block changes the output. Some versions of it also have
+sliding windows and a recurrent state, which are cached apart and are checked in the same way.
 """
 
 import copy
@@ -15,6 +16,14 @@ from relay_protocol.requests import Logprobs
 from worker_runtime.spec_decode.proposer import Draft, Proposer
 
 VOCABULARY = 50
+# By model name: the window of each paged group, where 0 is full attention, and if it has a state.
+TOYS = {
+    "toy": ((0,), False),
+    "toy-windows": ((0, 0, 5, 8), False),
+    "toy-sliding": ((9,), False),
+    "toy-state": ((0,), True),
+    "toy-hybrid": ((0, 6), True),
+}
 GRAMMAR_BACKEND = GrammarBackend([bytes([byte]) for byte in range(255)])
 
 
@@ -74,24 +83,27 @@ class Oracle(Proposer):
 class ToyDevice:
     """Like a GPU, it runs a step some time after its launch. It checks every block that is read."""
 
-    def __init__(self, blocks, block_size):
-        self.size = block_size
-        self.memory = [[None] * block_size for _ in range(blocks)]
-        self.tiers = {"pool": self.memory, "host": {}, "disk": {}}
+    def __init__(self, hello):
+        self.size, self.windows = hello.format.block_size, hello.format.windows
+        self.blocks, self.has_states = hello.blocks, hello.endpoint.states > 0
+        self.memory = [[None] * self.size for _ in range(hello.blocks + hello.endpoint.states)]
+        self.swapped = {}  # by pool, tier and slot
         self.queued = deque()
         self.drawn = []
         self._doomed = set()  # the token lists of rows whose last step failed
         self._seen = {}  # by identity: each list that a row has named, and what it then held
 
-    def copy(self, moves):
+    def copy(self, job):
         """One copy in eight to or from the disk fails, and so does reading what that left."""
         failed = set()
-        for index, ((tier, slot), (to_tier, to_slot)) in enumerate(moves):
-            block = self.tiers[tier][slot]
+        for index, ((tier, slot), (to_tier, to_slot)) in enumerate(job.moves):
+            store, place = self._locate(job.pool, tier, slot)
+            block = store[place]
             is_unlucky = hash((block[-1] or 0, slot)) % 8 == 0
             if "disk" in (tier, to_tier) and (is_unlucky or block == [0] * self.size):
                 failed.add(index)
-            self.tiers[to_tier][to_slot] = [0] * self.size if index in failed else list(block)
+            store, place = self._locate(job.pool, to_tier, to_slot)
+            store[place] = [0] * self.size if index in failed else list(block)
         return failed
 
     def launch(self, step):
@@ -119,11 +131,11 @@ class ToyDevice:
                 result.tokens += [-1] * len(row.choices)
                 continue
             fed = tokens[row.start :] if row.feed is None else [self.drawn[row.feed]]
-            kv = [entry for block in blocks for entry in self.memory[block]][: row.start]
-            assert kv == kv_of(tokens[: row.start]), "a row read a wrong block"
-            for at, entry in enumerate(kv_of(fed, kv[-1] if kv else 0), row.start):
-                kv.append(entry)
-                self.memory[blocks[at // self.size]][at % self.size] = entry
+            kv = kv_of(tokens[: row.start] + fed)
+            for group in range(len(self.windows)):
+                self._attend(row, kv, group, blocks[group :: len(self.windows)])
+            if self.has_states:
+                self._recur(row, kv)
             for choice in row.choices:
                 if row.constraint and row.constraint.wants_entropy:
                     result.entropies[len(result.tokens)] = entropy_of(kv)
@@ -133,3 +145,31 @@ class ToyDevice:
                 result.scores[index] = [Logprobs(-float(at), []) for at in positions]
         self.drawn, self._doomed = result.tokens, set()
         return result
+
+    def _attend(self, row, kv, group, table):
+        """As a real layer does, this stores the whole row before it reads."""
+        first = max(0, row.start + 1 - (self.windows[group] or row.stop))
+        for at in range(row.start, row.stop):
+            self.memory[table[at // self.size]][at % self.size] = kv[at] + group
+        blocks = table[first // self.size : -(-row.stop // self.size)]
+        read = [entry for block in blocks for entry in self.memory[block]][first % self.size :]
+        wanted = [entry + group for entry in kv[first:]]
+        assert read[: len(wanted)] == wanted, "a row read a wrong block"
+
+    def _recur(self, row, kv):
+        source, writes = row.state
+        read = None if source is None else self.memory[self.blocks + source]
+        assert read == (self._state(kv, row.start) if row.start else None), (
+            "a row read a wrong state"
+        )
+        assert writes[-1][0] == row.stop
+        for position, slot in writes:
+            self.memory[self.blocks + slot] = self._state(kv, position)
+
+    def _state(self, kv, position):
+        return [-kv[position - 1]] * self.size
+
+    def _locate(self, pool, tier, slot):
+        if tier == "pool":
+            return self.memory, pool * self.blocks + slot
+        return self.swapped, (pool, tier, slot)

@@ -4,7 +4,8 @@ import math
 import random
 from collections import Counter, deque
 
-from kv_cache.swap import SwapDone, SwapManager
+from kv_cache.groups import groups_of
+from kv_cache.swap import SwapDone
 from kv_transfer.data_plane import DataPlane
 from load_test.simulator.virtual_worker import ROLES
 from model_engine.step import Step
@@ -15,14 +16,19 @@ from relay_protocol.settings import Settings, StepLimits
 from router.core import RouterCore
 from tests.support.fabric import Fabric, ToyAgent
 from tests.support.models import FIXED_POLICIES
-from tests.support.toy import GRAMMAR_BACKEND, Oracle, ToyDevice
+from tests.support.toy import GRAMMAR_BACKEND, TOYS, Oracle, ToyDevice
 from worker_runtime.core import WorkerCore
 from worker_runtime.scheduling.grammar_queue import GrammarQueue
 
 CPU_LIMITS = StepLimits(64, 512, 576)
 
 
-def hello(name, blocks=64, block_size=4, limits=CPU_LIMITS, dtype="toy", life="i"):
+def hello(
+    name, blocks=64, block_size=4, limits=CPU_LIMITS, dtype="toy", life="i", model="toy", states=8
+):
+    windows, has_state = TOYS[model]
+    kv = KvFormat("toy", dtype, block_size, "toy", block_size, windows, 50 * has_state)
+    blocks, states = blocks * len(windows), states * has_state
     return Hello(
         worker=name,
         incarnation=f"{name}-{life}",
@@ -30,30 +36,31 @@ def hello(name, blocks=64, block_size=4, limits=CPU_LIMITS, dtype="toy", life="i
         pid=0,
         device="virtual",
         blocks=blocks,
-        max_context=blocks * block_size,
-        limits=limits,
-        format=KvFormat("toy", dtype, block_size, "toy", block_size),
-        endpoint=Endpoint(f"{name}-{life}/0", blocks),
+        max_context=groups_of(kv).longest_sequence(blocks, limits.max_prefill_tokens, 2**30),
+        limits=limits.within(states),
+        format=kv,
+        endpoint=Endpoint(f"{name}-{life}/0", blocks, states=states),
     )
 
 
 class VirtualWorker:
     def __init__(self, name, settings, fabric=None, life="i"):
         limits = StepLimits.of(settings.worker, gpu=False)
+        toy = {"model": settings.model.name_or_path, "states": settings.worker.state_slots or 16}
         self.hello = hello(
-            name, settings.worker.kv_blocks, settings.worker.block_size, limits, life=life
+            name, settings.worker.kv_blocks, settings.worker.block_size, limits, life=life, **toy
         )
-        self.device = ToyDevice(settings.worker.kv_blocks, settings.worker.block_size)
+        self.device = ToyDevice(self.hello)
         # The two sizes count blocks here.
         sizes = {"host": settings.worker.swap_host_mib, "disk": settings.worker.swap_disk_mib}
-        swap = SwapManager(sizes) if any(sizes.values()) else None
-        self.compiling, self.swap_moves, self.drafter = deque(), deque(), Oracle()
+        swap = [sizes] * 2 if any(sizes.values()) else []
+        self.compiling, self.swap_jobs, self.drafter = deque(), deque(), Oracle()
         grammars, drafters = (
             GrammarQueue(GRAMMAR_BACKEND, self.compiling.append),
             {"draft": self.drafter},
         )
         self.core = WorkerCore(self.hello, settings.worker, ROLES, grammars, drafters, swap)
-        self.agent = ToyAgent(self.hello.incarnation, self.device.memory, fabric or Fabric(None, 0))
+        self.agent = ToyAgent(self.hello, self.device.memory, fabric or Fabric(None, 0))
         self.commands, self.orders, self.news = deque(), deque(), deque()
         self.plane = DataPlane(
             self.agent, self.hello, self.news.append, settings.worker.verify_transfers
@@ -70,7 +77,8 @@ class VirtualWorker:
         self.awake = True
 
     def copy_swap_blocks(self):
-        self.news.append(SwapDone(self.device.copy(self.swap_moves.popleft())))
+        job = self.swap_jobs.popleft()
+        self.news.append(SwapDone(self.device.copy(job), job.pool))
 
     def schedule(self, now):
         for action in self.core.schedule(now):
@@ -80,9 +88,9 @@ class VirtualWorker:
         return None
 
     def flush(self):
-        transfers, swap_moves, report = self.core.take_actions()
+        transfers, swap_jobs, report = self.core.take_actions()
         self.orders += transfers
-        self.swap_moves += swap_moves
+        self.swap_jobs += swap_jobs
         if report:
             self.outbox.append(report)
 
@@ -238,7 +246,7 @@ class VirtualCluster:
                 moves.append((self._rejoin_in_new_role, worker))
             if worker.awake or worker.commands or worker.news:
                 moves.append((self._tick, worker))
-            if worker.swap_moves:
+            if worker.swap_jobs:
                 moves.append((VirtualWorker.copy_swap_blocks, worker))
             if worker.compiling:
                 moves.append((VirtualWorker.compile, worker))

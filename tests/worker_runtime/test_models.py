@@ -11,6 +11,7 @@ from tests.support.models import GRANITE, downloaded
 from tests.support.threaded import ThreadedCluster, real_engine
 
 FAMILIES = ["mistral", "qwen3 moe", "mixtral", "granite", "glm", "gemma", "gpt-oss"]
+FAMILIES += ["deepseek", "qwen3-next", "qwen3.5", "qwen3.5 moe", "granite 4"]
 SETTINGS = {"dtype": "float32", "kv_blocks": 32, "max_prefill_tokens": 32, "bypass_ratio": 2}
 GREEDY = {"max_tokens": 12, "temperature": 0, "logprobs": 0, "ignore_eos": True}
 PATHS = {"local": {}, "remote": {"prefill_worker": "prefill-0"}}

@@ -47,9 +47,9 @@ def test_prompt_logprobs_are_split_and_still_come_before_the_tokens():
 def test_a_large_snapshot_is_split_and_the_router_finds_no_gap_in_it():
     cluster = VirtualCluster(prefill=0, kv_blocks=70_000, block_size=1)
     core, router = cluster.workers["decode-0"].core, cluster.router
-    for block in core.pool.take(70_000):
-        core.pool.publish(block, 2**63 + block)
-    core.pool.snapshot()
+    for block in core.cache.blocks.take(70_000):
+        core.cache.blocks.publish(block, 2**63 + block)
+    core.cache.snapshot()
     parts = through_the_link([core.take_actions().report])
     for part in parts:
         router.handle_report(part, 0)

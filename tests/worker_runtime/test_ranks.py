@@ -109,6 +109,41 @@ def test_ranks_divide_experts_sinks_and_windows(tmp_path, case):
         assert answers(cluster, **REMOTE) == wanted
 
 
+EIGHT = {"num_attention_heads": 8, "vocab_size": VOCAB}
+# Four ranks then outnumber the key heads, and two do not.
+CACHES = {
+    "deepseek": {"num_key_value_heads": 8},
+    "qwen3-next": {"linear_num_value_heads": 8},
+    "qwen3.5": {"linear_num_value_heads": 4, "linear_num_key_heads": 4},
+    "granite 4": {},
+    "granite 4, dense": {},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prefill", "decode"), [(4, 2), (1, 4)])
+@pytest.mark.parametrize("case", CACHES)
+def test_latents_and_states_move_between_any_two_sizes(tmp_path, case, prefill, decode):
+    write_case(tmp_path, case, **EIGHT | CACHES[case])
+    with RankedCluster(tmp_path, prefill=0) as cluster:
+        wanted = answers(cluster)
+    with RankedCluster(tmp_path, prefill_tp=prefill, decode_tp=decode) as cluster:
+        assert answers(cluster, **REMOTE) == answers(cluster) == wanted
+
+
+@pytest.mark.slow
+def test_ranks_draft_and_swap_states_together(tmp_path):
+    write_case(tmp_path, "granite 4", **EIGHT)
+    with RankedCluster(tmp_path, prefill=0) as cluster:
+        wanted = answers(cluster)
+    features = {"speculative": "self", "adaptive_drafts": False, "swap_disk_mib": 16}
+    small = {"kv_blocks": 8, "state_slots": 6}
+    with RankedCluster(tmp_path, prefill=0, decode_tp=2, **small, **features) as cluster:
+        assert answers(cluster) == answers(cluster) == wanted
+        [worker] = cluster.view().workers
+    assert worker.accepted and worker.states.disk
+
+
 def test_ranks_share_the_head_for_prompt_logprobs_and_grammars(model):
     def ask(**sizes):
         cluster = RankedCluster(model[0], prefill=0, overlap=True, **sizes)
@@ -143,7 +178,7 @@ def test_three_ranks_to_one_give_the_real_models_tokens():
 def test_a_rank_holds_only_its_shard(model):
     with RankedCluster(model[0], prefill_tp=4) as cluster:
         whole, follower = cluster.engines["decode-0", 0], cluster.engines["prefill-0", 3]
-    o_proj = follower.model.layers[0].self_attn.o_proj.matrix
+    o_proj = follower.model.layers[0].mixer.o_proj.matrix
     assert (o_proj.outputs, o_proj.inputs) == (96, 2 * 32)
     assert follower.model.lm_head(torch.zeros(1, 96)).shape == (1, VOCAB // 4 + 1)
     assert not follower.self_check.fallbacks

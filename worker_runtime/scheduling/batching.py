@@ -1,9 +1,18 @@
 """Chooses which prompts' chunks share a step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 
 from worker_runtime.scheduling.output import S, StepsInFlight
+from worker_runtime.scheduling.sequence import Sequence
+
+
+def catch_up(sequences: Iterable[S], in_flight: StepsInFlight) -> None:
+    """Let the sequences with no chunk in flight skip what others have computed."""
+    launched = _launched(in_flight)
+    for seq in sequences:
+        if seq not in launched:
+            seq.catch_up()
 
 
 def next_to_compute(
@@ -14,20 +23,25 @@ def next_to_compute(
     When several need the same block next, only the first computes it. The others wait,
     and then take it from the prefix cache.
     """
-    launched = {seq for each in in_flight for seq in each.sequences[: each.step.num_extends]}
-    for seq in sequences:
-        if seq not in launched:
-            seq.catch_up()
-    on_their_way = {seq.table.next_hash for seq in launched}
-    claimed: set[int | None] = set()
+    launched = _launched(in_flight)
+    on_their_way = {key: seq for seq in launched for key in seq.table.claims}
+    claimed: dict[int, Sequence] = {}
     chosen = []
     for seq in order(sequences):
-        block = seq.table.next_hash
-        is_taken = block in claimed or (block in on_their_way and seq not in launched)
-        if (block is None or seq.needs_logprobs or not is_taken) and seq.table.is_ready:
+        claims = seq.table.claims
+        owners = [claimed] if seq in launched else [claimed, on_their_way]
+        leaders = [each[key] for each in owners for key in claims if key in each]
+        if leaders and not seq.needs_logprobs:
+            leaders[0].table.share_prefix_with(seq.table)
+        elif seq.table.is_ready:
             chosen.append(seq)
-        claimed.add(block)
+        for key in claims:
+            claimed.setdefault(key, seq)
     return chosen
+
+
+def _launched(in_flight: StepsInFlight) -> dict[Sequence, None]:
+    return {seq: None for each in in_flight for seq in each.sequences[: each.step.num_extends]}
 
 
 def waves(lengths: list[int], cap: int) -> Iterator[list[int]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from kv_cache.pool import BlockPool
+from kv_cache.manager import CacheManager
 from kv_transfer.events import TransferCommand
 from kv_transfer.receiver import Receiver
 from model_engine.step import StepResult
@@ -32,7 +32,7 @@ class SchedulerArgs(NamedTuple):
 
     settings: WorkerSettings
     limits: StepLimits
-    pool: BlockPool
+    cache: CacheManager
     in_flight: StepsInFlight
     receiver: Receiver
     step_time: StepTimeFit

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from kv_cache.pool import BlockPool
+from kv_cache.manager import CacheManager
 from kv_cache.table import BlockTable
 from model_engine.step import Row, Step, StepResult
 from relay_protocol.messages import PromptLogprobs
@@ -32,7 +32,7 @@ class SchedulerOutput(Generic[S]):
 
     def add_chunk(self, seq: S, length: int) -> None:
         """All chunks must be added before any decode row."""
-        self.add_copy(seq)
+        self.add_copies(seq)
         self.work = self.work.with_chunk(seq.scheduled, length)
         row = seq.schedule_chunk(length)
         self.step.rows.append(row)
@@ -40,10 +40,16 @@ class SchedulerOutput(Generic[S]):
         self.sequences.append(seq)
         self.prefill_samples += len(row.choices)
 
-    def add_copy(self, seq: S) -> None:
-        if copy := seq.table.take_copy():
-            self.step.copies.append(copy)
-            self.to_release.append([copy[0]])
+    def add_copies(self, seq: S) -> None:
+        if copies := seq.table.take_copies():
+            self.step.copies += copies
+            self.to_release.append([source for source, _ in copies])
+
+    def assign_states(self) -> None:
+        """Give each row its state slots, once the step has all its rows."""
+        for seq, row in zip(self.sequences, self.step.rows, strict=True):
+            assert seq.table.states is not None
+            row.state = seq.table.states.schedule(row.start, row.stop, row.own_tokens is not None)
 
     def chunk_results(
         self, result: StepResult, has_ended: Callable[[S], bool]
@@ -68,18 +74,18 @@ class SchedulerOutput(Generic[S]):
 class StepsInFlight(deque[SchedulerOutput[Any]]):
     """The steps that are launched and not yet read, oldest first."""
 
-    def __init__(self, pool: BlockPool) -> None:
-        self._pool = pool
+    def __init__(self, cache: CacheManager) -> None:
+        self._cache = cache
 
     def free(self, table: BlockTable) -> None:
         """Free a table's blocks as soon as no step in flight can touch them."""
         if self:
             self[-1].to_release.append(table.detach())
         else:
-            self._pool.release(table.detach())
+            self._cache.release(table.detach())
 
     def finish_oldest(self) -> SchedulerOutput[Any]:
         output = self.popleft()
         for blocks in output.to_release:
-            self._pool.release(blocks)
+            self._cache.release(blocks)
         return output

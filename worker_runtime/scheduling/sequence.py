@@ -3,7 +3,8 @@
 import math
 
 from guided_decoding.state import GuidedDecodingState
-from kv_cache.pool import BlockPool
+from kv_cache.allocation import Allocation
+from kv_cache.manager import CacheManager
 from kv_cache.table import BlockTable
 from model_engine.step import Row, StepResult
 from relay_protocol.guidance import SamplingConstraint
@@ -34,14 +35,18 @@ class Sequence:
     )
 
     def __init__(
-        self, attempt: int, request: Request, pool: BlockPool, guided: GuidedStates | None = None
+        self,
+        attempt: int,
+        request: Request,
+        cache: CacheManager,
+        guided: GuidedStates | None = None,
     ) -> None:
         self.attempt, self.request = attempt, request
         self.sampling, self.priority = request.sampling, request.priority
         self.prompt_length = len(request.prompt)
         self.tokens = list(request.prompt)
         self.choices = tuple(range(request.sampling.n))
-        self.table = BlockTable(pool, request.cache_salt)
+        self.table = BlockTable(cache, cache.hashes_of(self.tokens, request.cache_salt))
         self.guided_states = guided  # All the attempt's sequences share this.
         self.prefill_drafts: list[int] = []  # a prefill worker's drafts after the first token
         self.sample_index = 0  # its place among the tokens that its last step sampled
@@ -69,9 +74,13 @@ class Sequence:
         """Prompt logprobs need every position's logits, so the prefix cache cannot be used."""
         return self.sampling.prompt_logprobs is not None and self.is_prompt
 
+    def plan(self, room: int = 0) -> Allocation:
+        """What the sequence needs in order to compute its tokens, and `room` more."""
+        return self.table.plan_compute(room, 0 if self.needs_logprobs else len(self.tokens))
+
     def allocate(self, room: int = 0, spare: int = 0) -> bool:
-        """Take every block that the tokens need, sharing those that are cached."""
-        cached = self.table.open_to_compute(self.tokens, room, spare, not self.needs_logprobs)
+        """Take the blocks that the tokens need, sharing those that are cached."""
+        cached = self.table.open(self.plan(room), spare)
         if cached is not None:
             self._skip_to(cached)
         return cached is not None
@@ -79,7 +88,11 @@ class Sequence:
     def catch_up(self) -> None:
         """Skip the tokens that other sequences have computed, or that the swap has restored."""
         if not self.needs_logprobs:
-            self._skip_to(self.table.catch_up(self.tokens, self.scheduled))
+            self._skip_to(self.table.catch_up(self.scheduled))
+
+    def chunk_end(self, max_tokens: int) -> int:
+        """How far its next chunk may go. A sliding window gets its blocks a chunk at a time."""
+        return min(len(self.tokens), self.scheduled + max_tokens)
 
     def reset_after_preemption(self) -> None:
         self._furthest, self.scheduled = max(self._furthest, self.scheduled), 0

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import structs
 
 from kv_cache.hashes import blocks_for
+from kv_cache.state_table import RowState
 from model_engine.step import Row, Step
 from relay_protocol.messages import Hello
 from relay_protocol.requests import SamplingParams
@@ -127,9 +128,10 @@ def calibrate(fit: StepTimeFit, hello: Hello, seconds_for: Callable[[Step], floa
     size, limits = hello.format.block_size, hello.limits
     timed: list[tuple[StepWork, float]] = []
 
-    def row(start: int, stop: int) -> Row:
-        blocks = list(range(blocks_for(stop, size)))
-        return Row([0] * stop, start, stop, blocks, stop, _CALIBRATION_SAMPLING, (0,))
+    def row(start: int, stop: int, slot: int = 0) -> Row:
+        entries = range(blocks_for(stop, size) * len(hello.format.windows))
+        blocks, state = [entry % hello.blocks for entry in entries], RowState(None, [(stop, slot)])
+        return Row([0] * stop, start, stop, blocks, stop, _CALIBRATION_SAMPLING, (0,), state=state)
 
     def measure(step: Step) -> float:
         seconds = min(seconds_for(step) for _ in range(_TRIES))
@@ -142,7 +144,8 @@ def calibrate(fit: StepTimeFit, hello: Hello, seconds_for: Callable[[Step], floa
         length = min(longest, max(size, length * _GROWTH))
         if measure(Step([row(0, length)], 1)) > _LONG_ENOUGH * alone:
             break
-    measure(Step([row(length - 1, length)] * min(_ROWS, limits.max_batch_size), 0))
+    rows = min(_ROWS, limits.max_batch_size)
+    measure(Step([row(length - 1, length, slot) for slot in range(rows)], 0))
     for work, seconds in timed * _PASSES:
         fit.observe(work, seconds)
         fit.refit()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from kv_cache.pool import BlockPool
+from kv_cache.manager import CacheManager
 from kv_cache.table import BlockTable
 from model_engine.step import Engine, EngineLostError, Row, Step
 from worker_runtime.scheduling.sequence import Sequence
@@ -57,11 +57,18 @@ class ModelProposer(Proposer):
     @abstractmethod
     def _first_rows(self, widths: Widths) -> dict[Sequence, Row]: ...
 
+    @abstractmethod
+    def _table(self, seq: Sequence) -> BlockTable: ...
+
     def _run(self, rows: dict[Sequence, Row]) -> list[tuple[Sequence, int]]:
         lengths = {seq: row.stop - row.start for seq, row in rows.items()}
         order = sorted(rows, key=lambda seq: lengths[seq] == 1)
         extends = sum(length > 1 for length in lengths.values())
         step = Step([rows[seq] for seq in order], extends, shallow=self.shallow)
+        for seq, row in rows.items():
+            if states := self._table(seq).states:
+                is_draft = self.shallow or row.own_tokens is not None
+                row.state = states.schedule(row.start, row.stop, is_draft)
         began = time.monotonic()
         tokens = self._engine.launch(step).result().tokens
         if max(lengths.values()) <= _UP_TO_DATE:  # Catching up happens once, so it is not timed.
@@ -71,12 +78,15 @@ class ModelProposer(Proposer):
 
 
 class SelfDraftProposer(ModelProposer):
-    """It writes KV only at positions that the verifying step will overwrite."""
+    """It writes KV and states only in the places that the verifying step will overwrite."""
 
     shallow = True
 
     def _first_rows(self, widths: Widths) -> dict[Sequence, Row]:
         return {s: _row(s, s.scheduled, s.scheduled + 1, s.table.blocks) for s in widths}
+
+    def _table(self, seq: Sequence) -> BlockTable:
+        return seq.table
 
 
 @dataclass(slots=True)
@@ -93,46 +103,62 @@ class DraftModelProposer(ModelProposer):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self._pool = BlockPool(len(engine.pool), engine.format.block_size)
+        self._chunk = max(1, int(_CATCHING_UP * engine.limits.max_prefill_tokens))
+        sizes = len(engine.pool), len(engine.states), self._chunk + _UP_TO_DATE
+        self._cache = CacheManager(engine.format, *sizes)
         self._copies: dict[Sequence, _DraftSequence] = {}
 
     def propose(self, widths: Widths) -> dict[Sequence, Draft]:
         drafts = super().propose(widths)
         for seq in widths.keys() & self._copies.keys():
             copy = self._copies[seq]
-            copy.table.publish(seq.tokens, min(copy.computed, len(seq.tokens) - 1))
+            copy.table.publish(min(copy.computed, len(seq.tokens) - 1))
             copy.guessed = drafts[seq].tokens[:-1] if seq in drafts else []
-        self._pool.take_events()  # No router follows this pool.
+        self._cache.take_events()  # No router follows this pool.
         return drafts
 
     def forget(self, seq: Sequence) -> None:
         if copy := self._copies.pop(seq, None):
-            self._pool.release(copy.table.detach())
+            self._cache.release(copy.table.detach())
 
     def _first_rows(self, widths: Widths) -> dict[Sequence, Row]:
-        rows, budget = {}, max(1, int(_CATCHING_UP * self._engine.limits.max_prefill_tokens))
+        rows, budget = {}, self._chunk
         for seq, width in widths.items():
-            length = len(seq.tokens)
-            if copy := self._draft_sequence(seq, length + width - 1):
-                stop = min(length, copy.computed + _UP_TO_DATE + budget)
-                budget -= max(0, stop - copy.computed - _UP_TO_DATE)
-                rows[seq] = _row(seq, copy.computed, stop, copy.table.blocks)
-                copy.computed = stop
+            if (copy := self._draft_sequence(seq)) is None:
+                continue
+            stop = min(len(seq.tokens), copy.computed + _UP_TO_DATE + budget)
+            if not self._make_room(copy, stop, width - 1):
+                self.forget(seq)
+                continue
+            budget -= max(0, stop - copy.computed - _UP_TO_DATE)
+            rows[seq] = _row(seq, copy.computed, stop, copy.table.blocks)
+            copy.computed = stop
         return rows
 
-    def _draft_sequence(self, seq: Sequence, length: int) -> _DraftSequence | None:
-        """Find blocks for `length` tokens, and keep the KV of the drafts that were right."""
+    def _table(self, seq: Sequence) -> BlockTable:
+        return self._copies[seq].table
+
+    def _make_room(self, copy: _DraftSequence, stop: int, guesses: int) -> bool:
+        """Find room for a row up to `stop`, and for the drafts that are fed back after it."""
+        table, start = copy.table, copy.computed
+        if stop + guesses > self._engine.max_context or not table.grow_to(stop + guesses):
+            return False
+        if table.states is None:
+            return True
+        has_state = not start or start in table.states.slots
+        return has_state and table.states.room_for_drafts(start, guesses) == guesses
+
+    def _draft_sequence(self, seq: Sequence) -> _DraftSequence | None:
+        """Open the sequence if it is new, and keep the KV of the drafts that were right."""
         tokens, copy = seq.tokens, self._copies.get(seq)
-        if length > self._engine.max_context:
+        if len(tokens) > self._engine.max_context:
             return None
         if copy is None:
-            table = BlockTable(self._pool, seq.request.cache_salt)
-            if not table.open_to_receive(tokens[:-1], len(self._copies)):
+            table = BlockTable(self._cache, self._cache.hashes_of(tokens, seq.request.cache_salt))
+            cached = table.open(table.plan_compute(0, len(tokens) - 1), len(self._copies))
+            if cached is None:
                 return None
-            copy = self._copies[seq] = _DraftSequence(table, table.cached_length())
-        if not copy.table.grow_to(length):
-            self.forget(seq)
-            return None
+            copy = self._copies[seq] = _DraftSequence(table, cached)
         for token in copy.guessed:
             if copy.computed >= len(tokens) - 1 or tokens[copy.computed] != token:
                 break

@@ -1,9 +1,11 @@
 """Copies a cached prefix from one worker to another, whatever their roles."""
 
-from kv_cache.pool import BlockPool
-from kv_cache.table import FULL_ATTENTION
+from kv_cache.allocation import plan_receive
+from kv_cache.manager import CacheManager
+from kv_cache.table import BlockTable
 from kv_transfer.batch_rows import BatchRows, Staged
 from kv_transfer.events import StartSend
+from kv_transfer.manifests import wants_no_state
 from kv_transfer.receiver import Receiver
 from relay_protocol.messages import Failed, FetchPrefix, Promoted, SendPrefix
 from worker_runtime.scheduling.interface import Outbox
@@ -14,56 +16,58 @@ _NO_SLOT = -1  # A prefix is sent from the cache, and takes none of the prefill 
 class PrefixFetcher:
     """Both ends of a fetch. Neither waits for blocks, as a failure only costs a recompute."""
 
-    def __init__(self, pool: BlockPool, receiver: Receiver, outbox: Outbox) -> None:
-        self._pool, self._receiver, self._outbox = pool, receiver, outbox
-        self.fetching: dict[int, tuple[list[int], list[int]]] = {}  # (blocks, hashes), by attempt
-        self.sending: dict[int, list[int]] = {}  # blocks, by attempt
-        self._unopened: dict[int, tuple[str, int]] = {}  # (sender, cached blocks), by attempt
+    def __init__(self, cache: CacheManager, receiver: Receiver, outbox: Outbox) -> None:
+        self._cache, self._receiver, self._outbox = cache, receiver, outbox
+        self.fetching: dict[int, BlockTable] = {}  # by attempt
+        self.sending: dict[int, list[int]] = {}  # the ids that each attempt holds
+        self._unopened: dict[int, str] = {}  # each attempt's sender
 
     def fetch(self, command: FetchPrefix, spare: int, now: float) -> None:
-        cached = self._pool.match(command.hashes)
-        fresh = self._pool.take(len(command.hashes) - len(cached), cached, spare)
-        if fresh is None:
+        cache, hashes = self._cache, self._cache.hashes_of([])
+        hashes.blocks = command.hashes
+        table = BlockTable(cache, hashes)
+        plan = plan_receive(cache, hashes, self._length(table), 0, cache.is_cached)
+        if table.open(plan, spare * len(table.groups)) is None:
             self._fail(command.attempt, "there is no room for the prefix")
             return
-        self.fetching[command.attempt] = cached + fresh, command.hashes
-        self._unopened[command.attempt] = command.sender, len(cached)
+        self.fetching[command.attempt], self._unopened[command.attempt] = table, command.sender
         self.open_transfers(now)
 
     def open_transfers(self, now: float) -> None:
         """Send the manifest of each fetch whose new blocks the swap has finished copying out."""
-        for attempt, (sender, cached) in list(self._unopened.items()):
-            fresh = self.fetching[attempt][0][cached:]
-            if self._pool.copying.keys().isdisjoint(fresh):
+        for attempt, sender in list(self._unopened.items()):
+            if (table := self.fetching[attempt]).is_ready:
                 del self._unopened[attempt]
-                manifest = self._receiver.open(
-                    attempt, sender, cached * self._pool.block_size, fresh
-                )
+                length = self._length(table)
+                manifest = self._receiver.open(attempt, sender, length, table.missing(length))
                 self._receiver.start_timer(attempt, now)
-                self._outbox.events += [manifest] if fresh else []
+                self._outbox.events += [manifest] if manifest.blocks else []
                 self.finish_if_complete(attempt)
 
     def finish_if_complete(self, attempt: int) -> None:
-        if attempt in self.fetching and self._receiver.is_complete(attempt):
-            for block, block_hash in zip(*self.fetching[attempt], strict=True):
-                self._pool.publish(block, block_hash)
+        if (table := self.fetching.get(attempt)) and self._receiver.is_complete(attempt):
+            table.publish(self._length(table))
             self._outbox.events.append(Promoted(attempt))
             self.close(attempt)
 
     def close(self, attempt: int) -> None:
-        if attempt in self.fetching:
+        if table := self.fetching.pop(attempt, None):
             self._unopened.pop(attempt, None)
             self._receiver.close(attempt)
-            self._pool.release(self.fetching.pop(attempt)[0])
+            self._cache.release(table.detach())
 
     def send(self, command: SendPrefix) -> None:
-        attempt, blocks = command.manifest.attempt, self._pool.match(command.hashes)
-        if len(blocks) < len(command.hashes):
+        cache, attempt, boundary = self._cache, command.manifest.attempt, len(command.hashes)
+        keys = {g: g.keys(command.hashes[g.first(boundary) :]) for g in cache.groups.all}
+        if not all(cache.is_cached(key) for each in keys.values() for key in each):
             self._fail(attempt, "the prefix has been evicted")
             return
-        self._pool.hold(blocks)
-        self.sending[attempt] = blocks
-        length, staged = len(blocks) * self._pool.block_size, Staged()
+        held, tables = self.sending.setdefault(attempt, []), {}
+        for group, wanted in keys.items():
+            is_state = group is cache.groups.state
+            held += (shared := (cache.states if is_state else cache.blocks).share(wanted))
+            tables[group.name] = [shared if is_state else [0] * group.first(boundary) + shared]
+        length, staged = boundary * cache.block_size, Staged()
         staged.stage(  # To the sender, this is a prompt that was entirely cached.
             BatchRows(
                 request_ids=[attempt],
@@ -74,13 +78,17 @@ class PrefixFetcher:
                 decode_input_ids=[[]],
                 spec_candidate_ids=[[]],
                 num_extends=1,
-                tables={FULL_ATTENTION: [blocks]},
+                tables=tables,
+                state_prefix_cached=[wants_no_state(command.manifest, cache.groups)],
             )
         )
         self._outbox.transfers += StartSend(command.manifest, length, _NO_SLOT), staged
 
     def finish_send(self, attempt: int) -> None:
-        self._pool.release(self.sending.pop(attempt))
+        self._cache.release(self.sending.pop(attempt))
+
+    def _length(self, table: BlockTable) -> int:
+        return len(table.hashes.blocks) * self._cache.block_size
 
     def _fail(self, attempt: int, error: str) -> None:
         self._outbox.events.append(Failed(attempt, error, "none"))

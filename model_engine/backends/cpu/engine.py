@@ -1,11 +1,19 @@
 """Builds a CPU engine on the fastest C build that passes the self-check, or on plain torch."""
 
+import math
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from model_engine.backends.cpu.kernels import NativeAttention, native_kernels
-from model_engine.backends.cpu.library import DTYPES, MAX_HEAD_DIM, NativeLibrary, builds
+from model_engine.backends.cpu.library import (
+    DTYPES,
+    MAX_HEAD_DIM,
+    STATE_DIM_MULTIPLE,
+    NativeLibrary,
+    builds,
+)
 from model_engine.backends.cpu.packing import huge_pages
 from model_engine.backends.cpu.whole_pass import WholePass, suits_whole_pass
 from model_engine.backends.reference.kernels import TORCH_KERNELS
@@ -15,7 +23,7 @@ from model_engine.layers.kernels import AttentionBackend
 from model_engine.runner import ModelRunner
 from model_engine.sampling.penalties import penalize_sparsely
 from model_engine.sampling.sampler import SampleKernel, SamplingKernels
-from model_engine.self_check.checker import PLAIN, SelfChecker, require_collectives
+from model_engine.self_check.checker import PLAIN, SelfChecker, optional_parts, require_collectives
 from model_engine.self_check.forward import check_forward
 from model_engine.self_check.kernels import (
     check_attention,
@@ -23,6 +31,7 @@ from model_engine.self_check.kernels import (
     check_penalties,
     check_sampling,
 )
+from model_engine.self_check.recurrence import check_recurrence
 
 
 def cpu_engine(config: EngineConfig) -> ModelRunner:
@@ -50,9 +59,14 @@ def native_engine(config: EngineConfig, build: str) -> ModelRunner:
     library = NativeLibrary(build, config.resources.threads)
     model = native_model(library, suits_whole_pass(config), config)
     torch.set_num_threads(1)  # Torch has little work left, and its idle threads spin.
-    pool = config.allocate_pool()  # Never written: this only gives the size, and checks it fits.
-    pool = huge_pages(pool.nbytes).view(pool.dtype).view(pool.shape)
-    return ModelRunner(config, model, pool, SamplingKernels(library.gumbel_max, penalize_sparsely))
+    pool, states = map(_on_huge_pages, (config.allocate_pool(), config.allocate_states()))
+    sampling = SamplingKernels(library.gumbel_max, penalize_sparsely)
+    return ModelRunner(config, model, pool, sampling, states)
+
+
+def _on_huge_pages(like: Tensor) -> Tensor:
+    """`like` is never written. It only gives the size, and has shown that this fits."""
+    return huge_pages(like.nbytes).view(like.dtype).view(like.shape) if like.nbytes else like
 
 
 def native_model(library: NativeLibrary, whole_pass: bool, config: EngineConfig) -> CausalLM:
@@ -84,23 +98,24 @@ def transformers_engine(config: EngineConfig, checker: SelfChecker) -> ModelRunn
     sampling = SamplingKernels(
         checker.choose("sampling", picks, plain_pick, check_sampling), penalize
     )
-    return ModelRunner(config, model, config.allocate_pool(), sampling)
+    return ModelRunner(model.config, model, model.config.allocate_pool(), sampling)
 
 
 def choose_build(config: EngineConfig, checker: SelfChecker) -> str | None:
     """The file of the fastest build that passes every check, or None if no build does."""
     require_collectives(config, checker)
-    parts = ["forward", *["experts"] * bool(config.model.moes), "sampling", "penalties"]
+    parts = ["forward", *optional_parts(config), "sampling", "penalties"]
     if reason := _why_no_c(config):
         checker.fall_back(f"plain torch serves, because {reason}")
     else:
         for name, file in builds().items():
             library = NativeLibrary(file, config.resources.threads)
             build_model = partial(native_model, library, suits_whole_pass(config))
-            experts = native_kernels(library, config.dtype).experts
+            kernels = native_kernels(library, config.dtype)
             checks = {
                 "forward": partial(check_forward, config, build_model),
-                "experts": partial(check_experts, config, experts),
+                "experts": partial(check_experts, config, kernels.experts),
+                "recurrence": partial(check_recurrence, config, kernels.recurrence),
                 "sampling": partial(check_sampling, config, library.gumbel_max),
                 "penalties": partial(check_penalties, config, penalize_sparsely),
             }
@@ -118,4 +133,6 @@ def _why_no_c(config: EngineConfig) -> str | None:
         return f"the tuned CPU path takes bfloat16 or float32, not {config.dtype}"
     if config.model.head_dim > MAX_HEAD_DIM:
         return f"the tuned CPU path takes a head_dim of at most {MAX_HEAD_DIM}"
+    if (x := config.model.recurrence) and math.gcd(x.key_dim, x.value_dim) % STATE_DIM_MULTIPLE:
+        return f"the tuned CPU path takes states whose sides are multiples of {STATE_DIM_MULTIPLE}"
     return None

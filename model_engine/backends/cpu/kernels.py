@@ -12,10 +12,11 @@ from torch import Tensor
 from model_engine.backends.cpu import library as c
 from model_engine.backends.cpu.library import NativeLibrary, address
 from model_engine.backends.cpu.packing import WeightPacker, huge_pages
+from model_engine.backends.reference.kernels import store_latent
 from model_engine.batch import ForwardBatch
-from model_engine.layers.kernels import Gains, LayerKernels
+from model_engine.layers.kernels import Gains, LayerKernels, RecurrenceWeights
 from model_engine.loader.weights import LinearWeights
-from model_engine.spec import Activation, SoftmaxSpec
+from model_engine.spec import Activation, RecurrenceSpec, SoftmaxSpec
 
 
 def native_kernels(library: NativeLibrary, dtype: torch.dtype) -> LayerKernels:
@@ -24,9 +25,12 @@ def native_kernels(library: NativeLibrary, dtype: torch.dtype) -> LayerKernels:
         linear=partial(PackedLinear, library, packer),
         gated_linear=partial(PackedLinear, library, packer),
         experts=partial(PackedExperts, library, packer, Workspace()),
+        head_linear=partial(PackedHeadLinear, library, packer),
         add_norm=pointwise.add_norm,
         rope_store=pointwise.rope_store,
+        store_latent=store_latent,
         attention=NativeAttention(library, dtype),
+        recurrence=NativeRecurrence(library, dtype),
     )
 
 
@@ -76,6 +80,20 @@ class PackedLinear:
         words, panel = self._packed.words, self._packed.words.shape[2]
         found = words[indices // panel, :, indices % panel].contiguous().view(self._dtype)
         return _trimmed(found.float(), self._inputs)
+
+
+class PackedHeadLinear:
+    def __init__(self, library: NativeLibrary, packer: WeightPacker, weight: Tensor) -> None:
+        self._dtype, self._width = weight.dtype, weight.shape[1]
+        self._run = library.function("head_linear", self._dtype)
+        self._packed = packer.matrix(LinearWeights(weight))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        (tokens, heads, _), matrix = x.shape, self._packed.c
+        x = _padded(x.transpose(0, 1), self._dtype, matrix.inputs)
+        out = torch.empty(heads, tokens, matrix.outputs, dtype=torch.float32)
+        self._run(matrix, x.data_ptr(), tokens, heads, out.data_ptr())
+        return out[:, :, : self._width].transpose(0, 1)
 
 
 class PackedExperts:
@@ -159,12 +177,34 @@ class NativeAttention:
         q, out = q.float(), torch.empty_like(q, dtype=kv.dtype)
         structs = c.CBatch.of(batch), c.CKv.of(kv), c.CSoftmax.of(softmax, sinks)
         self._attention(*structs, q.data_ptr(), out.data_ptr(), q.shape[1])
+        return out[:, :, : softmax.value_dim] if softmax.value_dim else out
+
+
+class NativeRecurrence:
+    def __init__(self, library: NativeLibrary, dtype: torch.dtype) -> None:
+        self._run = library.function("recurrence", dtype)
+
+    def __call__(
+        self,
+        x: Tensor,
+        states: Tensor,
+        segments: Tensor,
+        spec: RecurrenceSpec,
+        weights: RecurrenceWeights,
+    ) -> Tensor:
+        x, out = x.float(), torch.empty(len(x), spec.heads, spec.value_dim, dtype=torch.float32)
+        sizes = spec.heads, spec.key_heads, spec.key_dim, spec.value_dim, spec.taps, spec.channels
+        arrays = map(Tensor.data_ptr, (x, out, states, segments))
+        self._run(
+            c.CRecurrence(*map(Tensor.data_ptr, weights), *sizes, x.shape[1], spec.is_delta),
+            c.CScan(*arrays, *states.stride()[:2], len(states), len(segments)),
+        )
         return out
 
 
 def _padded(x: Tensor, dtype: torch.dtype, width: int) -> Tensor:
     """The contiguous rows that a product reads. Few real models have a size that needs padding."""
-    missing = width - x.shape[1]
+    missing = width - x.shape[-1]
     return (F.pad(x, (0, missing)) if missing else x).to(dtype).contiguous()
 
 

@@ -19,7 +19,8 @@ from model_engine.sampling.gumbel import SamplingMetadata
 from model_engine.spec import Activation, SoftmaxSpec
 
 DTYPES = {torch.bfloat16: "bfloat16", torch.float32: "float32"}
-MAX_HEAD_DIM = 256  # Attention works on its threads' stacks.
+MAX_HEAD_DIM = 576  # Attention works on its threads' stacks. This is the size of DeepSeek's latent.
+STATE_DIM_MULTIPLE = 16  # the widest vector's lanes
 EPILOGUES: dict[Activation | None, int] = {None: 0, "silu": 2, "gelu_tanh": 3, "clamped_swiglu": 4}
 _OUT_OF_RANGE, _OUT_OF_MEMORY = 1, 2
 
@@ -51,15 +52,16 @@ class CBatch(Structure):
 class CKv(Structure):
     _fields_ = (
         ("data", c_void_p),
-        *_fields(c_size_t, "block_stride head_stride"),
+        *_fields(c_size_t, "block_stride head_stride value_offset"),
         *_fields(c_int, "blocks heads block_size dim"),
     )
 
     @classmethod
     def of(cls, kv: Tensor) -> "CKv":
         """Given the whole pool, this describes its first layer."""
-        blocks, heads, *_, block_size, dim = kv.shape
-        return cls(kv.data_ptr(), *kv.stride()[:2], blocks, heads, block_size, dim)
+        blocks, heads, *_, parts, block_size, dim = kv.shape
+        offset = (parts - 1) * block_size * dim
+        return cls(kv.data_ptr(), *kv.stride()[:2], offset, blocks, heads, block_size, dim)
 
 
 class CRope(Structure):
@@ -90,6 +92,21 @@ class CRouted(Structure):
     _fields_ = (
         *_fields(c_void_p, "input chosen weights out sorted gated results"),
         *_fields(c_int, "tokens top_k"),
+    )
+
+
+class CRecurrence(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "conv bias rates step_bias skips"),
+        *_fields(c_int, "heads key_heads key_dim value_dim taps channels input_width is_delta"),
+    )
+
+
+class CScan(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "input out states segments"),
+        *_fields(c_size_t, "slot_stride head_stride"),
+        *_fields(c_int, "slots segment_count"),
     )
 
 
@@ -131,6 +148,8 @@ class CDraws(Structure):
 # The arguments of each function in exports.h, after the thread pool.
 _SIGNATURES: dict[str, list[Any]] = {
     "linear": [POINTER(CMatrix), c_void_p, c_int, c_int, c_void_p],
+    "head_linear": [POINTER(CMatrix), c_void_p, c_int, c_int, c_void_p],
+    "recurrence": [POINTER(CRecurrence), POINTER(CScan)],
     "experts": [POINTER(CExperts), POINTER(CRouted)],
     "add_norm": [*[c_void_p] * 5, c_int, c_int, c_float],
     "rope_store": [POINTER(CRope), POINTER(CKv), *[c_void_p] * 4, c_int, c_int],

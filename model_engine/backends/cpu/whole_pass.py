@@ -9,6 +9,7 @@ from model_engine.backends.cpu import library as c
 from model_engine.backends.cpu.kernels import PackedLinear, Workspace
 from model_engine.batch import ForwardBatch
 from model_engine.config import EngineConfig
+from model_engine.layers.attention import SelfAttention
 from model_engine.layers.decoder import Decoder, DecoderLayer
 from model_engine.layers.mlp import Mlp
 from model_engine.spec import Scales
@@ -18,7 +19,8 @@ from model_engine.step import shallow_layers
 def suits_whole_pass(config: EngineConfig) -> bool:
     spec = config.model
     is_plain = not spec.moes and not spec.sandwich_norms and spec.scales == Scales()
-    return is_plain and config.collective.shard.ranks == 1
+    is_plain &= not spec.recurrence and not any(x.latent or x.output_gate for x in spec.attentions)
+    return is_plain and config.groups == config.collective.shard.ranks == 1
 
 
 class WholePass:
@@ -51,7 +53,7 @@ class WholePass:
             "gated": max(layer.down.inputs for layer in layers) * dtype.itemsize,
         }
 
-    def forward(self, batch: ForwardBatch, pool: Tensor) -> Tensor:
+    def forward(self, batch: ForwardBatch, pool: Tensor, states: Tensor | None = None) -> Tensor:
         buffers = {
             name: self._workspace.reserve(name, batch.tokens.numel() * size)
             for name, size in self._bytes_per_token.items()
@@ -72,9 +74,9 @@ class WholePass:
 
 
 def _describe(layer: DecoderLayer, eps: float) -> c.CLayer:
-    attention, mlp = layer.self_attn, cast(Mlp, layer.mlp)
+    attention, mlp = cast(SelfAttention, layer.mixer), cast(Mlp, layer.mlp)
     return c.CLayer(
-        attention_norm=layer.attention_norm.data_ptr(),
+        attention_norm=layer.mixer_norm.data_ptr(),
         mlp_norm=layer.mlp_norm.data_ptr(),
         rope=c.CRope.of(attention.gains, attention.rope, eps),
         softmax=c.CSoftmax.of(attention.softmax, attention.sinks),

@@ -3,21 +3,30 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from kv_cache.state_table import RowState
 from model_engine.backends.gpu.device import CudaDevice, GpuMemory
 from model_engine.backends.gpu.graphs import DecodeGraphs, PiecewiseGraphs
 from model_engine.backends.gpu.runner import GpuRunner
 from model_engine.backends.reference import kernels as plain
 from model_engine.config import EngineConfig
 from model_engine.layers.decoder import CausalLM, Decoder
-from model_engine.layers.kernels import AttentionBackend, BuildExperts, LayerKernels
+from model_engine.layers.kernels import AttentionBackend, LayerKernels
 from model_engine.sampling.sampler import SamplingKernels
 from model_engine.self_check import kernels as checks
-from model_engine.self_check.checker import PLAIN, MismatchError, SelfChecker, require_collectives
+from model_engine.self_check.checker import (
+    PLAIN,
+    MismatchError,
+    SelfChecker,
+    optional_parts,
+    require_collectives,
+)
 from model_engine.self_check.forward import check_decode_replay, check_mixed_replay
+from model_engine.self_check.recurrence import check_recurrence
 from model_engine.step import Row, Step
 from relay_protocol.errors import SettingsError
 from relay_protocol.requests import SamplingParams
@@ -33,7 +42,8 @@ _GREEDY = SamplingParams(max_tokens=1)
 _WORST_CASE = SamplingParams(
     max_tokens=1, temperature=1, top_p=0.9, repetition_penalty=2, logprobs=20, prompt_logprobs=20
 )
-MAX_HEAD_DIM = 256  # attention's tiles for a wider head would not fit in shared memory
+# Attention's tiles for a wider head or latent would not fit in shared memory.
+MAX_HEAD_DIM, MAX_LATENT_DIM = 256, 576
 _PARTS = "norm", "activation", "rope", "attention", "sampling", "penalties"
 _PLAIN_SAMPLING = SamplingKernels()
 
@@ -53,10 +63,10 @@ def gpu_engine(config: EngineConfig, gpu: CudaDevice) -> GpuRunner:
 def _start(config: EngineConfig, gpu: CudaDevice, allowed: int) -> GpuRunner:
     before, checker = gpu.memory(), SelfChecker(config)
     require_collectives(config, checker)
-    model, attention, sampling = _load_model(config, gpu, checker)
+    config, model, attention, sampling = _load_model(config, gpu, checker)
 
-    def warm_runner(pool: Tensor) -> GpuRunner:
-        runner = GpuRunner(config, gpu, model, pool, sampling)
+    def warm_runner(pool: Tensor, states: Tensor) -> GpuRunner:
+        runner = GpuRunner(config, gpu, model, pool, sampling, states)
         if isinstance(model, Decoder):
             capture_graphs(runner, model, checker)
         runner.self_check = checker.report()
@@ -66,7 +76,8 @@ def _start(config: EngineConfig, gpu: CudaDevice, allowed: int) -> GpuRunner:
 
     # A graph holds its pool's address, so graphs are captured twice: first to measure them.
     trial = warm_runner(
-        torch.zeros(1, *config.block_shape, dtype=config.dtype, device=config.device)
+        torch.zeros(config.groups, *config.block_shape, dtype=config.dtype, device=config.device),
+        torch.zeros(int(config.state_bytes > 0), *config.state_shape, device=config.device),
     )
     after = gpu.memory()
     del trial
@@ -74,19 +85,24 @@ def _start(config: EngineConfig, gpu: CudaDevice, allowed: int) -> GpuRunner:
     budget = config.collective.all_reduce_min(max(_pool_budget(config, allowed, before, after), 0))
     if isinstance(attention, plain.TorchAttention) and config.kv_blocks is None:
         budget //= 2  # Torch attention's temporaries grow with the context, far past the profile's.
-    if budget < (config.kv_blocks or 1) * config.block_bytes:
-        raise _out_of_memory(config, gpu, budget)
+    for_states = config.state_count(budget // 2) * config.state_bytes
+    if budget - for_states < config.pool_blocks(0) * config.block_bytes:
+        raise _out_of_memory(config, gpu, max(0, budget - for_states))
     gpu.empty_cache()
-    return warm_runner(config.allocate_pool(budget))
+    pool = config.allocate_pool(budget - for_states)
+    if any(config.layout.windows):
+        pool.zero_()  # A library's tile may reach behind a window, and zero times NaN is NaN.
+    return warm_runner(pool, config.allocate_states(for_states))
 
 
 def _load_model(
     config: EngineConfig, gpu: CudaDevice, checker: SelfChecker
-) -> tuple[CausalLM, AttentionBackend, SamplingKernels]:
+) -> tuple[EngineConfig, CausalLM, AttentionBackend, SamplingKernels]:
+    """This returns the config too, because a model on transformers' code refines it."""
     if config.model.impl == "native":
         kernels, sampling = choose_kernels(config, gpu, checker)
         decoder = Decoder(config.weights, config.max_context, kernels, config.collective)
-        return decoder, kernels.attention, sampling
+        return config, decoder, kernels.attention, sampling
 
     from model_engine.transformers_impl.model import TransformersModel  # This is slow to import.
 
@@ -95,19 +111,22 @@ def _load_model(
     if _has_triton(config, gpu, checker, ["attention", "sampling", "penalties"]):
         model.attention = _choose_attention(model.config, gpu, checker)
         sampling = _choose_sampling(checker)
-    return model, model.attention, sampling
+    return model.config, model, model.attention, sampling
 
 
 def _profile_run(runner: GpuRunner) -> None:
     """Run the step that needs the most memory, then the commonest. All their KV goes to block 0."""
     rows = runner.limits.max_batch_size
     length = min(-(-runner.limits.max_batch_tokens // rows), runner.max_context)
-    tokens, blocks = [0] * length, [0] * length
+    tokens, blocks = [0] * length, [0] * length * runner.config.groups
     largest = [Row(tokens, 0, length, blocks, length, _WORST_CASE, (0,)) for _ in range(rows)]
     largest[0].scored, largest[0].choices = True, (0, 1)
+    for row in largest:
+        row.state = RowState(None, [(length, 0)])
     runner.launch(Step(largest, rows)).result()
     feed = 0 if runner.config.collective.shard.leads else None
-    runner.launch(Step([Row(tokens, 0, 1, blocks, 1, _GREEDY, (0,), feed)], 0)).result()
+    decode = Row(tokens, 0, 1, blocks, 1, _GREEDY, (0,), feed, state=RowState(None, [(1, 0)]))
+    runner.launch(Step([decode], 0)).result()
 
 
 def _pool_budget(config: EngineConfig, allowed: int, before: GpuMemory, after: GpuMemory) -> int:
@@ -128,7 +147,7 @@ def _out_of_memory(config: EngineConfig, gpu: CudaDevice, left: int) -> Settings
         f"this worker's {config.gpu_fraction:.0%} of a {gpu.capacity / GIB:.1f} GiB GPU "
         f"({gpu.memory().free / GIB:.1f} GiB of which is free)"
     )
-    if blocks := left // config.block_bytes:
+    if blocks := left // (config.groups * config.block_bytes):
         return SettingsError(f"kv_blocks is {config.kv_blocks}, but {share} has room for {blocks}")
     remedies = []
     if config.resources.gpu_share < 1:
@@ -140,6 +159,8 @@ def _out_of_memory(config: EngineConfig, gpu: CudaDevice, left: int) -> Settings
         remedies.append("spread it over more GPUs with --prefill-tp and --decode-tp")
     if config.gpu_memory_utilization < 1:
         remedies.append("raise --gpu-memory-utilization")
+    if config.state_slots and config.state_bytes:
+        remedies.append("lower --state-slots")
     remedies.append("lower --max-prefill-tokens and --max-batch-size")
     return SettingsError(
         f"the model and its largest step do not fit in {share}: {', or '.join(remedies)}"
@@ -149,27 +170,36 @@ def _out_of_memory(config: EngineConfig, gpu: CudaDevice, left: int) -> Settings
 def choose_kernels(
     config: EngineConfig, gpu: CudaDevice, checker: SelfChecker
 ) -> tuple[LayerKernels, SamplingKernels]:
-    parts = [*_PARTS, *["experts"] * bool(config.model.moes)]
+    parts = [*_PARTS, *optional_parts(config)]
     if not _has_triton(config, gpu, checker, parts):
         return plain.TORCH_KERNELS, _PLAIN_SAMPLING
 
     from model_engine.backends.gpu.kernels import pointwise
     from model_engine.backends.gpu.kernels.experts import TritonExperts
+    from model_engine.backends.gpu.kernels.recurrence import recurrence
 
     choose = checker.choose
     activate = choose(
         "activation", {"triton": pointwise.act_and_mul}, plain.act_and_mul, checks.check_activation
     )
-    experts: BuildExperts = TritonExperts
-    if config.model.moes:
-        experts = choose("experts", {"triton": experts}, plain.TorchExperts, checks.check_experts)
-    kernels = LayerKernels(
-        plain.TorchLinear,
-        partial(plain.gated_linear, activate=activate),
-        experts,
-        choose("norm", {"triton": pointwise.add_norm}, plain.add_norm, checks.check_add_norm),
-        choose("rope", {"triton": pointwise.rope_store}, plain.rope_store, checks.check_rope_store),
-        _choose_attention(config, gpu, checker),
+    # Each of these parts is a field of `LayerKernels`, with its Triton kernel and its check.
+    fast: dict[str, tuple[str, Any, Any]] = {
+        "experts": ("experts", TritonExperts, checks.check_experts),
+        "recurrence": ("recurrence", recurrence, check_recurrence),
+        "norm": ("add_norm", pointwise.add_norm, checks.check_add_norm),
+        "rope": ("rope_store", pointwise.rope_store, checks.check_rope_store),
+    }
+    if config.model.is_latent:  # Plain torch rotates a latent's few dims, and a kernel stores it.
+        fast["rope"] = "store_latent", pointwise.store_latent, checks.check_store_latent
+    chosen = {
+        field: choose(part, {"triton": kernel}, getattr(plain.TORCH_KERNELS, field), check)
+        for part, (field, kernel, check) in fast.items()
+        if part in parts
+    }
+    kernels = plain.TORCH_KERNELS._replace(
+        gated_linear=partial(plain.gated_linear, activate=activate),
+        attention=_choose_attention(config, gpu, checker),
+        **chosen,
     )
     return kernels, _choose_sampling(checker)
 
@@ -208,13 +238,14 @@ def _choose_sampling(checker: SelfChecker) -> SamplingKernels:
 
 def capture_graphs(runner: GpuRunner, model: Decoder, checker: SelfChecker) -> None:
     """Give the runner each kind of graph that its kernels allow, and that replays correctly."""
-    config, gpu, pool = runner.config, runner.gpu, runner.pool
+    config, gpu, kernels = runner.config, runner.gpu, model.kernels
     # Plain torch would store the KV of a graph's padding, and would read the routing on the host.
     use_graphs = not (
         config.enforce_eager
-        or model.kernels.rope_store is plain.rope_store
-        or model.kernels.experts is plain.TorchExperts
+        or (kernels.rope_store is plain.rope_store and kernels.store_latent is plain.store_latent)
+        or (config.model.moes and kernels.experts is plain.TorchExperts)
     )
+    reads_on_host = config.model.recurrence and kernels.recurrence is plain.TORCH_KERNELS.recurrence
 
     def replays(part: str, path: str, check: Callable[[], None]) -> bool:
         return checker.passes(part, path, _fatal_on_error(part)(check))
@@ -222,15 +253,15 @@ def capture_graphs(runner: GpuRunner, model: Decoder, checker: SelfChecker) -> N
     checker.use("mixed steps", "eager")
     if use_graphs:
         with _fatal_on_error("mixed steps"):
-            piecewise = PiecewiseGraphs(config, gpu, model, pool)
-        check = partial(check_mixed_replay, config, model, pool, piecewise.run)
+            piecewise = PiecewiseGraphs(runner, gpu, model)
+        check = partial(check_mixed_replay, runner, piecewise.run)
         runner.piecewise = piecewise if replays("mixed steps", "piecewise graphs", check) else None
 
     checker.use("decode steps", "piecewise graphs" if runner.piecewise else "eager")
-    if use_graphs and model.kernels.attention.capturable:
+    if use_graphs and kernels.attention.capturable and not reads_on_host:
         with _fatal_on_error("decode steps"):
-            graphs = DecodeGraphs(config, gpu, model, pool, runner.tables)
-        check = partial(check_decode_replay, config, model, pool, graphs.run)
+            graphs = DecodeGraphs(runner, gpu)
+        check = partial(check_decode_replay, runner, graphs.run)
         runner.graphs = graphs if replays("decode steps", "full graphs", check) else None
 
 
@@ -250,8 +281,10 @@ def _fatal_on_error(part: str) -> Iterator[None]:
 def _why_no_triton(config: EngineConfig, gpu: CudaDevice) -> str | None:
     if gpu.capability < (8, 0):
         return "the Triton kernels need a GPU of compute capability 8.0 (Ampere) or later"
-    if config.model.head_dim > MAX_HEAD_DIM:
-        return f"the Triton kernels take a head_dim of at most {MAX_HEAD_DIM}"
+    if config.model.head_dim > (
+        limit := MAX_LATENT_DIM if config.model.is_latent else MAX_HEAD_DIM
+    ):
+        return f"the Triton kernels take a head_dim of at most {limit}"
     try:
         gpu.start_triton()
     except Exception as error:  # what Triton raises depends on which part is missing

@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from model_engine.backends.gpu.device import CudaDevice
-from model_engine.batch import BlockTables, DecodeColumns, ForwardBatch, feed
-from model_engine.config import EngineConfig
-from model_engine.layers.decoder import CausalLM, Decoder
+from model_engine.batch import DecodeColumns, ForwardBatch, Segment, feed, segments_of
+from model_engine.layers.decoder import Decoder
+from model_engine.runner import ModelRunner
 from model_engine.step import Row, padded_rows
 
 _MAX_ROWS = 512  # A larger decode step runs as a mixed step does.
-# A padding row's token, feed, position, KV slot, length and table index. It touches no KV.
-_PADDING = (0, -1, 0, -1, 0, 0)
+# A padding row's token, feed, position, length and table index. Its KV slots are `_NO_SLOT`.
+_PADDING = (0, -1, 0, 0, 0)
+_NO_SEGMENT = Segment(
+    0, 0, -1, 0, follows=1
+)  # A kernel never starts this, and nothing leads to it.
 # Token counts of piecewise graphs. A larger step runs eagerly: the device is then the bottleneck.
 _SIZES = (16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 _NO_SLOT = -1  # A token with this KV slot is padding, and stores nothing.
@@ -24,68 +27,77 @@ _NO_SLOT = -1  # A token with this KV slot is padding, and stores nothing.
 class DecodeGraphs:
     """One graph for each padded batch size. All read one int32 array, laid out as `_PADDING`."""
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        gpu: CudaDevice,
-        model: CausalLM,
-        pool: Tensor,
-        tables: BlockTables,
-    ) -> None:
+    def __init__(self, runner: ModelRunner, gpu: CudaDevice) -> None:
+        config, self._gpu, self._model, self._tables = (
+            runner.config,
+            gpu,
+            runner.model,
+            runner.tables,
+        )
+        self._pool, self._states = runner.pool, runner.states
         self.max_rows = min(config.limits.max_batch_size, _MAX_ROWS)
-        self._gpu, self._model, self._pool, self._tables = gpu, model, pool, tables
         # A multiple of four columns keeps each field aligned as `ForwardBatch.of` aligns it.
         columns = padded_rows(max(self.max_rows, 4))
-        self._host = np.array([[field] * columns for field in _PADDING], np.int32)
+        self._padding = *_PADDING, *[_NO_SLOT] * config.groups
+        self._host = np.array([[field] * columns for field in self._padding], np.int32)
         self._inputs = torch.tensor(self._host, device=config.device)
+        self._segments = self._inputs.new_tensor([_NO_SEGMENT] * columns)
         self._counting = torch.arange(columns + 1, dtype=torch.int32, device=config.device)
-        self._hidden = pool.new_empty((columns, config.model.hidden_size))
+        self._hidden = runner.pool.new_empty((columns, config.model.hidden_size))
         # Largest first: the others then fit in the memory that it leaves.
         sizes = sorted({padded_rows(rows + 1) for rows in range(self.max_rows)}, reverse=True)
         self._replays = {size: gpu.capture(partial(self._forward, size)) for size in sizes}
 
     def run(self, rows: list[Row], drawn: Tensor) -> Tensor:
         """The rows' hidden states, which the next run overwrites."""
-        count, size = len(rows), padded_rows(len(rows))
-        decodes = DecodeColumns.of(rows, self._tables.block_size)
-        self._host[:, :count] = *decodes, [row.stop for row in rows], self._tables.update(rows)
-        self._host[:, count:size].T[:] = _PADDING
+        count, size, tables = len(rows), padded_rows(len(rows)), self._tables
+        decodes = DecodeColumns.of(rows, tables)
+        lengths = [row.stop for row in rows]
+        self._host[:, :count] = *decodes[:3], lengths, tables.update(rows), *decodes.slots
+        self._host[:, count:size].T[:] = self._padding
         self._gpu.send(torch.from_numpy(self._host), self._inputs)
+        if len(self._states):
+            segments = segments_of(rows) + [_NO_SEGMENT] * (size - count)
+            self._gpu.send(torch.tensor(segments, dtype=torch.int32), self._segments[:size])
         if decodes.are_fed:
             feed(self._inputs[0, :count], self._inputs[1, :count], drawn)
         self._replays[size]()
         return self._hidden[:count]
 
     def _forward(self, size: int) -> None:
-        tokens, _, positions, slots, lengths, table_indices = self._inputs[:, :size]
+        tokens, _, positions, lengths, indices, *slots = self._inputs[:, :size]
         offsets, wanted = self._counting[: size + 1], self._counting[:size]
-        tables = self._tables.gather(table_indices)
+        (own_slots, tables), *later = zip(slots, self._tables.gather(indices), strict=True)
         spans = [(0, 0)] * size  # the kernels only count them
-        batch = ForwardBatch(tokens, positions, slots, offsets, lengths, tables, wanted, spans, 0)
-        self._hidden[:size] = self._model.forward(batch, self._pool)
+        batch = ForwardBatch(
+            tokens, positions, own_slots, offsets, lengths, tables, wanted, spans, 0
+        )
+        batch = batch._replace(later_groups=tuple(later), segments=self._segments[:size])
+        self._hidden[:size] = self._model.forward(batch, self._pool, self._states)
 
 
 class PiecewiseGraphs:
-    """Runs a mixed step as graph replays, with only attention launched between them.
+    """Runs a mixed step as graph replays, with only attention or a recurrence between them.
 
-    Only attention depends on how the tokens are divided into rows, so the rest is captured for a
-    few padded token counts. Piece `i` runs from the attention of layer `i - 1` to that of layer
-    `i`.
+    Only those depend on how the tokens are divided into rows, so the rest is captured for a few
+    padded token counts. Piece `i` runs from the mixing in layer `i - 1` to that in layer `i`.
     """
 
-    def __init__(self, config: EngineConfig, gpu: CudaDevice, model: Decoder, pool: Tensor) -> None:
+    def __init__(self, runner: ModelRunner, gpu: CudaDevice, model: Decoder) -> None:
+        config, pool = runner.config, runner.pool
         sizes = _SIZES[: bisect_left(_SIZES, config.limits.max_batch_tokens) + 1]
-        self.max_tokens = sizes[-1]
-        self._sizes, self._model, self._pools = sizes, model, pool.unbind(2)
-        c, max_tokens = config.model, self.max_tokens
+        self.max_tokens = tokens = sizes[-1]
+        self._sizes, self._model = sizes, model
+        self._caches = model.layout.views(pool, runner.states)
         # Pieces hand everything on through these buffers, so all graphs can share their memory.
-        self._inputs = torch.zeros(3, max_tokens, dtype=torch.int32, device=config.device)
-        self._inputs[2] = _NO_SLOT
-        self._queries = pool.new_zeros(max_tokens, c.heads, c.head_dim)
-        self._attended = torch.zeros_like(self._queries)
-        self._residual = pool.new_zeros(max_tokens, c.hidden_size)
+        self._inputs = pool.new_zeros(2 + config.groups, tokens, dtype=torch.int32)
+        self._inputs[2:] = _NO_SLOT
+        shapes = {layer.mixer.shapes for layer in model.layers}
+        buffers = {each: [pool.new_zeros(tokens, *shape) for shape in each] for each in shapes}
+        self._buffers = [buffers[layer.mixer.shapes] for layer in model.layers]
+        self._residual = pool.new_zeros(tokens, config.model.hidden_size)
         self._hidden = torch.zeros_like(self._residual)
-        pieces = range(len(c.layers) + 1)
+        pieces = range(len(model.layers) + 1)
         # The largest come first, and the others then fit in the memory that those leave.
         self._replays = {
             size: [gpu.capture(partial(self._run_piece, piece, size)) for piece in pieces]
@@ -94,29 +106,31 @@ class PiecewiseGraphs:
 
     def run(self, batch: ForwardBatch) -> Tensor:
         """As `CausalLM.forward`, for a batch of at most `max_tokens` that runs every layer."""
-        count = len(batch.tokens)
+        count, batches, model = len(batch.tokens), batch.by_group(), self._model
         first, *rest = self._replays[self._sizes[bisect_left(self._sizes, count)]]
-        self._inputs[:, :count] = torch.stack([batch.tokens, batch.positions, batch.slots])
-        self._inputs[2, count:] = _NO_SLOT
-        queries, attended = self._queries[:count], self._attended[:count]
+        slots = [each.slots for each in batches]
+        self._inputs[:, :count] = torch.stack([batch.tokens, batch.positions, *slots])
+        self._inputs[2:, count:] = _NO_SLOT
         first()
-        for layer, kv, replay in zip(self._model.layers, self._pools, rest, strict=True):
-            attended.copy_(layer.self_attn.attend(queries, kv, batch))
+        for index, replay in enumerate(rest):
+            (projected, mixed), own = self._buffers[index], batches[model.layout.tables[index]]
+            mixer = model.layers[index].mixer
+            mixed[:count] = mixer.mix(projected[:count], self._caches[index], own)
             replay()
         return self._hidden.index_select(0, batch.wanted)
 
     def _run_piece(self, piece: int, size: int) -> None:
-        model, (tokens, positions, slots) = self._model, self._inputs[:, :size]
+        model, (tokens, positions, *slots) = self._model, self._inputs[:, :size]
         is_last = piece == len(model.layers)
         if piece == 0:
             x, residual = model.embed(tokens)
         else:
-            next_index = None if is_last else piece
-            attended, residual = self._attended[:size], self._residual[:size]
-            x, residual = model.after_attention(attended, residual, piece - 1, next_index)
-        if is_last:
-            self._hidden[:size] = x
-        else:
+            mixed, next_index = self._buffers[piece - 1][1][:size], None if is_last else piece
+            before = self._hidden[:size], self._residual[:size]
+            x, residual = model.after_mixing(mixed, *before, piece - 1, next_index)
+        self._hidden[:size] = x
+        if not is_last:
             self._residual[:size] = residual
-            attention, kv = model.layers[piece].self_attn, self._pools[piece]
-            self._queries[:size] = attention.project(x, kv, positions, slots)
+            mixer, own_slots = model.layers[piece].mixer, slots[model.layout.tables[piece]]
+            projected = mixer.project(x, self._caches[piece], positions, own_slots)
+            self._buffers[piece][0][:size] = projected

@@ -32,8 +32,9 @@ class GpuRunner(ModelRunner):
         model: CausalLM,
         pool: Tensor,
         kernels: SamplingKernels,
+        states: Tensor | None = None,
     ) -> None:
-        super().__init__(config, model, pool, kernels)
+        super().__init__(config, model, pool, kernels, states)
         self.gpu = gpu
         self.graphs: DecodeGraphs | None = None
         self.piecewise: PiecewiseGraphs | None = None

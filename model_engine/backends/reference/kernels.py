@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kv_cache.hashes import blocks_for
+from model_engine.backends.reference.recurrence import recurrence
 from model_engine.batch import ForwardBatch
 from model_engine.layers.kernels import Gains, LayerKernels
 from model_engine.loader.weights import LinearWeights
@@ -64,6 +65,10 @@ def _apply(experts: LinearWeights, expert: int, x: Tensor) -> Tensor:
     return F.linear(x, weight[expert], None if bias is None else bias[expert])
 
 
+def head_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    return lambda x: (x.transpose(0, 1) @ weight.mT).transpose(0, 1)
+
+
 def add_norm(x: Tensor, residual: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     summed = x if residual is None else residual + x
     wide = summed.float()
@@ -99,6 +104,10 @@ def store_kv(k: Tensor, v: Tensor, kv: Tensor, slots: Tensor) -> None:
     kv[blocks, :, 1, offsets] = v
 
 
+def store_latent(vectors: Tensor, kv: Tensor, slots: Tensor) -> None:
+    kv[slots // kv.shape[3], 0, 0, slots % kv.shape[3]] = vectors
+
+
 class TorchAttention:
     capturable = False
 
@@ -120,7 +129,8 @@ class TorchAttention:
             seen = pages.permute(2, 1, 0, 3, 4).flatten(2, 3).narrow(2, first % size, stop - first)
             visible = torch.ones(stop - start, stop - first, dtype=torch.bool, device=q.device)
             visible = visible.tril(start - first).triu(start - first + 1 - window)
-            output = _attend(query.transpose(0, 1), seen[0], seen[1], visible, softmax, sinks)
+            values = seen[-1, :, :, : softmax.value_dim]
+            output = _attend(query.transpose(0, 1), seen[0], values, visible, softmax, sinks)
             outputs.append(output.transpose(0, 1))
         return torch.cat(outputs)
 
@@ -145,5 +155,13 @@ def _attend(
 
 
 TORCH_KERNELS = LayerKernels(
-    TorchLinear, gated_linear, TorchExperts, add_norm, rope_store, TorchAttention()
+    linear=TorchLinear,
+    gated_linear=gated_linear,
+    experts=TorchExperts,
+    head_linear=head_linear,
+    add_norm=add_norm,
+    rope_store=rope_store,
+    store_latent=store_latent,
+    attention=TorchAttention(),
+    recurrence=recurrence,
 )

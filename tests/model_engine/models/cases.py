@@ -21,6 +21,20 @@ GEMMA_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     "full_attention": rope("linear")["rope_parameters"],
 }
+LATENT = {"head_dim": None, "num_key_value_heads": 6, "first_k_dense_replace": 1}
+LATENT |= {"kv_lora_rank": 48, "qk_rope_head_dim": 16, "qk_nope_head_dim": 24, "v_head_dim": 20}
+DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+DELTA_MOE = DELTA | QWEN_MOE | {"shared_expert_intermediate_size": 52}
+MAMBA = {"layer_types": DELTA["layer_types"], "num_hidden_layers": 3, "head_dim": None}
+MAMBA |= {"mamba_n_heads": 12, "mamba_d_state": 32, "shared_intermediate_size": 52}
+MAMBA |= {"attention_multiplier": 0.2, "residual_multiplier": 0.7, "mamba_chunk_size": 16}
 
 NATIVE = {
     "llama": ("llama", {}),
@@ -68,6 +82,30 @@ NATIVE = {
         | {"rope_parameters": GEMMA_ROPE},
     ),
     "gpt-oss": ("gpt_oss", MIXED | {"num_local_experts": 6, "num_experts_per_tok": 3}),
+    "deepseek": (
+        "deepseek_v3",
+        LATENT
+        | GLM
+        | {"q_lora_rank": 40, "n_group": 4, "topk_group": 2}
+        | rope("yarn", mscale=1.0, mscale_all_dim=1.0, **ORIGINAL),
+    ),
+    "deepseek, plain queries": (
+        "deepseek_v3",
+        LATENT
+        | GLM
+        | {"q_lora_rank": None, "n_group": 1, "topk_group": 1}
+        | {"rope_interleave": False, "kv_lora_rank": 22},
+    ),
+    "qwen3-next": ("qwen3_next", DELTA_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "qwen3.5": ("qwen3_5_text", DELTA | {"linear_conv_kernel_dim": 3}),
+    "qwen3.5 moe": ("qwen3_5_moe_text", DELTA_MOE | {"linear_num_key_heads": 6}),
+    "granite 4": ("granitemoehybrid", MAMBA | {"num_local_experts": 5}),
+    "granite 4, dense": (
+        "granitemoehybrid",
+        MAMBA
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"}
+        | {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False},
+    ),
 }
 
 # These have no native family, and run on transformers' code.

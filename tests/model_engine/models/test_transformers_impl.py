@@ -39,7 +39,9 @@ SMALL |= {"n_group": 1, "topk_group": 1}
 
 def assert_two_sequences_match(engine, expected):
     """They run side by side, in chunks and decodes."""
+    groups = engine.config.groups
     tables = [[7, 1, 5, 3], [2, 8, 0, 4]]
+    tables = [[block * groups + group for block in x for group in range(groups)] for x in tables]
     for spans in zip(pairwise([0, 20, 58, 59, 60]), pairwise([0, 1, 2, 35, 60]), strict=True):
         rows = [row(PROMPTS[i], *span, tables[i]) for i, span in enumerate(spans)]
         wanted = torch.cat([expected[i, slice(*span)] for i, span in enumerate(spans)])
@@ -114,7 +116,7 @@ def test_dummy_weights_agree_between_workers(tmp_path):
 def test_an_architecture_is_refused_from_its_config_alone(tmp_path, family, named):
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
     with pytest.raises(SettingsError, match=f"{named}.*--engine vllm"):
-        load_spec(tmp_path)
+        load_spec(tmp_path, "transformers")
 
 
 @pytest.mark.parametrize(

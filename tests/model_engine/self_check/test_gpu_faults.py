@@ -169,7 +169,7 @@ def never_replayed(work):
 def with_stale_padding(work):
     """Padding keeps the inputs of the replay before."""
     graphs, last = work.func.__self__, None
-    slots = graphs._inputs[3 if len(graphs._inputs) > 3 else 2]
+    slots = graphs._inputs[-1]
 
     def replay():
         nonlocal last

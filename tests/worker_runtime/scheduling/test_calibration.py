@@ -35,7 +35,7 @@ def test_the_first_prediction_is_close_on_hardware_unlike_the_prior(gpu, length)
 )
 def test_its_steps_keep_to_the_limits_and_cost_a_few_dozen_decodes(settings):
     core = VirtualWorker(
-        "decode-0", Settings.from_flat(**{"model": "", "kv_blocks": 99} | settings)
+        "decode-0", Settings.from_flat(**{"model": "toy", "kv_blocks": 99} | settings)
     ).core
     true, steps = StepTime(0.03, 2e-3, 1e-6, 2e-3, 3e-7), []
     calibrate(
@@ -44,7 +44,7 @@ def test_its_steps_keep_to_the_limits_and_cost_a_few_dozen_decodes(settings):
     for step in steps:
         assert len(step.rows) <= core.hello.limits.max_batch_size
         assert step.work.tokens <= core.hello.limits.max_prefill_tokens
-        assert max(block for row in step.rows for block in row.blocks) < core.pool.total
+        assert max(block for row in step.rows for block in row.blocks) < core.cache.blocks.total
     assert sum(true.predict(step.work) for step in steps) < 25 * true.base
 
 

@@ -2,11 +2,25 @@
 #pragma once
 
 #include "ops/experts.h"
+#include "ops/recurrence.h"
 #include "forward.h"
 
 EXPORT Status NAMED(linear)(ThreadPool *threads, const Matrix *m, const element *in, int rows,
                             Epilogue epilogue, void *out) {
     multiply(threads, *m, in, rows, epilogue, out);
+    return DONE;
+}
+
+// Each head has a matrix, which follows the last one's, and its own rows of `in` and `out`.
+EXPORT Status NAMED(head_linear)(ThreadPool *threads, const Matrix *first, const element *in, int rows,
+                                 int heads, float *out) {
+    Product products[heads];
+    for (size_t head = 0; head < (size_t)heads; head++) {
+        Matrix m = *first;
+        m.weight += head * m.inputs / PACK * m.outputs;
+        products[head] = plan_product(m, in + head * rows * m.inputs, rows, WRITE, out + head * rows * m.outputs);
+    }
+    multiply_group(threads, products, heads);
     return DONE;
 }
 
@@ -40,6 +54,10 @@ EXPORT Status NAMED(attention)(ThreadPool *threads, const Batch *batch, const Kv
     size_t width = heads * kv->dim;
     Attention a = {batch, *kv, *softmax, queries, results, width, width, heads / kv->heads};
     return attend(threads, &a, false) ? DONE : OUT_OF_MEMORY;
+}
+
+EXPORT Status NAMED(recurrence)(ThreadPool *threads, const Recurrence *recurrence, const Scan *scan) {
+    return run_recurrence(threads, recurrence, scan);
 }
 
 EXPORT Status NAMED(forward)(ThreadPool *threads, const Model *model, const Step *step) {

@@ -33,6 +33,7 @@ typedef struct {
 typedef struct {
     element *data;
     size_t block_stride, head_stride;
+    size_t value_offset;  // from a key to its value. It is 0 for a latent, which is both.
     int blocks, heads, block_size, dim;
 } Kv;
 
@@ -68,6 +69,25 @@ typedef struct {
     int tokens, top_k;
 } Routed;
 
+// `RecurrenceSpec` and `RecurrenceWeights`. Both dims are multiples of LANES.
+typedef struct {
+    const float *conv, *bias, *rates, *step_bias, *skips;
+    int heads, key_heads, key_dim, value_dim, taps, channels, input_width, is_delta;
+} Recurrence;
+
+typedef struct {
+    int32_t first, tokens, source, destination, next, follows;
+} Segment;
+
+// A step's tokens, and one layer's view of the states: [slot][head][matrix, then history].
+typedef struct {
+    const float *in;
+    float *out, *states;
+    const Segment *segments;
+    size_t slot_stride, head_stride;
+    int slots, segment_count;
+} Scan;
+
 // The last three structs are for the whole pass.
 
 typedef struct {
@@ -95,7 +115,7 @@ typedef struct {
     const bool *skipped;  // by layer, or NULL to run all. The last layer is never skipped.
 } Step;
 
-// Where one head's key for a slot lies. Its value is block_size * dim elements further on.
+// Where one head's key for a slot lies.
 INLINE element *key_at(const Kv *kv, int head, int block, int offset) {
     return kv->data + block * kv->block_stride + head * kv->head_stride + (size_t)offset * kv->dim;
 }

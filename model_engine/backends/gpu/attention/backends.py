@@ -58,6 +58,8 @@ def chosen_adapter(config: EngineConfig, gpu: CudaDevice) -> type[LibraryAttenti
         return None
     if any(attention.sinks for attention in config.model.attentions):
         raise _unusable_backend(config, ["this model has attention sinks"])
+    if config.model.is_latent:
+        raise _unusable_backend(config, ["this model has latent attention"])
     reasons = []
     for adapter in _ADAPTERS[config.attention_backend]:
         try:

@@ -56,7 +56,8 @@ class FlashInfer(LibraryAttention):
         # do in FlashInfer's own decode wrapper when that uses tensor cores.
         build = self._library.BatchPrefillWithPagedKVCacheWrapper
         # Each kind of layer takes up to two wrappers a step. One is reused after its step is read.
-        count = 2 * len(config.model.attentions) * _STEPS_IN_FLIGHT
+        kinds = len(config.model.attentions) + config.groups - 1
+        count = 2 * kinds * _STEPS_IN_FLIGHT
         wrappers = [build(workspace, "HND", backend="fa2") for _ in range(count)]
         self._wrappers = cycle(map(_PrefillWrapper, wrappers))
 

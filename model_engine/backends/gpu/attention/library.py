@@ -26,8 +26,8 @@ class AttentionUnavailableError(Exception):
 class LibraryAttention(ABC):
     """An `AttentionBackend` that plans a step once for each kind of layer. It takes no sinks.
 
-    A step is known by the identity of its batch. So the work that a graph captures must build a new
-    `ForwardBatch`, or else the planning is left out of the graph.
+    A step is known by the identity of its batch's `lengths`. So the work that a graph captures must
+    make that tensor object anew, or else the planning is left out of the graph.
     """
 
     name: str
@@ -36,8 +36,8 @@ class LibraryAttention(ABC):
     def __init__(self, config: EngineConfig, gpu: CudaDevice) -> None:
         self._library = self.load(config, gpu)
         self._config = config
-        self._batch: ForwardBatch | None = None
-        self._plans: dict[SoftmaxSpec, Attend] = {}
+        self._lengths: Tensor | None = None
+        self._plans: dict[tuple[int, SoftmaxSpec], Attend] = {}  # by cache group and softmax
 
     def __call__(
         self,
@@ -47,11 +47,11 @@ class LibraryAttention(ABC):
         softmax: SoftmaxSpec,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if self._batch is not batch:
-            self._batch, self._plans = batch, {}
-        if softmax not in self._plans:
-            self._plans[softmax] = self._plan_step(batch, softmax)
-        return self._plans[softmax](q, *kv.unbind(2))
+        if self._lengths is not batch.lengths:
+            self._lengths, self._plans = batch.lengths, {}
+        if (kind := (batch.group, softmax)) not in self._plans:
+            self._plans[kind] = self._plan_step(batch, softmax)
+        return self._plans[kind](q, *kv.unbind(2))
 
     @classmethod
     @abstractmethod

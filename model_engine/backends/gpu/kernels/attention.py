@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.backends.gpu.kernels.pointwise import power_of_two
+from model_engine.backends.gpu.kernels.pointwise import tile_side
 from model_engine.batch import ForwardBatch
 from model_engine.spec import SoftmaxSpec
 
@@ -29,8 +29,11 @@ class AttentionGeometry(NamedTuple):
 
     kv_heads: int
     group: int  # query heads for each KV head
-    dim: int
+    dim: int  # of a value
     padded_dim: int
+    # A latent's key is its value and then this many more dims. Otherwise this is 0.
+    extra: int
+    padded_extra: int
     scale: float  # the scores' scale, for base-2 exponentials
     soft_cap: float  # on the scores before they are scaled, or 0
     window: int  # or 0
@@ -57,6 +60,19 @@ def _block_ids(table, entry_stride, first, stop, G: tl.constexpr):
 
 
 @triton.jit
+def _load_queries(q, heads, real, G: tl.constexpr):
+    """The queries of these heads, and their extra dims. With none, the queries stand in twice."""
+    at, dims = q + heads[:, None] * (G.dim + G.extra), tl.arange(0, G.padded_dim)[None, :]
+    queries = tl.load(at + dims, real[:, None] & (dims < G.dim), 0.0)
+    if G.extra > 0:
+        extras = tl.arange(0, G.padded_extra)[None, :]
+        rest = tl.load(at + G.dim + extras, real[:, None] & (extras < G.extra), 0.0)
+    else:
+        rest = queries
+    return queries, rest
+
+
+@triton.jit
 def _attend_tiles(
     q, acc, peak, total, kv, table, entry_stride, start, stop, last_seen,
     G: tl.constexpr, MASKED: tl.constexpr,
@@ -73,9 +89,15 @@ def _attend_tiles(
         if MASKED:
             # What lies past `stop` may be NaN, and zero times NaN is NaN: it is never loaded.
             present &= (keys < stop)[:, None]
-        slots = blocks.to(tl.int64) * G.block_stride + keys % G.block_size * G.dim
+        slots = blocks.to(tl.int64) * G.block_stride + keys % G.block_size * (G.dim + G.extra)
         at = kv + slots[:, None] + dims
-        scores = tl.dot(q, tl.trans(tl.load(at, present, 0.0)), input_precision="ieee")
+        k = tl.load(at, present, 0.0)
+        scores = tl.dot(q[0], tl.trans(k), input_precision="ieee")
+        if G.extra > 0:
+            extras = tl.arange(0, G.padded_extra)[None, :]
+            is_extra = (keys < stop)[:, None] & (extras < G.extra)
+            rotated = tl.load(kv + slots[:, None] + G.dim + extras, is_extra, 0.0)
+            scores = tl.dot(q[1], tl.trans(rotated), scores, input_precision="ieee")
         if G.soft_cap > 0:  # This is cap * tanh(score / cap).
             scores = G.soft_cap * (2 * tl.sigmoid(scores * (2 / G.soft_cap)) - 1)
         if MASKED:
@@ -86,7 +108,7 @@ def _attend_tiles(
         new_peak = tl.maximum(peak, tl.max(scores, 1) * G.scale)
         weights = tl.exp2(scores * G.scale - new_peak[:, None])
         rescale = tl.exp2(peak - new_peak)
-        v = tl.load(at + G.value_stride, present, 0.0)
+        v = k if G.extra > 0 else tl.load(at + G.value_stride, present, 0.0)
         acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
         total = total * rescale + tl.sum(weights, 1)
         peak = new_peak
@@ -127,7 +149,7 @@ def _extend(
     heads = ((first_token + tokens).to(tl.int64) * G.kv_heads + head) * G.group + pairs % G.group
     dims = tl.arange(0, G.padded_dim)[None, :]
     at, real = heads[:, None] * G.dim + dims, (tokens < size)[:, None] & (dims < G.dim)
-    queries = tl.load(q + at, real, 0.0)
+    queries = _load_queries(q, heads, tokens < size, G)
 
     kv += head.to(tl.int64) * G.head_stride
     table = tables + row.to(tl.int64) * row_stride
@@ -169,7 +191,7 @@ def _decode(
     dims = tl.arange(0, G.padded_dim)[None, :]
     real = (group_heads < G.group)[:, None] & (dims < G.dim)
     heads = ((first_token + row).to(tl.int64) * G.kv_heads + head) * G.group + group_heads
-    queries = tl.load(q + heads[:, None] * G.dim + dims, real, 0.0)
+    queries = _load_queries(q, heads, group_heads < G.group, G)
 
     length = tl.load(lengths + first_row + row)
     start = _window_start(length - 1, G) + split * split_tiles * G.keys
@@ -229,7 +251,7 @@ def attention(
 ) -> Tensor:
     """Paged attention for a contiguous `q`. `processors` is the GPU's multiprocessor count."""
     g = _geometry(q, kv, softmax, max(max_rows, len(batch.spans)))
-    out = torch.empty_like(q)
+    out = q.new_empty(*q.shape[:2], g.dim)
     extends, decodes = batch.num_extends, len(batch.spans) - batch.num_extends
     first_token = q.shape[0] - decodes
     if extends:
@@ -246,11 +268,11 @@ def attention(
         # Enough programs to even out unequal rows. Idle ones cost a little, so few rows get fewer.
         spare = -(-processors * min(2 * decodes, 8) // g.kv_heads)
         items = decodes + spare
-        parts = q.new_empty((items, *q.shape[1:]), dtype=torch.float32)
+        parts = q.new_empty((items, *out.shape[1:]), dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:2])
         extents = batch.lengths.new_empty((decodes, 2))
         # A group too large for shared memory is divided among several programs.
-        queries = min(_tile_side(g.group), g.keys)
+        queries = min(tile_side(g.group), g.keys)
         _decode[items * g.kv_heads, -(-g.group // queries)](
             parts, log_totals, extents, q, kv, batch.tables, batch.lengths,
             *batch.tables.stride(), extends, first_token, decodes, spare,
@@ -261,18 +283,14 @@ def attention(
 
 
 def _geometry(q: Tensor, kv: Tensor, softmax: SoftmaxSpec, max_rows: int) -> AttentionGeometry:
-    _, kv_heads, _, block_size, dim = kv.shape
-    padded_dim = _tile_side(dim)
+    _, kv_heads, _, block_size, width = kv.shape
+    dim = softmax.value_dim or width
+    padded_dim, extra = tile_side(dim), width - dim
     # Sized for shared memory or, as float32 products use no tensor cores, for registers.
     elements = 2048 if q.dtype == torch.float32 else 8192
     keys = min(max(elements // padded_dim, 16), 64)
     return AttentionGeometry(
-        kv_heads, q.shape[1] // kv_heads, dim, padded_dim, _LOG2_E.value * softmax.scale,
-        (softmax.soft_cap or 0) / softmax.scale, softmax.window or 0,
-        block_size, kv.stride(0), kv.stride(1), kv.stride(2), _tile_side(max_rows), keys,
+        kv_heads, q.shape[1] // kv_heads, dim, padded_dim, extra, tile_side(extra),
+        _LOG2_E.value * softmax.scale, (softmax.soft_cap or 0) / softmax.scale, softmax.window or 0,
+        block_size, kv.stride(0), kv.stride(1), kv.stride(2), tile_side(max_rows), keys,
     )  # fmt: skip
-
-
-def _tile_side(size: int) -> int:
-    """Round up to a size that `tl.dot` takes: a power of two, from 16."""
-    return max(power_of_two(size), 16)

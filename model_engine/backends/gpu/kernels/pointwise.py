@@ -147,5 +147,28 @@ def rope_store(
     return q
 
 
+@triton.jit
+def _store_latent(
+    kv, vectors, slots,
+    DIM: tl.constexpr, PADDED: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
+):  # fmt: skip
+    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    slot = tl.load(slots + token)
+    if slot >= 0:
+        at = kv + (slot // BLOCK_SIZE).to(tl.int64) * BLOCK_STRIDE + slot % BLOCK_SIZE * DIM
+        tl.store(at + dims, tl.load(vectors + token * DIM + dims, dims < DIM), dims < DIM)
+
+
+def store_latent(vectors: Tensor, kv: Tensor, slots: Tensor) -> None:
+    """A token whose slot is negative is padding, and stores nothing."""
+    tokens, dim = vectors.shape
+    _store_latent[(tokens,)](kv, vectors, slots, dim, power_of_two(dim), kv.shape[3], kv.stride(0))
+
+
+def tile_side(size: int) -> int:
+    """Round up to a size that `tl.dot` takes: a power of two, from 16."""
+    return max(power_of_two(size), 16)
+
+
 def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()

@@ -13,6 +13,7 @@ from model_engine.backends.cpu import library
 from model_engine.backends.cpu.engine import native_engine
 from model_engine.backends.cpu.whole_pass import WholePass
 from model_engine.backends.reference.kernels import TORCH_KERNELS
+from tests.model_engine.models.cases import write_case
 from tests.model_engine.shapes import SHAPES, play
 from tests.model_engine.tiny import (
     VOCAB,
@@ -58,6 +59,7 @@ def test_float32_gives_the_reference_logits_and_kv(reference, native, name):
     torch.testing.assert_close(actual.logits, exact.logits, atol=2e-4, rtol=0)
     # Slots that no row owns are still NaN in both.
     torch.testing.assert_close(actual.pool, exact.pool, atol=2e-4, rtol=0, equal_nan=True)
+    torch.testing.assert_close(actual.states, exact.states, atol=2e-4, rtol=1e-4, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -143,5 +145,10 @@ def test_float16_falls_back_to_torch(llama, caplog):
 
 
 def test_very_wide_heads_fall_back_to_torch(tmp_path, caplog):
-    write_model(tmp_path, head_dim=258)
+    write_model(tmp_path, head_dim=578)
     assert_torch_serves(config_of(tmp_path), caplog, "head_dim")
+
+
+def test_states_of_odd_sizes_fall_back_to_torch(tmp_path, caplog):
+    write_case(tmp_path, "qwen3.5", linear_value_head_dim=24)
+    assert_torch_serves(config_of(tmp_path), caplog, "multiples of 16")

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from kv_cache.state_table import RowState
 from model_engine.step import Step
 from tests.model_engine.tiny import GREEDY, config_of, random_tokens, row
 
@@ -25,16 +26,26 @@ def config_on(device, folder, share=1.0, **options):
     )
 
 
-def steps():
+def steps(groups):
     """A row that feeds on a draw never reads its token, so the lists need not hold real outputs."""
     lengths = [21, 7, 4, 1, 10]
     tokens = [random_tokens(32, seed) for seed in range(5)]
     tables = [list(range(40 - sequence, 0, -5)) for sequence in range(5)]  # none has block 0
     done = [0] * 5
 
+    def in_groups(blocks):
+        return [block * groups + group for block in blocks for group in range(groups)]
+
+    def copies(source, destination):
+        return list(zip(in_groups([source]), in_groups([destination]), strict=True))
+
+    forked = [*tables[4][:3], 45]
+    tables = list(map(in_groups, tables))
+
     def advance(sequence, count=1, blocks=None, **options):
         start, done[sequence] = done[sequence], done[sequence] + count
         options |= {"sampling": SAMPLINGS[sequence], "prompt_length": lengths[sequence]}
+        options["state"] = RowState(sequence if start else None, [(done[sequence], sequence)])
         return row(tokens[sequence], start, done[sequence], blocks or tables[sequence], **options)
 
     yield Step([advance(0, 12, choices=(), scored=True)], 1)
@@ -43,16 +54,17 @@ def steps():
     yield Step([advance(2, 4), advance(3), advance(4, 10), advance(0, feed=1), advance(1)], 3)
     yield Step([advance(s, feed=f) for s, f in enumerate([3, None, 0, 1, 2])], 0)  # padded to 8
     yield Step([advance(s, feed=s) for s in (4, 2, 0)], 0)  # padded to 4, where rows were before
-    forked = [*tables[4][:3], 45]
-    yield Step([advance(4, blocks=forked, feed=0)], 0)  # the same column, with another table
-    yield Step([], 0, [(45, 46)])
-    yield Step([advance(4, blocks=[*forked[:3], 47])], 0, [(46, 47)])
+    yield Step(
+        [advance(4, blocks=in_groups(forked), feed=0)], 0
+    )  # the same column, with another table
+    yield Step([], 0, copies(45, 46))
+    yield Step([advance(4, blocks=in_groups([*forked[:3], 47]))], 0, copies(46, 47))
 
 
 def overlapped(engine):
     """Each step's result, read only after the next step is launched."""
     unread = None
-    for step in steps():
+    for step in steps(engine.config.groups):
         launched = engine.launch(step)
         if unread:
             yield unread.result()

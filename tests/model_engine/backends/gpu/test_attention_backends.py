@@ -168,7 +168,7 @@ def test_a_capturable_backend_takes_lengths_from_the_device_alone(install, gpu, 
     q = queries_of(config, batch)
     expected = backend(q, kv, batch, PLAIN)
     batch.lengths[1] = 0  # This row is now padding.
-    actual = backend(q, kv, batch._replace(spans=[(0, 0)] * 3), PLAIN)
+    actual = backend(q, kv, batch._replace(spans=[(0, 0)] * 3, lengths=batch.lengths[:]), PLAIN)
     assert backend.capturable and torch.equal(actual[::2], expected[::2])
 
 

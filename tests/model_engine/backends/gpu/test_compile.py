@@ -14,9 +14,11 @@ import triton.language as tl
 from model_engine.backends.gpu.kernels import attention, penalties, pointwise
 from model_engine.backends.gpu.kernels.experts import TritonExperts
 from model_engine.backends.gpu.kernels.gumbel import gumbel_max
+from model_engine.backends.gpu.kernels.recurrence import recurrence
+from model_engine.layers.kernels import RecurrenceWeights
 from model_engine.loader.weights import LinearWeights
 from model_engine.sampling.gumbel import SamplingMetadata
-from model_engine.spec import SoftmaxSpec
+from model_engine.spec import RecurrenceSpec, SoftmaxSpec
 from tests.model_engine.backends.gpu.stand_ins import compiling, interpreting
 from tests.model_engine.tiny import GREEDY, batch_of, row
 
@@ -211,3 +213,22 @@ def test_the_interpreter_leaves_triton_able_to_compile(monkeypatch, tmp_path):
     with compiling(90) as kernels:
         _count[(1,)](out)
     assert "st.global" in kernels["_count"].asm["ptx"]
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.slow
+def test_deepseeks_latent_and_real_recurrences_fit(capability):
+    batch = batch_of([row([0] * 3), row([0] * 3, 2)], 16, decodes=1)
+    kv = torch.empty(1, 1, 61, 1, 16, 576, dtype=torch.bfloat16)[:, :, 1]
+    with compiling(capability) as kernels:
+        softmax = SoftmaxSpec(0.1, value_dim=512)
+        attention.attention(kv.new_empty(4, 16, 576), kv, batch, softmax, None, 256, 132)
+        pointwise.store_latent(kv.new_empty(4, 576), kv, batch.slots)
+        for kind, heads, key_heads, dim in ("delta", 32, 16, 128), ("mamba2", 48, 1, 64):
+            sizes = {"heads": heads, "key_heads": key_heads, "key_dim": 128, "value_dim": dim}
+            spec = RecurrenceSpec(kind=kind, taps=4, **sizes)
+            x = kv.new_empty(4, spec.channels + heads * (1 + spec.is_delta))
+            states = torch.empty(1, heads, 36, spec.head_state)[:, :, 1]
+            recurrence(x, states, batch.segments, spec, RecurrenceWeights(*torch.empty(5, 16)))
+    assert len(kernels) == 6
+    assert_within_shared_memory(kernels, capability)

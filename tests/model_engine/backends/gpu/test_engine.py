@@ -19,24 +19,31 @@ from tests.model_engine.backends.gpu.script import SAMPLINGS, SMALL, config_on, 
 from tests.model_engine.models.cases import write_case
 from tests.model_engine.tiny import generate, load, random_tokens, write_model
 
+OTHER_LAYERS = "glm", "gemma", "gpt-oss", "deepseek", "qwen3.5", "granite 4, dense"
+# The interpreter is slow for each head of a recurrence.
+FEW_HEADS = {case: {"mamba_n_heads": 2} for case in ("granite 4", "granite 4, dense")}
+FEW_HEADS["qwen3.5"] = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+
 
 def assert_same_as_reference(engine, folder, build=reference_engine):
     reference = load(folder, build, **SMALL | {"max_batch_size": 64})
     engine.pool.fill_(torch.nan)
+    engine.states.fill_(torch.nan)
     for actual, expected in zip(overlapped(engine), overlapped(reference), strict=True):
         assert actual.tokens == expected.tokens
         actual, expected = msgspec.to_builtins(actual), msgspec.to_builtins(expected)
         torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
     # What no row wrote is still NaN in both: padding stores nothing.
-    torch.testing.assert_close(engine.pool.cpu(), reference.pool, atol=2e-4, rtol=0, equal_nan=True)
+    caches = [engine.pool.cpu(), engine.states.cpu()], [reference.pool, reference.states]
+    torch.testing.assert_close(*caches, atol=2e-4, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
     "case",
-    ["qwen3", *(pytest.param(c, marks=pytest.mark.slow) for c in ("glm", "gemma", "gpt-oss"))],
+    ["qwen3", *(pytest.param(case, marks=pytest.mark.slow) for case in OTHER_LAYERS)],
 )
 def test_overlapped_steps_match_the_reference(tmp_path, device, gpu, unchecked, case):
-    write_case(tmp_path, case)
+    write_case(tmp_path, case, **FEW_HEADS.get(case, {}))
     engine = gpu_engine(config_on(device, tmp_path), gpu)
     run, replayed = engine.graphs.run, []
     engine.graphs.run = lambda rows, drawn: replayed.append(len(rows)) or run(rows, drawn)
@@ -73,6 +80,18 @@ def test_experts_windows_and_sinks_pass_the_self_check(tmp_path, device, gpu):
     assert (
         set(checker.report().paths.values()) == {"triton"} and "experts" in checker.report().paths
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", ["deepseek, plain queries", "qwen3.5", "granite 4", "qwen2 windows"]
+)
+def test_latents_states_and_groups_pass_the_self_check_with_graphs(tmp_path, device, gpu, case):
+    write_case(tmp_path, case, **FEW_HEADS.get(case, {}))
+    config = config_on(device, tmp_path, max_batch_size=3, max_model_len=40, block_size=16)
+    engine = gpu_engine(config, gpu)
+    assert engine.graphs and engine.piecewise and not engine.self_check.fallbacks
+    assert ("recurrence" in engine.self_check.paths) == bool(config.model.recurrence)
 
 
 @pytest.mark.slow

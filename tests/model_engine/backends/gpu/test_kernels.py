@@ -93,6 +93,17 @@ def test_windows_caps_and_sinks(device, window, soft_cap, has_sinks):
     assert_close(actual, REFERENCE.attention(q, kv, batch_of(rows, 1), softmax, sinks))
 
 
+@pytest.mark.parametrize(("heads", "rank", "rotary"), [(20, 64, 16), (3, 22, 6)])
+def test_attention_over_latents(device, dtype, heads, rank, rotary):
+    rows, blocks = scattered([(0, 37), (70, 75), (0, 1), (150, 151)], 5)
+    kv = torch.full((blocks, 1, 1, 5, rank + rotary), torch.nan, dtype=dtype)
+    fill(kv, rows)
+    q, softmax = torch.randn(44, heads, rank + rotary).to(dtype), SoftmaxSpec(0.2, value_dim=rank)
+    batch = batch_of(rows, 5, device, decodes=2)
+    actual = attention(q.to(device), kv.to(device), batch, softmax, None, 16, processors=2)
+    assert_close(actual, REFERENCE.attention(q.float(), kv.float(), batch_of(rows, 5), softmax))
+
+
 @pytest.mark.parametrize(
     ("experts", "top_k", "tokens", "activation"),
     [(9, 3, 1, "silu"), (5, 2, 37, "gelu_tanh"), (3, 2, 110, "clamped_swiglu"), (1, 1, 3, "silu")],

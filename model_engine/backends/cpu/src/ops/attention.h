@@ -196,7 +196,7 @@ INLINE void attend_chunk(const Attention *a, const Piece *p, int dim) {
         const element *from[KEY_TILE];
         int present = min(KEY_TILE, p->key_end - first), padded = round_up(present, TILE_ROWS);
         find_keys(a, p, first, present, padded, from);
-        gather(from, padded, (size_t)a->kv.block_size * dim, dim, width, keys, values);
+        gather(from, padded, a->kv.value_offset, dim, width, keys, values);
         for (Queries *q = queries; q < queries + panels; q++) {
             if (q->last < first || q->first - (first + present - 1) >= a->softmax.window) continue;
             int visible = min(padded, round_up(q->last + 1 - first, TILE_ROWS));
@@ -305,7 +305,7 @@ INLINE void attend_decode(const Attention *a, const Piece *p, int dim) {
     const element *rows[2 * SPAN + LOOKAHEAD];
     int keys = p->key_end - p->key, padded = round_up(keys, LANES);
     find_keys(a, p, p->key, keys, padded, rows);
-    for (int t = 0; t < padded; t++) rows[padded + t] = rows[t] + a->kv.block_size * dim;
+    for (int t = 0; t < padded; t++) rows[padded + t] = rows[t] + a->kv.value_offset;
     const Piece *next = p + 1 < a->decodes + a->decode_count ? p + 1 : p;
     keys = min(LOOKAHEAD, next->key_end - next->key);
     find_keys(a, next, next->key, keys, LOOKAHEAD, rows + 2 * padded);

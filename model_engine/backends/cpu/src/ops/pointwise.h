@@ -96,6 +96,6 @@ static void rotate_and_store(const void *job, size_t token) {
         rotate(r->rope, angles, r->rope->k_norm, x, rotated, dim);
         element *key = key_at(kv, head, slot / kv->block_size, slot % kv->block_size);
         store_all(key, rotated, dim, 1);
-        store_all(key + kv->block_size * dim, x + kv->heads * dim, dim, 1);
+        store_all(key + kv->value_offset, x + kv->heads * dim, dim, 1);
     }
 }

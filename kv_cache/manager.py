@@ -1,0 +1,73 @@
+"""A worker's whole cache: its KV blocks, and its recurrent states if the model has any."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from kv_cache.groups import groups_of
+from kv_cache.hashes import PrefixHashes, root_hash
+from kv_cache.pool import BlockPool
+from kv_cache.swap import SwapDone, SwapJob, SwapManager, SwapSizes
+from relay_protocol.messages import CacheEvent, Cleared, KvFormat
+
+CHECKPOINT_IDLE_SECONDS = 3600.0
+
+
+class CacheManager:
+    """State slots are numbered after the KV blocks, so a list of ids can hold both kinds."""
+
+    def __init__(
+        self, kv: KvFormat, blocks: int, states: int, chunk: int, swap: Sequence[SwapSizes] = ()
+    ) -> None:
+        """`chunk` is the most tokens that a sequence computes in a step. `swap` is by pool."""
+        self.groups, self.block_size = groups_of(kv), kv.block_size
+        self._model_revision, self.chunk = kv.model_revision, chunk
+        self.copying = Counter[int]()  # No step or transfer may touch an id that is in here.
+        block_swap, state_swap, *_ = *(SwapManager(x) if x else None for x in swap), None, None
+        self.blocks = BlockPool(blocks, block_swap, self.copying)
+        self.states = BlockPool(states, state_swap, self.copying, first=blocks)
+        self._pools = [self.blocks, self.states] if states else [self.blocks]
+        self._is_snapshot_due = False
+
+    @property
+    def is_restoring(self) -> bool:
+        return self.blocks.is_restoring or self.states.is_restoring
+
+    def hashes_of(self, tokens: list[int], cache_salt: str = "") -> PrefixHashes:
+        return PrefixHashes(tokens, self.block_size, root_hash(self._model_revision, cache_salt))
+
+    def is_cached(self, key: int) -> bool:
+        return self.blocks.is_cached(key) or self.states.is_cached(key)
+
+    def is_available(self, key: int) -> bool:
+        return self.blocks.is_available(key) or self.states.is_available(key)
+
+    def hold(self, ids: Sequence[int]) -> None:
+        for pool in self._pools:
+            pool.hold(pool.own(ids))
+
+    def release(self, ids: Sequence[int]) -> None:
+        for pool in self._pools:
+            pool.release(pool.own(ids))
+
+    def expire_checkpoints(self, now: float) -> None:
+        self.states.expire(now, CHECKPOINT_IDLE_SECONDS)
+
+    def take_swap_jobs(self) -> list[SwapJob]:
+        swaps = ((index, pool.swap) for index, pool in enumerate(self._pools) if pool.swap)
+        return [SwapJob(moves, index) for index, swap in swaps for moves in swap.take_moves()]
+
+    def finish_swap_job(self, done: SwapDone) -> None:
+        self._pools[done.pool].finish_swap_copy(done.failed)
+
+    def snapshot(self) -> None:
+        """Replace the unsent events with the whole cache."""
+        self._is_snapshot_due = True
+        for pool in self._pools:
+            pool.snapshot()
+
+    def take_events(self) -> list[CacheEvent]:
+        events: list[CacheEvent] = [Cleared()] if self._is_snapshot_due else []
+        self._is_snapshot_due = False
+        for pool in self._pools:
+            events += pool.take_events()
+        return events
