@@ -65,7 +65,9 @@ class GrammarBackend:
 
 
 def grammar_backend_for(vocabulary: Vocabulary) -> GrammarBackend:
-    return GrammarBackend(vocabulary.bytes, vocabulary.added.values())
+    """Some tokenizers have added tokens for runs of whitespace. Those are text, and not tags."""
+    tags = [token for token in vocabulary.added.values() if not vocabulary.bytes[token].isspace()]
+    return GrammarBackend(vocabulary.bytes, tags)
 
 
 @cache

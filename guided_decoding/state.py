@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from guided_decoding import watchdog
 from guided_decoding.backend import GrammarBackend
 from guided_decoding.budget import ThinkingProgress
-from guided_decoding.spans import ThinkingSpan, ToolCallSpan
+from guided_decoding.spans import ToolCallSpan, thinking_span
 from guided_decoding.unique import JsonCursor, read_notes
 from relay_protocol.guidance import GuidedParams, SamplingConstraint
 from relay_protocol.requests import FinishReason, Request
@@ -34,9 +34,9 @@ class GuidedDecodingState:
         self._sampling = request.sampling
         self._backend = backend
         self._matcher = None if guidance.grammar is None else backend.matcher(guidance.grammar)
-        roots = read_notes(guidance.grammar or "")
-        self._cursor = JsonCursor(roots) if roots else None
-        self._thinking, self._call = ThinkingSpan(guidance.thinking), ToolCallSpan(guidance.calls)
+        notes = read_notes(guidance.grammar or "")
+        self._cursor = JsonCursor(notes) if notes.roots else None
+        self._thinking, self._call = thinking_span(guidance.thinking), ToolCallSpan(guidance.calls)
         self._progress = ThinkingProgress()
         self._thinking_loop, self._answer_loop = watchdog.THINKING, watchdog.ANSWER
         self._generated = 0
@@ -104,9 +104,10 @@ class GuidedDecodingState:
         if thinking.is_open and self._must_close():
             return backend.only([thinking.tags.closer])
         if self._matcher is None:
-            return None
-        if thinking.is_open:
-            return backend.all_but(ends)  # The reply may not end before its answer.
+            barred = thinking.reopeners
+            return backend.all_but(barred) if barred and self._must_close() else None
+        if thinking.is_open:  # Only the closer may end the thinking, so that an answer follows it.
+            return backend.all_but([*ends, *thinking.tags.interrupters])
         extra = [*ends] if self._matcher.is_accepting() else []
         extra += [thinking.tags.opener] if thinking.may_open else []
         mask = backend.only(extra, besides=self._matcher)

@@ -12,7 +12,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from llguidance import LLMatcher
@@ -21,6 +21,7 @@ from guided_decoding.schema import Schema, applicable, of_entry
 
 # A grammar lists the schemas that need this module in comments (notes), which llguidance skips.
 _NOTE = "// distinct: "
+_CALL_NOTE = "// call: "
 _MAX_LEAD = 256  # bytes
 _MAX_MASKS = 2048  # for one step's lookahead; tokens still unchecked then are allowed
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _SPACE = b'"\\,: '
@@ -37,14 +38,30 @@ def note(schema: Schema, lead: str) -> str:
     return f"\n{_NOTE}{json.dumps([lead, schema])}\n"
 
 
-SchemaRoots = list[tuple[re.Pattern[bytes], Schema]]
+def call_note(opener: str) -> str:
+    """The comment for a grammar in which a value may be far from the start of its tool call.
+
+    Leads are then matched against the first bytes after `opener`, followed by the latest bytes.
+    """
+    return _CALL_NOTE + json.dumps(opener)
+
+
+class GrammarNotes(NamedTuple):
+    roots: list[tuple[re.Pattern[bytes], Schema]]  # each schema, after its lead
+    call_openers: tuple[bytes, ...]
 
 
 @lru_cache(64)
-def read_notes(grammar: str) -> SchemaRoots:
-    lines = [line for line in grammar.split("\n") if line.startswith(_NOTE)]
-    notes = [json.loads(line.removeprefix(_NOTE)) for line in lines]
-    return [(re.compile(rf"(?:{lead})\Z".encode()), schema) for lead, schema in notes]
+def read_notes(grammar: str) -> GrammarNotes:
+    lines = grammar.split("\n")
+    roots, openers = (
+        [json.loads(line.removeprefix(kind)) for line in lines if line.startswith(kind)]
+        for kind in (_NOTE, _CALL_NOTE)
+    )
+    return GrammarNotes(
+        [(re.compile(rf"(?:{lead})\Z".encode()), schema) for lead, schema in roots],
+        tuple(opener.encode() for opener in openers),
+    )
 
 
 @dataclass
@@ -88,12 +105,13 @@ class _JsonContainer:
 
 
 class JsonCursor:
-    """A reply's position within the JSON values that have a schema in `roots`."""
+    """A reply's position within the JSON values that have a schema in the notes."""
 
-    def __init__(self, roots: SchemaRoots) -> None:
-        self._roots = roots
+    def __init__(self, notes: GrammarNotes) -> None:
+        self._roots, self._call_openers = notes
         self._open: list[_JsonContainer] = []
         self._tail = b""
+        self._call_head: bytes | None = None  # the first bytes of the latest tool call
         self.is_quoted = self._is_escaped = False
         self.has_repeated = False
 
@@ -141,6 +159,10 @@ class JsonCursor:
             self._record(byte)
             self.is_quoted = byte == _QUOTE and bool(self._open)
         self._tail += bytes([byte])
+        if not self._open and self._tail.endswith(self._call_openers):
+            self._call_head = b""
+        elif self._call_head is not None and len(self._call_head) < _MAX_LEAD:
+            self._call_head += bytes([byte])
 
     def _record(self, byte: int) -> None:
         for container in self._open:
@@ -148,8 +170,9 @@ class JsonCursor:
                 container.entry += bytes([byte])
 
     def _begin(self, is_array: bool) -> None:
+        before = (self._call_head or b"") + self._tail
         inner: list[tuple[Schema, list[object]]] = [
-            (root, [root]) for lead, root in self._roots if lead.search(self._tail)
+            (root, [root]) for lead, root in self._roots if lead.search(before)
         ]
         if self._open and (place := self._open[-1].place) is not None:
             inner += [(root, list(of_entry(each, place))) for root, each in self._open[-1].schemas]

@@ -4,12 +4,15 @@ from msgspec import Struct
 
 
 class ThinkingParams(Struct, frozen=True):
-    """A reply has at most one thinking span, and it comes before any of the answer."""
+    """A reply has at most one thinking span, before any of the answer, unless it is in harmony."""
 
     opener: int  # token ids
     closer: int
     begun: bool = False  # The prompt ends inside the span.
     budget: int | None = None  # tokens between the tags
+    interrupters: tuple[int, ...] = ()  # These tokens end the span, and belong to the answer.
+    harmony: bool = False  # The tags enclose every message, and only `analysis` ones are thinking.
+    analysis_starts: tuple[int, ...] = ()  # the tokens with which that channel's name can begin
 
 
 class ToolCallTags(Struct, frozen=True):

@@ -140,7 +140,21 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     ] = False
     stop_at_new_turn: Annotated[bool, _doc("end a reply that opens another turn")] = False
     tool_format: Annotated[
-        Literal["auto", "hermes", "llama3", "mistral", "mistral-args", "granite"],
+        Literal[
+            "auto",
+            "hermes",
+            "llama3",
+            "mistral",
+            "mistral-args",
+            "granite",
+            "qwen3-coder",
+            "glm45",
+            "glm47",
+            "deepseek-v3",
+            "deepseek-v31",
+            "kimi-k2",
+            "harmony",
+        ],
         _doc("how the model writes tool calls"),
     ] = "auto"
 

@@ -8,7 +8,7 @@ import msgspec
 
 from router.memory import MemoryAccount
 from router.processing.outputs import OutputDelta
-from router.processing.tools.parser import ToolCallDelta
+from router.processing.tools.parsers.base import ToolCallDelta
 
 Fragments = list[bytes]  # one message, in parts
 

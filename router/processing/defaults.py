@@ -1,6 +1,7 @@
 """Builds `SamplingParams` from the caller's options and the model's generation config."""
 
 import random
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 class SamplingDefaults:
-    def __init__(self, folder: Path, vocab_size: int, eos_token_id: int | None) -> None:
+    def __init__(self, folder: Path, vocab_size: int, end_tokens: Iterable[int]) -> None:
+        """`end_tokens` end a reply, along with those that the config names."""
         path = folder / "generation_config.json"
         config = _read_config(path)
         values = {"temperature": 1.0} | {key: config[key] for key in _FROM_CONFIG if key in config}
@@ -41,9 +43,7 @@ class SamplingDefaults:
             eos_ids = checked(eos if isinstance(eos, list) else [eos], list[int], "eos_token_id")
         except InvalidRequestError as error:
             raise SettingsError(f"{path}: {error}") from error
-        self._eos = frozenset(
-            token for token in [*eos_ids, eos_token_id] if token is not None and token < vocab_size
-        )
+        self._eos = frozenset(token for token in [*eos_ids, *end_tokens] if token < vocab_size)
         self._vocab_size = vocab_size
 
     def sampling(self, options: Options, max_context: int) -> SamplingParams:

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from model_engine.loader.summary import ModelSummary
 from relay_protocol.errors import InvalidRequestError, OverloadedError
-from relay_protocol.guidance import GuidedParams, ThinkingParams, ToolCallTags
+from relay_protocol.guidance import GuidedParams, ThinkingParams
 from relay_protocol.options import Chat, Options, Prompt
 from relay_protocol.requests import Request, SamplingParams
 from router.async_router import AsyncRouter
@@ -23,6 +23,7 @@ from router.processing.guided.grammars import STRUCTURED_OPTIONS
 from router.processing.guided.guidance import GuidanceFactory
 from router.processing.text.tokenizer import Tokenizer
 from router.processing.tools.formats import ToolChat
+from router.processing.tools.parsers.factory import ParserFactory, parser_factory
 
 T = TypeVar("T")
 
@@ -47,8 +48,7 @@ class ProcessedRequest(Struct, kw_only=True):
     starts_text: bool  # The output is a text of its own, and does not continue the prompt's.
     is_structured: bool  # A schema, regex or choice applies, so every character counts.
     thinking: ThinkingParams | None  # set if reasoning is returned apart from the text
-    tool_tags: ToolCallTags | None  # set if the reply may have tool calls
-    tool_names: frozenset[str]
+    tool_parser: ParserFactory | None  # set if the reply may have more in it than text
     prompt_only: bool = False  # Workers must sample one token, but the caller wants none.
 
 
@@ -59,9 +59,9 @@ class InputProcessor:
         self.slicer = TimeSlicer()
         self._tokenizer = Tokenizer(folder, vocab_size, router.settings.model.tool_format)
         self.vocabulary = self._tokenizer.vocabulary
-        self._tool_format = self._tokenizer.tool_format
-        self._guidance = GuidanceFactory(self.vocabulary, self._tool_format)
-        self._defaults = SamplingDefaults(folder, vocab_size, self._tokenizer.eos_token_id)
+        self.tool_format = self._tokenizer.tool_format
+        self._guidance = GuidanceFactory(self.vocabulary, self.tool_format)
+        self._defaults = SamplingDefaults(folder, vocab_size, self._tokenizer.end_tokens)
         self._short_thread = ThreadPoolExecutor(1, "inputs-short")
         self._long_thread = ThreadPoolExecutor(1, "inputs-long")
         self._grammar_threads = ThreadPoolExecutor(2, "inputs-grammars")
@@ -104,8 +104,8 @@ class InputProcessor:
         if separates or not grammar:  # Reasoning that stayed in the text would break the grammar.
             budget = options.get("thinking_budget", model.thinking_budget)
             thinking = self._guidance.thinking(prompt, tokens, budget)
-        tools = prompt.allowed if isinstance(prompt, ToolChat) else ()
-        tool_tags = self._tool_format.tags if tools else None
+        may_call = isinstance(prompt, ToolChat) and prompt.allowed
+        tool_tags = self.tool_format.tags if may_call else None
         watchdog = bool(options.get("watchdog", model.watchdog))
         adaptive = bool(options.get("adaptive_sampling", model.adaptive_sampling))
         is_guided = grammar or watchdog or adaptive or (thinking and thinking.budget is not None)
@@ -125,8 +125,7 @@ class InputProcessor:
             starts_text=starts_text,
             is_structured=is_structured,
             thinking=thinking if separates else None,
-            tool_tags=tool_tags,
-            tool_names=frozenset(tool.name for tool in tools),
+            tool_parser=parser_factory(self.tool_format, prompt, is_structured),
         )
 
     def max_context(self) -> int:

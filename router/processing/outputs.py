@@ -14,7 +14,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from guided_decoding.spans import ThinkingSpan
+from guided_decoding.spans import ThinkingSpan, thinking_span
 from guided_decoding.vocabulary import Vocabulary
 from relay_protocol.errors import KvRelayError, UnavailableError
 from relay_protocol.logs import fields
@@ -24,7 +24,7 @@ from router.async_router import AsyncRouter
 from router.pacing import tokens_per_yield
 from router.processing.inputs import InputProcessor, ProcessedRequest
 from router.processing.text.detokenizer import IncrementalDetokenizer, StopChecker, special_stops
-from router.processing.tools.parser import ToolCallDelta, ToolCallParser
+from router.processing.tools.parsers.base import ToolCallDelta
 from router.requests.state import RequestState
 from router.telemetry.recorder import RequestStats
 
@@ -64,10 +64,12 @@ class ChoiceProcessor:
         self._special_stops = special_stops(processed.stop, vocabulary)
         self._stops = StopChecker(self._special_stops.stops) if processed.stop else None
         self._min_tokens = processed.request.sampling.min_tokens
-        self._thinking = ThinkingSpan(processed.thinking) if processed.thinking else None
-        self._is_structured, tags = processed.is_structured, processed.tool_tags
-        self._tool_parser = tags and ToolCallParser(tags, processed.tool_names, self._is_structured)
-        self._tool_tags = {t.encode(): t for t in (tags.opener, *tags.after_name)} if tags else {}
+        self._thinking = thinking_span(processed.thinking) if processed.thinking else None
+        self._is_structured = processed.is_structured
+        self._tool_parser = parser = processed.tool_parser() if processed.tool_parser else None
+        self._tool_tags = {tag.encode(): tag for tag in parser.tags} if parser else {}
+        self._leading_space: list[str] = []  # It is only layout, if thinking follows it.
+        self._has_reasoning = False
         self._strips_newlines = False  # The newlines that follow a thinking tag are only layout.
         self._token_count = self._text_length = 0
 
@@ -83,12 +85,16 @@ class ChoiceProcessor:
         if not delta.is_reasoning and delta.finish not in _TEXTLESS_ENDS:
             delta.text = self._detokenize(token.id)
             self._text_length += len(delta.text)
+        if self._thinking and not self._is_structured:
+            self._hold_leading_space(self._thinking, delta)
         if delta.is_reasoning or delta.text:
             return self._parse_text(delta)
         return self._parse_text(delta, special.placeholders.get(token.id, ""))
 
     def cut_short(self, reason: FinishReason) -> OutputDelta:
-        return self._parse_text(OutputDelta(self._index, None, "", reason))
+        return self._parse_text(
+            OutputDelta(self._index, None, "".join(self._leading_space), reason)
+        )
 
     def _parse_reasoning(self, span: ThinkingSpan, token: int, delta: OutputDelta) -> None:
         was_open = span.is_open
@@ -98,11 +104,27 @@ class ChoiceProcessor:
             self._strips_newlines = span.is_open or not self._is_structured
         elif delta.is_reasoning and delta.finish not in _TEXTLESS_ENDS:
             delta.reasoning = self._detokenize(token)
+        elif was_open and not span.is_open:
+            delta.reasoning = self._detokenizer.flush()
+        elif span.is_open and not was_open and self._has_reasoning:
+            delta.reasoning = "\n"  # It parts one message of thinking from the next.
+        self._has_reasoning |= bool(delta.reasoning)
+
+    def _hold_leading_space(self, span: ThinkingSpan, delta: OutputDelta) -> None:
+        """GLM writes a newline before its thinking, and that is no part of the answer."""
+        if span.may_open and delta.finish is None:
+            self._leading_space.append(delta.text)
+            delta.text = ""
+        elif self._leading_space:
+            if not delta.is_reasoning:
+                delta.text = "".join(self._leading_space) + delta.text
+            self._leading_space.clear()
 
     def _detokenize(self, token: int) -> str:
         text = self._detokenizer.add(token)
         if not text and (tag := self._tool_tags.get(self._token_bytes[token])):
-            return tag  # The detokenizer skipped this special token, but the tool parser needs it.
+            # The detokenizer skipped this special token, but the tool parser needs it.
+            text = self._detokenizer.flush() + tag
         if self._strips_newlines:
             text = text.lstrip("\n")
             self._strips_newlines = not text

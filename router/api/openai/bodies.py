@@ -12,6 +12,7 @@ from router.api.http.fields import parse_strictly, take
 from router.api.openai.conversation import parse_conversation
 from router.processing.checks import checked, checked_options, invalid
 from router.processing.guided.grammars import STRUCTURED_OPTIONS
+from router.processing.tools.formats import HARMONY, ToolFormat
 
 _MAX_CHOICES = 1024  # prompts times n
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's default
@@ -24,6 +25,12 @@ _THINKING_BUDGETS = {
     "medium": 4096,
     **dict.fromkeys(("high", "xhigh", "default", "auto", "")),
     "max": UNLIMITED,
+}
+# gpt-oss was trained on three levels of effort. Each of those takes the place of a budget.
+_HARMONY_LEVELS = {
+    **dict.fromkeys(("none", "off", "disable", "minimal", "low"), "low"),
+    "medium": "medium",
+    **dict.fromkeys(("high", "xhigh", "max"), "high"),
 }
 _OPTIONS = Options.__optional_keys__ - {"prompt_logprobs"}
 _ANY_OBJECT = {"type": "object"}
@@ -108,15 +115,19 @@ def parse_completion(fields: dict[str, Any]) -> CompletionParams:
     return _params(body, _prompts(body.prompt), given, prompt_only)
 
 
-def parse_chat_completion(fields: dict[str, Any]) -> CompletionParams:
+def parse_chat_completion(fields: dict[str, Any], tool_format: ToolFormat) -> CompletionParams:
     given = _take_options(fields, _OPTIONS - {"logprobs"})
     given |= _take_structured_output(fields, given)
     chat = parse_conversation(fields)
     body = parse_strictly(fields, _ChatBody)
+    effort = body.reasoning_effort.lower()
     budget = _thinking_budget(body.reasoning_effort)
-    if budget == 0:
-        variables = {"enable_thinking": False} | chat.template_kwargs
-        chat = msgspec.structs.replace(chat, template_kwargs=variables)
+    variables: dict[str, Any] = {"enable_thinking": False} if budget == 0 else {}
+    if tool_format is HARMONY and (level := _HARMONY_LEVELS.get(effort)):
+        variables["reasoning_effort"] = level
+        budget = None if level == effort else budget
+    if variables:
+        chat = msgspec.structs.replace(chat, template_kwargs=variables | chat.template_kwargs)
     if budget is not None:
         given.setdefault("thinking_budget", budget)
     if body.logprobs:

@@ -12,7 +12,7 @@ from relay_protocol.requests import FinishReason, Logprobs
 from router.api.buffers import ChoiceBuffer, JsonArray
 from router.processing.outputs import OutputDelta
 from router.processing.text.detokenizer import IncrementalDetokenizer
-from router.processing.tools.parser import ToolCallDelta
+from router.processing.tools.parsers.base import ToolCallDelta
 
 Json = dict[str, Any]
 

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from aiohttp import web
 
@@ -41,7 +42,8 @@ class OpenAiApi:
         return await self._generate(request, bodies.parse_completion, CompletionFormat)
 
     async def chat_completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, bodies.parse_chat_completion, ChatFormat)
+        parse = partial(bodies.parse_chat_completion, tool_format=self._inputs.tool_format)
+        return await self._generate(request, parse, ChatFormat)
 
     async def models(self, request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._model_card()]})

@@ -2,12 +2,14 @@
 
 import copy
 import json
+import re
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
 from guided_decoding import unique
 from guided_decoding.schema import Schema, listed, mapped, target
@@ -17,22 +19,64 @@ from router.processing.checks import check_nesting, check_size, invalid, too_dee
 from router.processing.guided.schemas import SchemaError, rewritten, subschemas
 
 STRUCTURED_OPTIONS = ("json_schema", "regex", "choice")
+ANY_TEXT = "/(?s:.*)/"
 # With free whitespace, a model can spend all its tokens on it.
 _JSON_LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}  # so that a string has one spelling
 _START_OF_TEXT = r"\A"
 _MAX_TESTED_PROPERTIES = 64  # Testing each of a tool's properties costs a compilation.
+_LOCATION = re.compile(r"\Aat \d+\(\d+\): ")  # It points into Lark that the caller never saw.
+_BYTE_TOKENIZER = LLTokenizer("byte")
+
+
+class Terminals:
+    """Writes fixed text in Lark. A tag that is a single token must be named by its id."""
+
+    def __init__(self, tags: Collection[str], tokens: Mapping[str, int]) -> None:
+        self._ids = {tag: tokens[tag] for tag in tags if tag in tokens}
+
+    def __call__(self, *parts: str) -> str:
+        ids = self._ids
+        return " ".join(f"<[{ids[p]}]>" if p in ids else literal(p) for p in parts if p)
+
+    def is_token(self, tag: str) -> bool:
+        return tag in self._ids
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def structured_output_rule(options: Options) -> str | None:
+def text_without(tags: Iterable[str]) -> str:
+    """Return a terminal for any text that spells none of these tags."""
+    return f"~({ANY_TEXT} ({' | '.join(map(literal, tags))}) {ANY_TEXT})"
+
+
+def terminal_error(terminal: str) -> str:
+    """Return why a terminal does not compile or matches nothing, or else an empty string."""
+    matcher = LLMatcher(_BYTE_TOKENIZER, f'start: TEXT\nTEXT: ({terminal}) "."', log_level=0)
+    matcher.compute_bitmask()
+    return in_plain_words(matcher.get_error()) if matcher.is_error() else ""
+
+
+def in_plain_words(fault: str) -> str:
+    """Reword llguidance's error without its picture of the grammar or its internal names."""
+    first, *rest = _LOCATION.sub("", fault).splitlines()
+    if first.startswith("NoExtension"):
+        return "no reply can satisfy it"
+    if "oneOf constraints" in first:
+        return "a value may match several branches of its oneOf: use anyOf, or tag each branch"
+    first = first.replace("Unimplemented keys", "these keywords are not supported")
+    return " ".join([f"{first:.200}", *(line for line in rest if line.startswith("error: "))])
+
+
+def structured_output_rule(options: Options, prefix: str = _START_OF_TEXT) -> str | None:
+    """`prefix` is a regex for the text that comes just before the answer in the reply."""
     if len(asked := [name for name in STRUCTURED_OPTIONS if name in options]) > 1:
         raise InvalidRequestError(f"{asked[0]} cannot go with {asked[1]}", asked[1])
     if (schema := options.get("json_schema")) is not None:
-        return json_rule(_parsed(schema) if isinstance(schema, str) else schema, "json_schema")
+        parsed = _parsed(schema) if isinstance(schema, str) else schema
+        return json_rule(parsed, "json_schema", prefix)
     if regex := options.get("regex"):
         return f"/{regex_to_lark(regex, use_ascii='d')}/"
     if choices := options.get("choice"):
@@ -57,13 +101,14 @@ def json_rule(schema: Schema, param: str, prefix: str = _START_OF_TEXT) -> str:
 def lenient_json_rule(schema: Schema, prefix: str) -> str:
     """Return a rule for an object that follows as much of `schema` as can be enforced."""
     return (
-        _enforceable_rule(schema, prefix)
-        or _enforceable_rule(_relaxed(schema), prefix)
+        enforceable_rule(schema, prefix)
+        or enforceable_rule(_relaxed(schema), prefix)
         or _rule({"type": "object"})
     )
 
 
-def _enforceable_rule(schema: Schema, prefix: str = _START_OF_TEXT) -> str | None:
+def enforceable_rule(schema: Schema, prefix: str = _START_OF_TEXT) -> str | None:
+    """Return a rule that leaves out what llguidance lacks, or None if that is not enough."""
     with suppress(SchemaError, RecursionError):
         enforced = rewritten(schema)
         if _compiles(rule := _rule(enforced, prefix)):
@@ -84,7 +129,7 @@ def _relaxed(schema: Schema) -> Schema:
     kept: Schema = dict.fromkeys(properties, True)
     for name, value in islice(properties.items(), _MAX_TESTED_PROPERTIES):
         alone = {"type": "object", "properties": {name: value}, "required": [name]}
-        if _enforceable_rule(alone | definitions):
+        if enforceable_rule(alone | definitions):
             kept[name] = value
     required = [name for name in listed(schema, "required") if isinstance(name, str)]
     return {"type": "object", "properties": kept, "required": required} | definitions

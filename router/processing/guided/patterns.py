@@ -3,6 +3,7 @@
 import re
 
 _TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+_ANYTHING = "(?s:.*)"
 _LOOK_AROUNDS = {"(?=", "(?!", "(?<=", "(?<!"}
 # The negative look-aheads that pydantic and zod write, each with a pattern that implies it.
 _NEGATIONS = {
@@ -55,6 +56,22 @@ def without_look_around(pattern: str) -> list[str] | None:
             break
     patterns.append("^" + "".join(atoms[len(patterns) :]))
     return None if any(map(has_look_around, patterns)) else patterns
+
+
+def for_whole_text(pattern: str) -> str:
+    """Return a regex without anchors for the texts in which a schema's pattern finds a match."""
+    branches: list[list[str]] = [[]]
+    for atom in _atoms(pattern):
+        if atom == "|":
+            branches.append([])
+        else:
+            branches[-1].append(atom)
+    return "|".join(map(_unanchored, branches))
+
+
+def _unanchored(atoms: list[str]) -> str:
+    atoms = atoms[1:] if atoms[:1] == ["^"] else [_ANYTHING, *atoms]
+    return "".join(atoms[:-1] if atoms[-1:] == ["$"] else [*atoms, _ANYTHING])
 
 
 def _atoms(pattern: str) -> list[str]:

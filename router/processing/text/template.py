@@ -8,7 +8,7 @@ text. If a marker does not come out exactly once, the chat is rewritten and trie
 import inspect
 import re
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from enum import Enum, auto
 from functools import lru_cache
 from itertools import count
@@ -24,7 +24,16 @@ from router.processing.checks import invalid
 from router.processing.text import rewrites
 from router.processing.text.rewrites import Message
 from router.processing.tools import prompts
-from router.processing.tools.formats import FORMATS, ToolChat, ToolSpec, format_of
+from router.processing.tools.formats import (
+    DEEPSEEK_FORMATS,
+    FORMATS,
+    HARMONY,
+    ID_LENGTH,
+    ToolChat,
+    ToolFormat,
+    ToolSpec,
+    format_of,
+)
 
 # Template variables share a namespace with the parameters of `apply_chat_template`.
 _RESERVED = {
@@ -50,8 +59,13 @@ class _ToolSupport(Enum):
     """How much of a chat's tools the template is trusted to write. The rest is plain text."""
 
     ALL = auto()
+    CALLS = auto()  # and their results
     DEFINITIONS = auto()
     NONE = auto()
+
+    @property
+    def has_definitions(self) -> bool:
+        return self in (_ToolSupport.ALL, _ToolSupport.DEFINITIONS)
 
 
 class _RenderPlan(NamedTuple):
@@ -78,12 +92,13 @@ class _DistinctMessage(dict[str, Any]):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, tool_format: str) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, tool_format: str, added_tokens: Container[str]
+    ) -> None:
         self._tokenizer = tokenizer
         source = str(tokenizer.chat_template)  # A model may have several templates, by name.
-        self.tool_format = FORMATS.get(tool_format) or format_of(source)
-        knows_tools = re.search(r"\btools\b", source) is not None
-        self._supports = list(_ToolSupport) if knows_tools else [_ToolSupport.NONE]
+        self.tool_format = FORMATS.get(tool_format) or format_of(source, added_tokens)
+        self._supports = _supports_to_try(source, self.tool_format)
         self._plan_for = lru_cache(_MAX_CACHED_PLANS)(self._find_plan)
 
     def render(self, chat: Chat) -> str:
@@ -135,10 +150,14 @@ class ChatTemplate:
     def _with_tools(self, chat: Chat, support: _ToolSupport) -> list[Message]:
         if not isinstance(chat, ToolChat):
             return chat.messages
-        if support is _ToolSupport.ALL:
-            return prompts.fitted_to_format(chat.messages, self.tool_format)
-        taught = chat.offered if support is _ToolSupport.NONE else ()
-        return prompts.as_plain_text(chat.messages, taught, self.tool_format)
+        fmt = self.tool_format
+        if support is _ToolSupport.CALLS and fmt in DEEPSEEK_FORMATS:
+            messages = list(map(prompts.with_arguments_as_text, chat.messages))
+        elif support in (_ToolSupport.ALL, _ToolSupport.CALLS):
+            messages = prompts.fitted_to_format(chat.messages, fmt)
+        else:
+            messages = prompts.as_plain_text(chat.messages, fmt)
+        return messages if support.has_definitions else prompts.taught(messages, chat.offered, fmt)
 
     def _apply(self, chat: Chat, plan: _RenderPlan) -> str:
         messages = self._with_tools(chat, plan.tools)
@@ -149,8 +168,8 @@ class ChatTemplate:
             raise _template_error("cannot continue this final message")
         messages = [_DistinctMessage(message) for message in messages]
         tools: list[Any] = []
-        if isinstance(chat, ToolChat) and plan.tools is not _ToolSupport.NONE:
-            tools = [tool.given for tool in chat.offered]
+        if isinstance(chat, ToolChat) and plan.tools.has_definitions:
+            tools = [prompts.fitted_tool(tool, self.tool_format) for tool in chat.offered]
         opens_reply = not (chat.continue_final_message or chat.add_generation_prompt is False)
         try:
             text = self._tokenizer.apply_chat_template(
@@ -159,12 +178,22 @@ class ChatTemplate:
                 tokenize=False,
                 add_generation_prompt=opens_reply,
                 continue_final_message=chat.continue_final_message,
-                **chat.template_kwargs,
+                **prompts.fitted_variables(chat.template_kwargs, self.tool_format),
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise _template_error(f"refused these messages: {error!s:.300}") from error
         assert isinstance(text, str)
         return text
+
+
+def _supports_to_try(source: str, fmt: ToolFormat) -> list[_ToolSupport]:
+    if fmt is HARMONY:  # A call is a message of its own, so it cannot be another message's text.
+        return [_ToolSupport.ALL, _ToolSupport.CALLS]
+    if re.search(r"\btools\b", source):
+        return [_ToolSupport.ALL, _ToolSupport.DEFINITIONS, _ToolSupport.NONE]
+    if fmt in DEEPSEEK_FORMATS:  # Their templates leave the definitions to the caller.
+        return [_ToolSupport.CALLS, _ToolSupport.NONE]
+    return [_ToolSupport.NONE]
 
 
 def _template_error(problem: str) -> InvalidRequestError:
@@ -212,7 +241,7 @@ def _marked_chat(structure: _ChatStructure) -> tuple[Chat, int]:
 
 def _marked_tool_call(number: int) -> Message:
     function = {"name": "called", "arguments": {"text": f"@@{number}@@"}}
-    return {"id": f"{number:0{prompts.ID_LENGTH}}", "type": "function", "function": function}
+    return {"id": f"{number:0{ID_LENGTH}}", "type": "function", "function": function}
 
 
 def _marked_tool() -> ToolSpec:

@@ -6,11 +6,13 @@ from pathlib import Path
 from tokenizers import Encoding
 from transformers import PreTrainedTokenizerFast
 
+from guided_decoding import harmony
 from guided_decoding.vocabulary import Vocabulary
 from relay_protocol.errors import SettingsError
 from relay_protocol.options import Chat
 from router.processing.text.template import ChatTemplate
 from router.processing.text.turn_cache import MAX_TEXT, TurnCache, splits_exactly
+from router.processing.tools.formats import HARMONY
 
 _CUT_SLACK = 256  # Cutting a text in mid-word adds far fewer tokens than this.
 
@@ -31,11 +33,13 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.vocabulary = Vocabulary(self._backend, vocab_size)
-        self.eos_token_id: int | None = self._loaded.eos_token_id
         eos = self._loaded.eos_token  # Chat templates end their turns with it.
         self._turns = TurnCache(self._backend, eos) if splits_exactly(self._backend, eos) else None
-        self._template = ChatTemplate(self._loaded, tool_format)
+        self._template = ChatTemplate(self._loaded, tool_format, self.vocabulary.added)
         self.tool_format = self._template.tool_format
+        self.end_tokens: list[int] = [] if eos is None else [self._loaded.eos_token_id]
+        if self.tool_format is HARMONY:
+            self.end_tokens += _harmony_end_tokens(self.vocabulary)
 
     def encode(
         self, prompt: str | Chat, limit: int, add_special: bool | None, cache_salt: str = ""
@@ -67,3 +71,9 @@ class Tokenizer:
         encoding: Encoding
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special)
         return encoding
+
+
+def _harmony_end_tokens(vocabulary: Vocabulary) -> list[int]:
+    if missing := [tag for tag in harmony.TAGS if tag not in vocabulary.added]:
+        raise SettingsError(f"--tool-format harmony needs a tokenizer that has {missing[0]}")
+    return [vocabulary.added[harmony.RETURN], vocabulary.added[harmony.CALL]]

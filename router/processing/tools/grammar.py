@@ -3,20 +3,25 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from guided_decoding.schema import BRANCHES, Schema, listed, mapped
-from router.processing.guided.grammars import json_rule, lenient_json_rule, literal
-from router.processing.tools.formats import ToolChat, ToolFormat, ToolSpec
-from router.processing.tools.prompts import ID_LENGTH
+from router.processing.guided.grammars import (
+    ANY_TEXT,
+    Terminals,
+    json_rule,
+    lenient_json_rule,
+    literal,
+    text_without,
+)
+from router.processing.tools.formats import ID_LENGTH, ToolChat, ToolFormat, ToolSpec
+from router.processing.tools.xml_grammar import XmlArgumentsGrammar
 
-_ANY = "(?s:.*)"
-_MORE_ARGUMENTS = {"additionalProperties", "patternProperties", "propertyNames", "minProperties"}
-_MORE_ARGUMENTS |= {"$ref", *BRANCHES}
+_INDEX = ":[0-9]{1,6}"  # of a numbered call
 
 
 class ToolCallGrammar:
     def __init__(self, chat: ToolChat, fmt: ToolFormat, tokens: Mapping[str, int]) -> None:
         """`tokens` maps each tag that is a single token to its id."""
-        self._chat, self._format, self._tokens = chat, fmt, tokens
+        self._chat, self._format = chat, fmt
+        self._terminals = Terminals(fmt.markup, tokens)
         self._opener = self._terminals(fmt.tags.opener)
 
     def build(self, answer: str | None) -> str:
@@ -32,64 +37,75 @@ class ToolCallGrammar:
 
     def _text_or_tool_calls(self) -> list[str]:
         """The rules keep out of the text anything that would be parsed as a tool call."""
-        tags, opener = self._format.tags, self._opener
-        escaped = ("".join(f"\\x{ord(each):02x}" for each in tag) for tag in tags.openers)
-        tagless = f"~/{_ANY}({'|'.join(escaped)}){_ANY}/"
-        if tags.bare:
-            return [f"start: TEXT | ({opener})? calls", rf"TEXT: /\s*[^{{\s]{_ANY}/ & {tagless}"]
-        spelled = " | ".join(literal(tag) for tag in tags.openers if tag not in self._tokens)
+        fmt, opener, is_token = self._format, self._opener, self._terminals.is_token
+        tagless = text_without(dict.fromkeys([*fmt.tags.openers, fmt.call_opener]))
+        if fmt.tags.bare:
+            return [f"start: TEXT | ({opener})? calls", rf"TEXT: /\s*[^{{\s](?s:.*)/ & {tagless}"]
         starts, rules = ["TEXT"], [f"TEXT: /(?s:.+)/ & {tagless}"]
-        if tags.opener in self._tokens:
-            starts.append(f"TEXT? {opener} calls")
-        if spelled:
-            starts.append("lead calls")
-            rules.append(f"lead[lazy]: /{_ANY}/ ({spelled})")
+        for index, tag in enumerate(fmt.tags.openers):
+            # A call's own tag may stand in for the opener, and then that call has already begun.
+            rest = "calls" if tag == fmt.tags.opener or tag != fmt.call_opener else "begun_calls"
+            if is_token(tag):
+                starts.append(f"TEXT? {self._terminals(tag)} {rest}")
+            else:
+                starts.append(f"lead_{index} {rest}")
+                rules.append(f"lead_{index}[lazy]: {ANY_TEXT} {literal(tag)}")
         return [f"start: {' | '.join(starts)}", *rules]
 
     def _tool_call_rules(self) -> Iterator[str]:
-        chat, fmt = self._chat, self._format
-        more = f"({self._terminals(*fmt.between)} call)*" if fmt.between and chat.parallel else ""
-        yield f"calls: {self._terminals(*fmt.first)} call {more} {self._terminals(*fmt.last)}"
+        chat, fmt, terminals = self._chat, self._format, self._terminals
+        before_name = fmt.call.before_name if fmt.call else ()
+        more = ""
+        if fmt.between is not None and chat.parallel:
+            more = f"({terminals(*fmt.between, *before_name)} call)*"
+        yield f"calls: {terminals(*fmt.first, *before_name)} begun_calls"
+        yield f"begun_calls: call {more} {terminals(*fmt.last)}"
         yield "call: " + " | ".join(f"call_{index}" for index in range(len(chat.allowed)))
         for index, tool in enumerate(chat.allowed):
             yield f"call_{index}: {self._tool_call_rule(tool.name, f'arguments_{index}')}"
-            yield f"arguments_{index}: {self._arguments_rule(tool)}"
+        yield from self._arguments_rules()
 
-    def _arguments_rule(self, tool: ToolSpec) -> str:
-        if not (tool.strict or self._chat.required):
-            return json_rule({"type": "object"}, "tools")
-        schema, prefix = _closed(tool.parameters) | {"type": "object"}, self._prefix(tool.name)
-        if tool.strict:
-            return json_rule(schema, "tools", prefix)
-        return lenient_json_rule(schema, prefix)
+    def _arguments_rules(self) -> Iterator[str]:
+        chat, fmt = self._chat, self._format
+        xml = XmlArgumentsGrammar(fmt, self._terminals) if fmt.call and fmt.call.parameter else None
+        for index, tool in enumerate(chat.allowed):
+            if xml is None:
+                rule = json_arguments_rule(tool, chat.required, self._prefix(tool.name))
+            else:
+                rule = xml.arguments(tool) if tool.strict or chat.required else xml.any_arguments()
+            yield f"arguments_{index}: {rule}"
+        yield from xml.definitions if xml else ()
 
     def _prefix(self, name: str) -> str:
         """Return a regex for the text of a tool call up to its arguments."""
+        if call := self._format.call:
+            before, after = ("".join(parts) for parts in (call.before_name, call.after_name))
+            return (
+                re.escape(before + name) + (_INDEX if call.is_numbered else "") + re.escape(after)
+            )
         if (key := self._format.arguments_key) is not None:
             return re.escape(f'{{"name": "{name}", "{key}": ')
         id_tag, arguments_tag = map(re.escape, self._format.tags.after_name)
         return rf"{re.escape(self._format.tags.opener + name)}({id_tag}\w+)?{arguments_tag}"
 
     def _tool_call_rule(self, name: str, arguments: str) -> str:
+        terminals = self._terminals
+        if call := self._format.call:
+            index = f"/{_INDEX}/" if call.is_numbered else ""
+            after_name, end = terminals(*call.after_name), terminals(*call.after_arguments)
+            return f"{literal(name)} {index} {after_name} {arguments} {end}"
         if (key := self._format.arguments_key) is None:
-            id_tag, arguments_tag = map(self._terminals, self._format.tags.after_name)
+            id_tag, arguments_tag = map(terminals, self._format.tags.after_name)
             call_id = f"{id_tag} /[A-Za-z0-9]{{{ID_LENGTH}}}/"
             return f"{literal(name)} ({call_id})? {arguments_tag} {arguments}"
         # These are JSON's own lexemes, since a longer one would beat an answer that begins alike.
         head = "{", '"name"', ": ", f'"{name}"', ", ", f'"{key}"', ": "
         return f'{" ".join(map(literal, head))} {arguments} "}}"'
 
-    def _terminals(self, *parts: str) -> str:
-        known = self._format.tags
-        tags = {known.opener, known.closer, *known.after_name} & self._tokens.keys()
-        return " ".join(f"<[{self._tokens[p]}]>" if p in tags else literal(p) for p in parts)
 
-
-def _closed(parameters: Schema) -> Schema:
-    """A tool that lists its arguments gets no others, unless its schema mentions others."""
-    if "properties" not in parameters or not _MORE_ARGUMENTS.isdisjoint(parameters):
-        return parameters
-    names = mapped(parameters, "properties")
-    if any(str(name) not in names for name in listed(parameters, "required")):
-        return parameters
-    return parameters | {"additionalProperties": False}
+def json_arguments_rule(tool: ToolSpec, required: bool, prefix: str) -> str:
+    """`prefix` is a regex for the text of the call up to its arguments."""
+    if not (tool.strict or required):
+        return json_rule({"type": "object"}, "tools")
+    schema = tool.closed_parameters | {"type": "object"}
+    return json_rule(schema, "tools", prefix) if tool.strict else lenient_json_rule(schema, prefix)

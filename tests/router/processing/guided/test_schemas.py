@@ -14,10 +14,13 @@ from pydantic import UUID4, BaseModel, ConfigDict, Field, TypeAdapter, conint, c
 
 from router.api.openai.conversation import parse_conversation
 from router.processing.guided.grammars import structured_output_rule
-from router.processing.tools.formats import FORMATS, HERMES
+from router.processing.tools.formats import FORMATS, HARMONY, HERMES
 from router.processing.tools.grammar import ToolCallGrammar
 from router.processing.tools.prompts import as_plain_text
 from tests.support.guided import allowed, random_reply, state_for, takes
+
+# Harmony's calls are messages, which cannot be written as text.
+TEXT_FORMATS = {name: form for name, form in FORMATS.items() if form is not HARMONY}
 
 
 class Colour(enum.StrEnum):
@@ -196,7 +199,7 @@ def forced(form=HERMES, strict=False, **schemas):
 
 def calling(name, arguments, form=HERMES):
     calls = [{"function": {"name": name, "arguments": arguments}}]
-    return as_plain_text([{"role": "assistant", "content": "", "tool_calls": calls}], [], form)[0][
+    return as_plain_text([{"role": "assistant", "content": "", "tool_calls": calls}], form)[0][
         "content"
     ]
 
@@ -229,7 +232,7 @@ def test_a_tool_with_no_parameters_is_called_with_none(parameters):
 
 
 @pytest.mark.parametrize("strict", [True, False])
-@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("form", TEXT_FORMATS.values(), ids=TEXT_FORMATS)
 def test_only_the_tool_that_takes_a_set_is_held_to_one(form, strict):
     schemas = {
         name: {"properties": {"a": {"type": "array", "uniqueItems": name == "tag"}}}

@@ -12,8 +12,8 @@ from relay_protocol.errors import InvalidRequestError
 from router.api.openai.conversation import parse_conversation
 from router.processing.text.rewrites import alternating
 from router.processing.text.tokenizer import Tokenizer
-from router.processing.tools.formats import FORMATS
-from router.processing.tools.parser import ToolCallParser
+from router.processing.tools.formats import FORMATS, HARMONY
+from router.processing.tools.parsers.factory import parser_factory
 from tests.router.processing.text.test_text import save_sentencepiece
 
 EACH = "{% for m in messages %}BODY{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -177,16 +177,19 @@ def test_a_template_that_must_lose_a_message_is_refused_and_one_that_repeats_is_
     assert render(tmp_path, each(TURN, TURN), [USER]) == "<user>U<user>U<assistant>"
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", [name for name in FORMATS if name != HARMONY.name])
 def test_a_model_is_shown_calls_in_the_format_that_is_read(tmp_path, form):
     calling = CALLING | {"tool_calls": [call({"a": 1}), call({"a": 2})]}
     prompt = render(tmp_path, each(TURN), [USER, calling], form, tools=[tool("f")])
     lesson, earlier, _ = prompt.split("<assistant>")
     example = lesson.partition("form:\n")[2].removesuffix("<user>U")
-    name = "f" if form == "mistral-args" else '"f"'
+    fmt = FORMATS[form]
+    name = '"f"' if fmt.arguments_key else "f"
     example = example.replace("FUNCTION_NAME", name).replace("JSON_OBJECT", "{}")
-    for written, arguments in (example, ["{}"]), (earlier, ['{"a": 1}', '{"a": 2}']):
-        text, parts = ToolCallParser(FORMATS[form].tags, {"f"}).feed(written, last=True)
+    shown = '{"PARAMETER_NAME": "VALUE"}' if fmt.call and fmt.call.parameter else "{}"
+    chat = parse_conversation({"messages": [USER], "tools": [tool("f")]})
+    for written, arguments in (example, [shown]), (earlier, ['{"a": 1}', '{"a": 2}']):
+        text, parts = parser_factory(fmt, chat, structured=False)().feed(written, last=True)
         assert (text, [part.arguments for part in parts]) == ("", arguments)
 
 

@@ -90,4 +90,4 @@ def test_parallel_calls_fit_templates_that_cannot_have_them():
         calls[1:],
         results[1],
     ]
-    assert [turn["role"] for turn in as_plain_text(history, [], HERMES)] == ["assistant", "user"]
+    assert [turn["role"] for turn in as_plain_text(history, HERMES)] == ["assistant", "user"]

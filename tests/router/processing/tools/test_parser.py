@@ -12,7 +12,7 @@ from router.processing.tools.formats import (
     MISTRAL_ARGS,
     format_of,
 )
-from router.processing.tools.parser import _HEAD, ToolCallParser
+from router.processing.tools.parsers.json_calls import _HEAD, JsonCallParser
 
 ARGUMENTS = r'{"city": "}{\"\\ </tool_call>", "at": {"days": [1]}}'
 CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
@@ -25,7 +25,7 @@ def tagged(call):
 
 
 def read(form, pieces, structured=False):
-    parser, text, calls = ToolCallParser(form.tags, {"weather", "time"}, structured), "", []
+    parser, text, calls = JsonCallParser(form.tags, {"weather", "time"}, structured), "", []
     for piece, last in [*((piece, False) for piece in pieces), ("", True)]:
         said, parts = parser.feed(piece, last)
         text += said
@@ -92,7 +92,7 @@ def test_what_is_no_call_loses_no_character(form):
 
 
 def test_arguments_stream_before_the_call_is_whole():
-    parser = ToolCallParser(HERMES.tags, {"weather"})
+    parser = JsonCallParser(HERMES.tags, {"weather"})
     _, [part] = parser.feed(f"<tool_call>{CALL[:40]}")
     assert (part.name, part.arguments, len(part.id)) == ("weather", ARGUMENTS[:7], 9)
 
@@ -105,7 +105,7 @@ def test_a_call_is_found_after_any_space_but_not_in_structured_output(form, call
 
 
 def test_the_longest_name_may_stand_alone():
-    parser = ToolCallParser(MISTRAL_ARGS.tags, {name := "n" * 128})
+    parser = JsonCallParser(MISTRAL_ARGS.tags, {name := "n" * 128})
     text, [part] = parser.feed(f"[TOOL_CALLS]{name}[CALL_ID]a1b2c3d4e[ARGS]{{}}", last=True)
     assert (text, part.name, part.arguments) == ("", name, "{}")
 
@@ -113,7 +113,7 @@ def test_the_longest_name_may_stand_alone():
 def test_a_long_object_is_not_read_again_at_each_brace(monkeypatch):
     scanned = []
     spy = SimpleNamespace(fullmatch=lambda text: scanned.append(len(text)) or _HEAD.fullmatch(text))
-    monkeypatch.setattr("router.processing.tools.parser._HEAD", spy)
+    monkeypatch.setattr("router.processing.tools.parsers.json_calls._HEAD", spy)
     arguments = json.dumps({"rows": [{}] * 5000})
     reply = tagged(f'{{"arguments": {arguments}, "name": "time"}}')
     assert read(HERMES, [reply]) == ("", [("time", arguments)])

@@ -1,8 +1,7 @@
-"""Parses tool calls out of a reply as it arrives. How the text is split makes no difference."""
+"""Parses the formats in which a tool call is JSON: Hermes's, Llama's, Mistral's, Granite's."""
 
 import json
 import re
-import secrets
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,22 +9,13 @@ import msgspec
 from msgspec import Struct
 
 from relay_protocol.guidance import ToolCallTags
-from router.processing.tools.prompts import ID_LENGTH
+from router.processing.tools.parsers.base import JsonScanner, ToolCallParser
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 _FILLER = " \t\r\n[],;"
 _MAX_HELD = 128  # characters
 _MAX_HEAD = 512  # A tool call with a longer head is parsed only when it is complete.
 _MAX_BARE_NAME = 192  # the longest name, an id and their tags
-
-
-class ToolCallDelta(Struct):
-    """Part of a tool call. The first part has the id and the name."""
-
-    index: int
-    arguments: str
-    id: str | None = None
-    name: str | None = None
 
 
 class _ToolCallJson(Struct, forbid_unknown_fields=True):
@@ -36,14 +26,14 @@ class _ToolCallJson(Struct, forbid_unknown_fields=True):
     id: str = ""
 
 
-class _ObjectScanner:
+class _ObjectScanner(JsonScanner):
     """Follows the braces of one JSON object."""
 
     def __init__(self, is_arguments: bool = False) -> None:
+        super().__init__()
         self.characters: list[str] = []  # kept until it is known to be a tool call
-        self.depth = 0
         self.in_arguments = self._is_arguments = is_arguments
-        self.is_tool_call = self.quoted = self._escaped = False
+        self.is_tool_call = False
 
     @property
     def text(self) -> str:
@@ -54,19 +44,14 @@ class _ObjectScanner:
         head = _HEAD.fullmatch(self.text) if len(self.characters) <= _MAX_HEAD else None
         return head[1] if head else ""
 
-    def add(self, character: str) -> None:
+    def add(self, text: str) -> None:
         if not self.is_tool_call:
-            self.characters.append(character)
-        if self.quoted:
-            self.quoted = self._escaped or character != '"'
-            self._escaped = not self._escaped and character == "\\"
-        else:
-            self.quoted = character == '"'
-            self.depth += (character == "{") - (character == "}")
-            self.in_arguments &= self._is_arguments or self.depth > 1
+            self.characters.append(text)
+        super().add(text)
+        self.in_arguments &= self._is_arguments or self.depth > 1
 
 
-class ToolCallParser:
+class JsonCallParser(ToolCallParser):
     """A state machine over characters. `_state` is the method that reads the next one.
 
     What looks like a tool call, but is not JSON or names no tool, is given back as text.
@@ -76,25 +61,20 @@ class ToolCallParser:
         self, tags: ToolCallTags, names: Collection[str], structured: bool = False
     ) -> None:
         """A `structured` reply is either an answer or tool calls, so an answer may quote a tag."""
+        super().__init__((tags.opener, *tags.after_name))
         self._tags, self._names, self._structured = tags, names, structured
         self._openers = tags.openers
         self._opener_starts = {tag[:end] for tag in tags.openers for end in range(len(tag) + 1)}
         self._state: Callable[[str], None] = self._at_start if tags.bare else self._in_text
         self._held = ""  # space and markup, which are text unless they belong to a tool call
         self._object = _ObjectScanner()
-        self._after_tool_call = self._has_text = False
-        self._text, self._deltas = "", list[ToolCallDelta]()  # parsed, and not yet returned
-        self.started = 0
-        self.completed = 0  # tool calls whose arguments have reached their closing brace
+        self._after_tool_call = False
 
-    def feed(self, text: str, last: bool = False) -> tuple[str, list[ToolCallDelta]]:
+    def _read(self, text: str, last: bool) -> None:
         for character in text:
             self._state(character)
         if last:
             self._return_to_text()
-        parsed = self._text, self._deltas
-        self._text, self._deltas = "", []
-        return parsed
 
     def _at_start(self, character: str) -> None:
         if character == "{":
@@ -156,9 +136,7 @@ class ToolCallParser:
             return
         was_in_arguments = scanner.in_arguments
         if was_in_arguments:
-            if not self._deltas:
-                self._deltas.append(ToolCallDelta(self.started - 1, ""))
-            self._deltas[-1].arguments += character
+            self._emit_arguments(character)
         scanner.add(character)
         if was_in_arguments and not (scanner.in_arguments and scanner.depth):
             self.completed += 1
@@ -180,11 +158,10 @@ class ToolCallParser:
         self._state, self._object = self._in_markup, _ObjectScanner()
 
     def _start_tool_call(self, name: str, arguments: str) -> None:
-        tool_call_id = secrets.token_hex()[:ID_LENGTH]
-        self._deltas.append(ToolCallDelta(self.started, arguments, tool_call_id, name))
+        self._emit_call(name)
+        self._emit_arguments(arguments)
         self._held, self._object.characters = "", []
         self._object.is_tool_call = self._after_tool_call = True
-        self.started += 1
 
     def _is_markup(self, text: str) -> bool:
         tags, rest = (*self._openers, self._tags.closer), text
@@ -201,8 +178,8 @@ class ToolCallParser:
         self._state, self._object, self._after_tool_call = self._in_text, _ObjectScanner(), False
 
     def _emit_held(self) -> None:
-        self._has_text |= bool(self._held)
-        self._text, self._held = self._text + self._held, ""
+        self._emit_text(self._held)
+        self._held = ""
 
 
 def _filler_ends(text: str) -> tuple[int, int]:
