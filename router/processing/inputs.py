@@ -23,7 +23,7 @@ from router.processing.guided.grammars import STRUCTURED_OPTIONS
 from router.processing.guided.guidance import GuidanceFactory
 from router.processing.text.tokenizer import Tokenizer
 from router.processing.tools.formats import ToolChat
-from router.processing.tools.parsers.factory import ParserFactory, parser_factory
+from router.processing.tools.parsers.factory import ParserFactory, parser_bytes, parser_factory
 
 T = TypeVar("T")
 
@@ -115,7 +115,9 @@ class InputProcessor:
 
         salt, priority = options.get("cache_salt") or "", options.get("priority") or 0
         request = Request(request_id, tokens, sampling, salt, priority, guidance)
-        account.admit(size := request_bytes(request, self.router.block_size))
+        size = request_bytes(request, self.router.block_size)
+        size += parser_bytes(self.tool_format, prompt)
+        account.admit(size)
         stop = options.get("stop") or ()
         return ProcessedRequest(
             request=request,

@@ -40,7 +40,7 @@ def rewritten(schema: Schema) -> Schema:
     root: Schema = msgspec.json.decode(msgspec.json.encode(schema))
     nodes = list(subschemas(root))
     for node in nodes:
-        _check_size(node)
+        check_limits(node)
         _rewrite_one_of(node, root)
         _rewrite_property_names(node, root)
     for node in nodes:
@@ -74,7 +74,8 @@ def subschemas(schema: object) -> Iterator[Schema]:
                 yield from subschemas(value)
 
 
-def _check_size(node: Schema) -> None:
+def check_limits(node: Schema) -> None:
+    """Check one schema, and not those inside it."""
     required = {name for name in listed(node, "required") if isinstance(name, str)}
     if len(mapped(node, "properties").keys() - required) > _MAX_OPTIONAL_PROPERTIES:
         raise SchemaError(f"an object has more than {_MAX_OPTIONAL_PROPERTIES} optional properties")

@@ -82,6 +82,11 @@ class ToolFormat(NamedTuple):
     interrupts_thinking: bool = False  # A model may open a call without closing its thinking.
 
     @property
+    def parameter(self) -> ParameterSyntax | None:
+        """Only the XML formats have this."""
+        return self.call.parameter if self.call else None
+
+    @property
     def call_opener(self) -> str:
         return self.call.before_name[0] if self.call and self.call.before_name else self.tags.opener
 
@@ -95,7 +100,7 @@ class ToolFormat(NamedTuple):
         parts = [self.tags.opener, self.tags.closer, *self.tags.after_name]
         if call := self.call:
             parts += [*call.before_name, *call.after_name, *call.after_arguments]
-        if call and (each := call.parameter):
+        if each := self.parameter:
             parts += [each.before_key, *each.before_value, each.after_value]
         stripped = map(str.strip, parts)
         return frozenset(part for part in stripped if part.startswith(("<", "[")) or part == _FENCE)

@@ -67,7 +67,7 @@ class ToolCallGrammar:
 
     def _arguments_rules(self) -> Iterator[str]:
         chat, fmt = self._chat, self._format
-        xml = XmlArgumentsGrammar(fmt, self._terminals) if fmt.call and fmt.call.parameter else None
+        xml = XmlArgumentsGrammar(fmt, self._terminals) if fmt.parameter else None
         for index, tool in enumerate(chat.allowed):
             if xml is None:
                 rule = json_arguments_rule(tool, chat.required, self._prefix(tool.name))

@@ -182,13 +182,14 @@ def _without_tool_calls(message: Message, fmt: ToolFormat) -> Message:
 def _example(fmt: ToolFormat) -> str:
     if fmt is HARMONY:
         return _HARMONY_EXAMPLE
-    is_xml = fmt.call and fmt.call.parameter
-    arguments = _arguments_text({"PARAMETER_NAME": "VALUE"}, fmt) if is_xml else "JSON_OBJECT"
+    arguments = (
+        _arguments_text({"PARAMETER_NAME": "VALUE"}, fmt) if fmt.parameter else "JSON_OBJECT"
+    )
     return _tool_call_text([("FUNCTION_NAME", arguments)], fmt, quote=False)
 
 
 def _arguments_text(arguments: object, fmt: ToolFormat) -> str:
-    if fmt.call and (syntax := fmt.call.parameter) and isinstance(arguments, dict):
+    if (syntax := fmt.parameter) and isinstance(arguments, dict):
         return "".join(_parameter_text(key, value, syntax) for key, value in arguments.items())
     return _json(arguments)
 

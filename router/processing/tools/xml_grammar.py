@@ -19,7 +19,7 @@ from router.processing.guided.grammars import (
     terminal_error,
     text_without,
 )
-from router.processing.guided.schemas import SchemaError, rewritten, subschemas
+from router.processing.guided.schemas import SchemaError, check_limits, rewritten, subschemas
 from router.processing.guided.strings import StringTerminal
 from router.processing.tools.formats import ToolFormat, ToolSpec
 from router.processing.tools.parameters import STRING, ParameterTypes
@@ -46,8 +46,8 @@ class XmlArgumentsGrammar:
     """Writes the rules for the tools of one request."""
 
     def __init__(self, fmt: ToolFormat, terminals: Terminals) -> None:
-        assert fmt.call is not None and fmt.call.parameter is not None
-        self._format, self._syntax, self._terminals = fmt, fmt.call.parameter, terminals
+        assert fmt.parameter is not None
+        self._format, self._syntax, self._terminals = fmt, fmt.parameter, terminals
         self._numbers = count()
         self._bytes_left = _MAX_BYTES
         self.definitions = [unique.call_note(fmt.call_opener)]  # the lines that the rules rely on
@@ -62,8 +62,11 @@ class XmlArgumentsGrammar:
         """A tool that is not strict follows as much of its schema as can be enforced."""
         try:
             check_nesting(tool.parameters)
+            check_limits(tool.parameters)
             return " ".join(self._parameters(tool)) or '""'
         except SchemaError as error:
+            if not tool.strict:
+                return self.any_arguments()
             problem = f"cannot be enforced in the {self._format.name} format: {error}"
             raise invalid("tools", problem) from None
 

@@ -14,6 +14,8 @@ from guided_decoding.state import GuidedDecodingState
 from relay_protocol.errors import SettingsError
 from router.api.openai.conversation import parse_conversation
 from router.processing.text.tokenizer import Tokenizer
+from router.processing.tools.formats import GLM47, HERMES
+from router.processing.tools.parsers.factory import parser_bytes
 from tests.router.api.scripted import serving
 from tests.router.processing.families import (
     EOS,
@@ -223,6 +225,11 @@ def test_a_call_may_end_the_thinking_unless_a_grammar_needs_the_closer(served, n
     assert model.chat(thought + CALLS[name], tools=TOOLS) == ("hm", "", ADD)
     assert model.chat(thought + CALLS[name])[1:] == ("", [])
     assert model.encode(CALLS[name])[0] not in model.allowed(model.state(thought, tools=STRICT))
+
+
+def test_a_request_is_charged_for_the_schemas_that_its_parser_keeps():
+    chat = parse_conversation({"messages": HELLO, "tools": TOOLS})
+    assert parser_bytes(GLM47, chat) > len(json.dumps(TOOLS)) and not parser_bytes(HERMES, chat)
 
 
 def test_space_is_kept_if_no_thinking_follows_it(served):

@@ -135,7 +135,7 @@ def draw(state, token_bytes, ends, rng):
         for tag in (b"\n</parameter>", b"</arg_value>"):
             for size in range(1, len(tag)):
                 if text.endswith(tag[:size]):
-                    odds[token_bytes.index(tag[size : size + 1])] *= 1000
+                    odds[token_bytes.index(tag[size : size + 1])] *= 1e5
         tokens.append(int(rng.choice(len(odds), p=odds / odds.sum())))
         text += token_bytes[tokens[-1]]
         if finish := state.accept(tokens[-1]):

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+import msgspec
+
 from relay_protocol.options import Chat, Prompt
 from router.processing.tools.formats import HARMONY, ToolChat, ToolFormat
 from router.processing.tools.parameters import ParameterTypes
@@ -12,6 +14,7 @@ from router.processing.tools.parsers.json_calls import JsonCallParser
 from router.processing.tools.parsers.tagged import JsonArgumentsParser, XmlArgumentsParser
 
 ParserFactory = Callable[[], ToolCallParser]  # Each choice needs a parser of its own.
+_DECODED_BYTES = 8  # for each byte of a schema's JSON
 
 
 def parser_factory(fmt: ToolFormat, prompt: Prompt, structured: bool) -> ParserFactory | None:
@@ -24,8 +27,15 @@ def parser_factory(fmt: ToolFormat, prompt: Prompt, structured: bool) -> ParserF
         return None
     if fmt.call is None:
         return partial(JsonCallParser, fmt.tags, names, structured)
-    if fmt.call.parameter is None:
+    if fmt.parameter is None:
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in prompt.messages)
         return partial(JsonArgumentsParser, fmt, names, structured, earlier_calls)
     types = {tool.name: ParameterTypes(tool.parameters) for tool in tools}
     return partial(XmlArgumentsParser, fmt, types, structured)
+
+
+def parser_bytes(fmt: ToolFormat, prompt: Prompt) -> int:
+    """The memory that a request's factory keeps. Only the XML formats need the tools' schemas."""
+    if not (fmt.parameter and isinstance(prompt, ToolChat)):
+        return 0
+    return _DECODED_BYTES * sum(len(msgspec.json.encode(t.parameters)) for t in prompt.allowed)

@@ -145,8 +145,8 @@ class XmlArgumentsParser(_TaggedCallParser):
     def __init__(
         self, fmt: ToolFormat, tools: Mapping[str, ParameterTypes], structured: bool
     ) -> None:
-        assert fmt.call is not None and fmt.call.parameter is not None
-        self._syntax, self._tools = fmt.call.parameter, tools
+        assert fmt.parameter is not None
+        self._syntax, self._tools = fmt.parameter, tools
         super().__init__(fmt, tools, structured, self._syntax.before_key)
         self._types = ParameterTypes({})
         self._value = XmlValue(self._types.of_others(), self._syntax.padding)

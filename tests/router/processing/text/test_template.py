@@ -186,7 +186,7 @@ def test_a_model_is_shown_calls_in_the_format_that_is_read(tmp_path, form):
     fmt = FORMATS[form]
     name = '"f"' if fmt.arguments_key else "f"
     example = example.replace("FUNCTION_NAME", name).replace("JSON_OBJECT", "{}")
-    shown = '{"PARAMETER_NAME": "VALUE"}' if fmt.call and fmt.call.parameter else "{}"
+    shown = '{"PARAMETER_NAME": "VALUE"}' if fmt.parameter else "{}"
     chat = parse_conversation({"messages": [USER], "tools": [tool("f")]})
     for written, arguments in (example, [shown]), (earlier, ['{"a": 1}', '{"a": 2}']):
         text, parts = parser_factory(fmt, chat, structured=False)().feed(written, last=True)

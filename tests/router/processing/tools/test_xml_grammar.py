@@ -76,6 +76,7 @@ def one_parameter(schema, **root):
             "additionalProperties": {"type": "boolean"},
             "required": ["b"],
         },
+        {"properties": {}},
         one_parameter({"type": ["string", "null"], "enum": ["null", "1"]}),
         one_parameter({"type": ["string", "number", "array"], "minimum": 50, "maxLength": 2}),
         one_parameter({"type": "string", "pattern": r"^a\d|b$", "minLength": 3, "maxLength": 5}),
@@ -151,6 +152,7 @@ WIDE = {"enum": list(range(5000))}
         (one_parameter(STRING | {"not": {"const": "x"}}), "in a, a string has the keyword not"),
         (one_parameter(STRING | {"pattern": "a(?!b)"}), "look-around"),
         (one_parameter({"enum": ["x"], "minLength": 2}), "no reply can satisfy it"),
+        ({"properties": dict.fromkeys(map(str, range(1025)), True)}, "1024 optional"),
         (one_parameter(False), "no value can satisfy it"),
         (
             {"properties": {f"p{n}": {"$ref": "#/wide"} for n in range(99)}, "wide": WIDE},
