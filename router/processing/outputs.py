@@ -92,9 +92,8 @@ class ChoiceProcessor:
         return self._parse_text(delta, special.placeholders.get(token.id, ""))
 
     def cut_short(self, reason: FinishReason) -> OutputDelta:
-        return self._parse_text(
-            OutputDelta(self._index, None, "".join(self._leading_space), reason)
-        )
+        held = "".join(self._leading_space)
+        return self._parse_text(OutputDelta(self._index, None, held, reason))
 
     def _parse_reasoning(self, span: ThinkingSpan, token: int, delta: OutputDelta) -> None:
         was_open = span.is_open

@@ -105,9 +105,7 @@ def _between_tags(tags: Mapping[str, int]) -> ThinkingParams | None:
 
 def _analysis(vocabulary: Vocabulary) -> ThinkingParams:
     tags, word = vocabulary.added, harmony.ANALYSIS.encode()
-    starts = [
-        token for token, data in enumerate(vocabulary.bytes) if data and word.startswith(data)
-    ]
+    starts = [n for n, data in enumerate(vocabulary.bytes) if data and word.startswith(data)]
     return ThinkingParams(
         tags[harmony.MESSAGE],
         tags[harmony.END],

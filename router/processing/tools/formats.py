@@ -87,12 +87,18 @@ class ToolFormat(NamedTuple):
         return self.call.parameter if self.call else None
 
     @property
+    def before_name(self) -> tuple[str, ...]:
+        return self.call.before_name if self.call else ()
+
+    @property
     def call_opener(self) -> str:
-        return self.call.before_name[0] if self.call and self.call.before_name else self.tags.opener
+        """The tag that begins each call. In some formats, `tags` enclose all the calls together."""
+        return self.before_name[0] if self.before_name else self.tags.opener
 
     @property
     def call_closer(self) -> str:
-        return (self.tags.closer, *(self.call.after_arguments if self.call else ()))[-1]
+        ends = self.call.after_arguments if self.call else ()
+        return ends[-1] if ends else self.tags.closer
 
     @property
     def markup(self) -> frozenset[str]:

@@ -44,7 +44,8 @@ class ToolCallGrammar:
         starts, rules = ["TEXT"], [f"TEXT: /(?s:.+)/ & {tagless}"]
         for index, tag in enumerate(fmt.tags.openers):
             # A call's own tag may stand in for the opener, and then that call has already begun.
-            rest = "calls" if tag == fmt.tags.opener or tag != fmt.call_opener else "begun_calls"
+            is_begun = tag == fmt.call_opener and tag != fmt.tags.opener
+            rest = self._calls_from_name() if is_begun else "calls"
             if is_token(tag):
                 starts.append(f"TEXT? {self._terminals(tag)} {rest}")
             else:
@@ -52,14 +53,16 @@ class ToolCallGrammar:
                 rules.append(f"lead_{index}[lazy]: {ANY_TEXT} {literal(tag)}")
         return [f"start: {' | '.join(starts)}", *rules]
 
+    def _calls_from_name(self) -> str:
+        """Return the rule for all of a reply's calls, from the first one's name onwards."""
+        fmt, more = self._format, ""
+        if fmt.between is not None and self._chat.parallel:
+            more = f"({self._terminals(*fmt.between, *fmt.before_name)} call)*"
+        return f"call {more} {self._terminals(*fmt.last)}"
+
     def _tool_call_rules(self) -> Iterator[str]:
-        chat, fmt, terminals = self._chat, self._format, self._terminals
-        before_name = fmt.call.before_name if fmt.call else ()
-        more = ""
-        if fmt.between is not None and chat.parallel:
-            more = f"({terminals(*fmt.between, *before_name)} call)*"
-        yield f"calls: {terminals(*fmt.first, *before_name)} begun_calls"
-        yield f"begun_calls: call {more} {terminals(*fmt.last)}"
+        chat, fmt = self._chat, self._format
+        yield f"calls: {self._terminals(*fmt.first, *fmt.before_name)} {self._calls_from_name()}"
         yield "call: " + " | ".join(f"call_{index}" for index in range(len(chat.allowed)))
         for index, tool in enumerate(chat.allowed):
             yield f"call_{index}: {self._tool_call_rule(tool.name, f'arguments_{index}')}"
@@ -80,9 +83,8 @@ class ToolCallGrammar:
         """Return a regex for the text of a tool call up to its arguments."""
         if call := self._format.call:
             before, after = ("".join(parts) for parts in (call.before_name, call.after_name))
-            return (
-                re.escape(before + name) + (_INDEX if call.is_numbered else "") + re.escape(after)
-            )
+            index = _INDEX if call.is_numbered else ""
+            return re.escape(before + name) + index + re.escape(after)
         if (key := self._format.arguments_key) is not None:
             return re.escape(f'{{"name": "{name}", "{key}": ')
         id_tag, arguments_tag = map(re.escape, self._format.tags.after_name)

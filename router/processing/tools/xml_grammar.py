@@ -127,9 +127,10 @@ class XmlArgumentsGrammar:
         if STRING in types:
             schema = _without_strings(schema, types)
         prefix = self._prefix(tool, key)
-        rule = (
-            json_rule(schema, "tools", prefix) if tool.strict else enforceable_rule(schema, prefix)
-        )
+        if tool.strict:
+            rule: str | None = json_rule(schema, "tools", prefix)
+        else:
+            rule = enforceable_rule(schema, prefix)
         if rule is None:
             raise SchemaError("it has a keyword that is not supported")
         closer = self._terminals(syntax.padding, syntax.after_value)

@@ -179,6 +179,13 @@ def test_a_forced_call_parses_back_and_fits_its_schema(served, name, choice):
 
 
 @each_family
+def test_a_reply_has_one_call_at_most_without_parallel_calls(served, name):
+    for _, _, calls in served(name).drawn(6, tools=TOOLS, parallel_tool_calls=False):
+        assert len(calls) <= 1 and "cut_short" not in served(name).choice
+        assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
+
+
+@each_family
 @pytest.mark.parametrize("tools", [[], STRICT], ids=["alone", "with tools"])
 def test_a_structured_answer_follows_the_thinking(served, name, tools):
     for _, text, calls in served(name).drawn(4, json_schema=NUMBERS, tools=tools):
@@ -316,6 +323,13 @@ def test_harmony_goes_on_from_where_the_prompt_ends(oss):
     for header in ANALYSIS, FINAL:
         oss.api.client.generate(f"<|start|>assistant{header}So", thinking_budget=9, max_tokens=1)
         assert oss.request.guidance.thinking.begun == (header == ANALYSIS)
+
+
+def test_harmonys_grammar_covers_the_thinking_for_an_engine_that_follows_it_alone(oss):
+    oss.chat("", tools=STRICT)
+    matcher = oss.backend.matcher(oss.request.guidance.grammar)
+    assert matcher.consume_tokens(oss.encode(f"{ANALYSIS}hm{NEXT}{PREAMBLE}{TO_ADD}"))
+    assert matcher.is_accepting()
 
 
 def test_harmony_cannot_think_again_once_its_budget_is_spent(oss):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pydantic import TypeAdapter
 
-from guided_decoding.backend import GrammarBackend
+from guided_decoding.backend import GrammarBackend, load_grammar_backend
 from guided_decoding.state import GuidedDecodingState
 from relay_protocol.errors import InvalidRequestError
 from relay_protocol.guidance import GuidedParams
@@ -15,9 +15,11 @@ from relay_protocol.requests import Request, SamplingParams
 from router.processing.tools.formats import GLM45, GLM47, QWEN3_CODER, ToolChat, ToolSpec
 from router.processing.tools.grammar import ToolCallGrammar
 from router.processing.tools.parsers.factory import parser_factory
+from tests.router.api.scripted import encode, tokenizer
 from tests.router.processing.families import CALL, EOS, GLM, draw
 from tests.router.processing.guided.test_schemas import PYDANTIC, calling, forced
 from tests.support.guided import takes
+from tests.support.models import model_path
 
 TAGS = {tag: token for token, tag in enumerate([*CALL, *GLM, EOS], 256)}
 ENDS = frozenset({TAGS[EOS]})
@@ -111,6 +113,16 @@ def test_each_type_of_a_union_can_be_written(form):
     for value in "", "nullable", "7 up", "a\n<b>\n", None, "None", True, 7, [1]:
         assert takes(grammar, calling("f", {"a": value}, form)), value
     assert not takes(grammar, calling("f", {"a": 8}, form))
+
+
+def test_tokens_may_span_a_value_and_its_tags():
+    backend = load_grammar_backend(model_path(), tokenizer().get_vocab_size())
+    properties = {"s": STRING, "n": {"type": ["number", "string"]}, "list": {"type": "array"}}
+    arguments = {"s": "<p>Hi.</p>", "n": 1.5, "list": [{"a": "b"}]}
+    for form in QWEN3_CODER, GLM45, GLM47:
+        matcher = backend.matcher(forced(form, True, f={"properties": properties}))
+        assert matcher.consume_tokens(encode(calling("f", arguments, form)))
+        assert matcher.is_accepting()
 
 
 def test_a_set_is_held_to_one_far_into_a_call():
