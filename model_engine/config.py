@@ -21,7 +21,6 @@ from relay_protocol.settings import StepLimits, WorkerSettings
 
 LAYOUT = "block,head,layer,kv,token,dim"
 DEFAULT_POOL_BYTES, DEFAULT_STATE_BYTES = 512 * 2**20, 2**30
-_MIN_STATES, _STATES_PER_SEQUENCE = 2, 4
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -133,10 +132,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     def state_count(self, budget: int = DEFAULT_STATE_BYTES) -> int:
         """`state_slots`, or else as many as fit `budget` bytes and a full batch can use."""
-        if not self.state_bytes:
-            return 0
-        useful = _STATES_PER_SEQUENCE * self.limits.max_batch_size
-        return self.state_slots or max(_MIN_STATES, min(useful, budget // self.state_bytes))
+        fitting = self.limits.state_slots(budget, self.state_bytes)
+        return fitting and (self.state_slots or fitting)
 
     def allocate_pool(self, budget: int = DEFAULT_POOL_BYTES) -> Tensor:
         shape = self.pool_blocks(budget), *self.block_shape

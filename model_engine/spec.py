@@ -94,8 +94,8 @@ class RecurrenceSpec(Struct, frozen=True, kw_only=True):
             raise SettingsError(
                 f"{self.key_heads} key heads do not divide {self.heads} state heads"
             )
-        if self.taps < 2:
-            raise SettingsError("a recurrent layer's convolution must be at least 2 wide")
+        if not 2 <= self.taps <= 16:
+            raise SettingsError(f"a convolution must be from 2 to 16 wide, not {self.taps}")
 
     @property
     def is_delta(self) -> bool:

@@ -387,6 +387,10 @@ class StepLimits(Struct, frozen=True):
         total = settings.max_batch_tokens or rows + prefill
         return cls(min(rows, total), min(prefill, total), total)
 
+    def state_slots(self, budget: int, state_bytes: int) -> int:
+        """As many states as fit `budget` bytes: at least two, and up to four for each sequence."""
+        return state_bytes and max(2, min(4 * self.max_batch_size, budget // state_bytes))
+
     def within(self, state_slots: int) -> "StepLimits":
         """Running sequences get half of the state slots, if any. The rest are for checkpoints."""
         rows = min(self.max_batch_size, state_slots // 2 or self.max_batch_size)

@@ -17,7 +17,7 @@ _SERVE_FLAGS = (
     "model max_model_len block_size kv_blocks prefill_tp decode_tp disagg routing ttft_target"
     " itl_target bypass_tokens bypass_ratio prefill_busy_threshold decode_busy_threshold scheduler"
     " always_mixed mixed_slice_tokens max_batch_size max_prefill_tokens max_batch_tokens"
-    " max_requests speculative"
+    " max_requests speculative state_slots"
 )
 _GPU_FLAGS = {
     "bandwidth": "memory bandwidth, in GB/s",

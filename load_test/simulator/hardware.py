@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from load_test.report.files import read_versioned
+from model_engine.cache_layout import CacheLayout
 from model_engine.spec import ModelSpec
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Settings, StepLimits, WorkerSettings
@@ -19,28 +20,37 @@ _BANDWIDTH_SHARE, _PEAK_SHARE, _MEMORY_SHARE = 0.75, 0.65, 0.9
 _DTYPE_BYTES = 2  # in bfloat16
 _WEIGHTS_OF_8B = 6_979_321_856
 _TYPICAL_ROWS = 32  # Every step is taken to read the experts that this many tokens choose.
+_TYPICAL_CONTEXT = 8192
 
 
 class ModelDimensions(Struct, frozen=True):
     """The defaults describe Llama 3.1 8B."""
 
-    layers: int = 32
     hidden_size: int = 4096
-    heads: int = 32
-    kv_heads: int = 8
-    head_dim: int = 128
     vocab_size: int = 128_256
     context: int = 131_072
     # The layers' weights. With experts, a step reads only some of them, and a token uses fewer.
     weights: float = _WEIGHTS_OF_8B
     step_weights: float = _WEIGHTS_OF_8B
     token_weights: float = _WEIGHTS_OF_8B
+    windows: tuple[int, ...] = (0,)  # of the paged cache groups
+    # The next two are for one group: what it caches of a token, and the width of its queries.
+    kv_size: int = 32 * 2 * 8 * 128
+    query_size: int = 32 * 32 * 128
+    state_bytes: int = 0
 
     @classmethod
     def of(cls, spec: ModelSpec, settings: Settings) -> "ModelDimensions":
-        shape = spec.hidden_size, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab_size
+        layout, state = CacheLayout.of(spec), spec.recurrence
+        width = layout.block_layers * spec.head_dim
         weights = map(spec.layer_weights, (None, _TYPICAL_ROWS, 1))
-        return cls(len(spec.layers), *shape, spec.context(settings.worker), *weights)
+        return structs.replace(
+            cls(spec.hidden_size, spec.vocab_size, spec.context(settings.worker), *weights),
+            windows=layout.windows,
+            kv_size=width * spec.kv_heads * (1 if spec.is_latent else 2),
+            query_size=width * spec.heads,
+            state_bytes=4 * layout.state_layers * state.heads * state.head_state if state else 0,
+        )
 
 
 class GpuSpec(Struct, frozen=True):
@@ -56,24 +66,31 @@ def estimate_profile(model: ModelDimensions, gpu: GpuSpec) -> Profile:
     """A step reads its weights and its sequences' KV, and does two FLOPs per weight and token."""
     bandwidth, flops = 1e9 * gpu.bandwidth * _BANDWIDTH_SHARE, 1e12 * gpu.peak * _PEAK_SHARE
     head = model.vocab_size * model.hidden_size
-    kv_bytes = _DTYPE_BYTES * 2 * model.layers * model.kv_heads * model.head_dim
+    kv_bytes, limits = _DTYPE_BYTES * model.kv_size, StepLimits.of(WorkerSettings(), gpu=True)
     kv_room = 1e9 * gpu.memory * _MEMORY_SHARE - _DTYPE_BYTES * (model.weights + 2 * head)
+    states = limits.state_slots(int(kv_room) // 2, model.state_bytes)
+    kv_room -= states * model.state_bytes
+    # A window counts for the share of a typical context that it covers.
+    groups = sum(min(1, (x or _TYPICAL_CONTEXT) / _TYPICAL_CONTEXT) for x in model.windows)
     if kv_room < kv_bytes:
         raise SettingsError(f"the model's weights leave no room for KV in {gpu.memory:g} GB")
     return Profile(
         device="cuda",
         step=StepTime(
             base=_DTYPE_BYTES * (model.step_weights + head) / bandwidth,
-            per_row=2 * (model.token_weights + head) / flops,
-            per_context=kv_bytes / bandwidth,
+            per_row=2 * (model.token_weights + head) / flops + 2 * model.state_bytes / bandwidth,
+            per_context=groups * kv_bytes / bandwidth,
             per_token=2 * model.token_weights / flops,
-            per_pair=4 * model.layers * model.heads * model.head_dim / flops,
+            per_pair=4 * groups * model.query_size / flops,
         ),
         link_bytes_per_second=1e9 * gpu.link,
         kv_bytes_per_token=kv_bytes,
         kv_tokens=int(kv_room / kv_bytes),
         max_context=model.context,
-        limits=StepLimits.of(WorkerSettings(), gpu=True),
+        limits=limits,
+        windows=model.windows,
+        state_bytes=model.state_bytes,
+        states=states,
     )
 
 

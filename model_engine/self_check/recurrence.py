@@ -35,6 +35,10 @@ def check_recurrence(config: EngineConfig, kernel: Recurrence) -> None:
     # Kernels are compiled for their strides, so this is one layer of slots of the real shape.
     states = torch.empty(_SLOTS, *config.state_shape, device=config.device)[:, :, -1]
     expected_states = normal(*states.shape)
+    # Heads that share a key have the same history of it, and a kernel may read any one copy.
+    histories = expected_states[:, :, spec.key_dim * spec.value_dim :]
+    by_key = histories.view(_SLOTS, spec.key_heads, spec.heads // spec.key_heads, spec.taps - 1, -1)
+    by_key[:, :, 1:, :, : 2 * spec.key_dim] = by_key[:, :, :1, :, : 2 * spec.key_dim].clone()
     actual = kernel(x, states.copy_(expected_states), segments, spec, weights)
     expected = recurrence(x.float(), expected_states, segments, spec, weights)
     require_close("a head's output", actual, expected, TOLERANCES[config.dtype])

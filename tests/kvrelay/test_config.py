@@ -124,6 +124,7 @@ def test_a_key_with_no_value_leaves_the_environments_api_key_alone(tmp_path):
         (["m", "--speculative", "draft"], "needs a cluster started with --draft-model"),
         (["m", "--swap-dir", "/x"], "needs --swap-disk-mib"),
         ([MODEL, "--decode-tp", "2"], "9 heads and 3 KV heads split among 1, 3, 9 ranks"),
+        ([MODEL, "--decode-tp", "3", "--two-phase-prefill"], "cannot go with --decode-tp"),
         ([MODEL, "--decode-tp", "3", "--engine", "simulated"], "--decode-tp must be 1"),
         (["m", "--address", "ray://127.0.0.1:1"], "use local, auto or HOST:PORT"),
         ([MODEL, "--address", "127.0.0.1:1"], "cannot join Ray"),

@@ -1,9 +1,17 @@
 """Conversations, choices, drafts and preemption on real models with windows, latents and states."""
 
+import shutil
+import signal
+from functools import partial
+
 import pytest
 
+from kvrelay.client.outputs import joined
+from tests.cluster import tampering
+from tests.cluster.rig import rigged
 from tests.model_engine.models.cases import write_case
 from tests.model_engine.tiny import random_tokens
+from tests.support.models import model_path
 from tests.support.threaded import ThreadedCluster, real_engine
 from tests.worker_runtime.test_models import GREEDY, PATHS, SETTINGS, VOCAB, assert_is_greedy_reply
 
@@ -83,3 +91,19 @@ def test_no_feature_changes_a_token(tmp_path, case):
             assert decode.accepted > 0.9 * decode.drafted > 100
         elif feature == "preemption":
             assert decode.preemptions
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["gemma", "deepseek", "qwen3.5 moe", "granite 4"])
+def test_on_ray_a_remote_reply_survives_the_kill_of_its_worker(tmp_path, case):
+    model, prompt = write_case(tmp_path, case, vocab_size=VOCAB), random_tokens(70)
+    shutil.copy(model_path() / "tokenizer.json", tmp_path)
+    with rigged("cma", model=str(tmp_path), decode=2, kv_blocks=32, disagg="always") as rig:
+        rig.inside("decode-0", partial(tampering.pause_steps, after=10))
+        stream = rig.stream(prompt, 30, decode_worker="decode-0", logprobs=0)
+        first = next(stream)
+        rig.inside("decode-0", tampering.wait_until_holding)
+        rig.signal("decode-0", signal.SIGKILL)
+        output = joined([first, *stream])
+    assert (output.receipt.decode_worker, output.receipt.migrations) == ("decode-1", 1)
+    assert_is_greedy_reply(model, prompt, output)

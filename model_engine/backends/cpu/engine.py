@@ -1,6 +1,5 @@
 """Builds a CPU engine on the fastest C build that passes the self-check, or on plain torch."""
 
-import math
 from functools import partial
 
 import torch
@@ -133,6 +132,9 @@ def _why_no_c(config: EngineConfig) -> str | None:
         return f"the tuned CPU path takes bfloat16 or float32, not {config.dtype}"
     if config.model.head_dim > MAX_HEAD_DIM:
         return f"the tuned CPU path takes a head_dim of at most {MAX_HEAD_DIM}"
-    if (x := config.model.recurrence) and math.gcd(x.key_dim, x.value_dim) % STATE_DIM_MULTIPLE:
-        return f"the tuned CPU path takes states whose sides are multiples of {STATE_DIM_MULTIPLE}"
+    state = config.model.recurrence
+    sides = (state.key_dim, state.value_dim) if state else ()
+    if any(side % STATE_DIM_MULTIPLE or side > MAX_HEAD_DIM for side in sides):
+        sizes = f"multiples of {STATE_DIM_MULTIPLE}, up to {MAX_HEAD_DIM}"
+        return f"the tuned CPU path takes states whose sides are {sizes}"
     return None

@@ -5,10 +5,18 @@ import pytest
 from kvrelay.cli.main import main
 from load_test.outcomes import summarize
 from load_test.simulator import planning
-from load_test.simulator.hardware import GpuSpec, ModelDimensions, estimate_profile, load_profiles
+from load_test.simulator.hardware import (
+    GpuSpec,
+    ModelDimensions,
+    estimate_profile,
+    load_profiles,
+    save_profiles,
+)
 from load_test.simulator.simulation import Simulation
 from load_test.workloads import synthetic as workloads
 from load_test.workloads.traffic import PromptSegment, SampleRequest, at_rate
+from model_engine.models.gemma import Gemma3Text
+from model_engine.models.qwen_next import Qwen35Text
 from relay_protocol.settings import Settings
 from tests.support.models import MODEL
 from tests.support.threaded import ThreadedCluster
@@ -46,6 +54,19 @@ def test_a_lone_request_takes_what_the_profile_says():
     assert outcome.first_token - 3 == pytest.approx(H100.step.prefill(0, 4096, 8192), rel=0.05)
     assert outcome.gaps[0] == pytest.approx(4096 * 128 * 1024 / 1e9 + step, rel=0.01)
     assert sum(outcome.gaps[1:]) == pytest.approx(48 * step, rel=0.02)
+
+
+def test_a_transfer_is_simulated_with_windows_and_states(tmp_path):
+    sizes = {"vocab_size": 9, "hidden_size": 2048, "intermediate_size": 8, "num_hidden_layers": 12}
+    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 2, "sliding_window": 512}
+    layer, state = 2 * 2 * 256 * 2, 32 * (128 * 128 + 3 * 384) * 4  # bytes a token, and in all
+    wanted = {Gemma3Text: layer * (2 * 4100 + 10 * 528), Qwen35Text: 3 * layer * 4100 + 9 * state}
+    for family, size in wanted.items():
+        model = ModelDimensions.of(family.read(sizes), Settings.from_flat(model="it"))
+        save_profiles(tmp_path / "p.json", {"any": estimate_profile(model, GpuSpec(link=0.01))})
+        run = simulation(profile=load_profiles(tmp_path / "p.json")["any"], disagg="always")
+        [outcome] = run.run([SampleRequest(3, (PromptSegment(0, 4100),), 5)])
+        assert outcome.gaps[0] == pytest.approx(size / 1e7, rel=0.01)
 
 
 def test_stopping_early_gives_the_verdict_of_the_whole_run():

@@ -19,6 +19,7 @@ from model_engine.step import RankResources
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import WorkerSettings
 from relay_protocol.shard import Shard
+from tests.model_engine.models.cases import write_case
 from tests.model_engine.tiny import config_of, generate, load, write_model
 
 # Each fault replaces an expression of the source with a wrong one, in the part that is named.
@@ -48,7 +49,15 @@ SPECIAL_FAULTS = {
         "(s->starts[e + 1] - first) * (e < 2)",
     ),
 }
-ALL_FAULTS = FAULTS | SPECIAL_FAULTS
+# Each of these names the case of a model that runs it.
+STATE_FAULTS = {
+    "the delta rule": ("qwen3.5", "g->decay[t] * known[t]", "known[t]"),
+    "the skip": ("granite 4", "skip * value", "value"),
+    "the history": ("granite 4", "c->inputs + chunk->tokens * size", "c->inputs"),
+    "a chain of drafts": ("qwen3.5", "segments[at].next", "-1"),
+    "a head's own matrix": ("deepseek", "head * m.inputs / PACK * m.outputs", "0"),
+}
+ALL_FAULTS = FAULTS | SPECIAL_FAULTS | STATE_FAULTS
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +119,19 @@ def test_faults_in_windows_sinks_and_experts_are_caught(tmp_path, plant, dtype):
             f"{part} (planted)"
         ], fault
         assert check.summary() == "portable for experts, forward, penalties, sampling"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("fault", STATE_FAULTS)
+def test_faults_in_recurrences_and_latents_are_caught(tmp_path, plant, fault, dtype):
+    write_case(tmp_path, case := STATE_FAULTS[fault][0])
+    plant(fault, "portable")
+    check = cpu.cpu_engine(config_of(tmp_path, dtype=dtype)).self_check
+    [reason] = check.fallbacks
+    assert reason.startswith(
+        f"{'forward' if case == 'deepseek' else 'recurrence'} (planted) failed"
+    )
+    assert set(check.paths.values()) == {"portable"}
 
 
 def test_with_no_sound_build_plain_torch_gives_the_right_tokens(llama, plant):

@@ -98,6 +98,8 @@ static void *serve(void *thread) {
     }
 }
 
+int thread_count(const ThreadPool *pool) { return pool->size; }
+
 void parallel(ThreadPool *pool, Task *task, const void *job, int count) {
     if (count <= 1 || pool->size == 1) {
         for (int index = 0; index < count; index++) task(job, index);

@@ -4,6 +4,8 @@
 typedef struct ThreadPool ThreadPool;
 typedef void Task(const void *job, int index);
 
+int thread_count(const ThreadPool *pool);
+
 // Runs task(job, 0) to task(job, count - 1), on the caller too, and returns when all are done.
 // A thread mostly runs consecutive tasks, so one may prefetch for the next.
 void parallel(ThreadPool *pool, Task *task, const void *job, int count);

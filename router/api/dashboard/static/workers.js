@@ -40,6 +40,14 @@ const COLUMNS = [
   ),
 ];
 
+// Only a model with recurrent layers has these.
+const STATE_COLUMNS = grouped(
+  "states",
+  load("in use", (w) => w.states.in_use, { label: "states in use" }),
+  load("cached", (w) => w.states.cached, { label: "checkpoints" }),
+);
+const WITH_STATES = [...COLUMNS, ...STATE_COLUMNS];
+
 // Returns every worker that has joined or is wanted, prefill first. A lost worker whose replacement
 // is starting appears once, as lost, with the replacement's `failure` if there is one.
 export function allWorkers({ workers, starting }) {
@@ -55,5 +63,6 @@ export function drawWorkers(workers) {
   const restarts = sum(workers.map((worker) => worker.restarts ?? 0));
   if (restarts) summary.push(counted(restarts, "restart"));
   render($("workers-summary"), summary.join(", "));
-  drawTable($("workers"), COLUMNS, workers, (worker) => worker.id);
+  const hasStates = workers.some((worker) => worker.states?.total);
+  drawTable($("workers"), hasStates ? WITH_STATES : COLUMNS, workers, (worker) => worker.id);
 }

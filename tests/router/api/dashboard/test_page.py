@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
 from kvrelay.cli.main import main
@@ -124,6 +125,15 @@ def apply_levers(page):
     with page.expect_response("**/levers") as answer:
         page.get_by_role("button", name="Apply").click()
     return answer.value.request.post_data_json
+
+
+def test_states_get_columns_only_if_the_model_has_them(page, open_cluster):
+    cluster = open_cluster()
+    wait_for_polls(page)
+    expect(column(page, "workers", "checkpoints")).to_have_count(0)
+    cluster.set_load("decode-1", replace(BUSY, states=Blocks(1024, in_use=512, cached=345)))
+    expect(worker_cell(page, "decode-1", "states in use")).to_have_text("512")
+    expect(worker_cell(page, "decode-1", "checkpoints")).to_have_text("345")
 
 
 @desktop_only
