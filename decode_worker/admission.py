@@ -4,6 +4,7 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from decode_worker.queues import DecodeSequence, Phase, RequestQueues
+from kv_cache.allocation import Allocation
 from relay_protocol.messages import Failed, Promoted, Receive, Serve
 from relay_protocol.requests import Token
 from worker_runtime.scheduling.batching import catch_up
@@ -138,7 +139,7 @@ class AdmissionController:
             return False
         if not seq.sender and seq.allocate(1, self._spare()):
             self._queues.move(seq, Phase.PREFILLING)
-        elif seq.sender and seq.table.open(seq.table.plan_receive(), self._spare()) is not None:
+        elif seq.sender and seq.table.open(_plan(seq), self._spare()) is not None:
             self._queues.move(seq, Phase.INCOMING)
         return seq.phase is not Phase.WAITING
 
@@ -159,7 +160,7 @@ class AdmissionController:
             return
         for victim in victims:
             returning = quarantine.blocks if victim.phase is Phase.INCOMING else 0
-            if self._batch_has_room() and self._shortfall(seq) <= returning:
+            if self._has_slot_for(seq) and self._shortfall(seq) <= returning:
                 return
             if self._in_flight or self._cache.is_restoring:
                 self.is_blocked = True
@@ -167,8 +168,12 @@ class AdmissionController:
             self._preempt(victim)
 
     def _shortfall(self, seq: DecodeSequence) -> int:
-        plan = seq.table.plan_receive() if seq.sender else seq.plan(1)
-        return seq.table.shortfall(plan) + self._spare()
+        return seq.table.shortfall(_plan(seq)) + self._spare()
+
+    def _has_slot_for(self, seq: DecodeSequence) -> bool:
+        """Whether it has a place in the batch, and enough state slots with the quarantine's."""
+        lacking = seq.table.state_shortfall(_plan(seq)) if seq.table.states else 0
+        return self._batch_has_room() and lacking <= self._receiver.quarantine.states
 
     def _preempt(self, seq: DecodeSequence) -> None:
         """Its full blocks stay cached or go to the swap, so it recomputes only the rest."""
@@ -180,6 +185,10 @@ class AdmissionController:
         self._in_flight.free(seq.table)
         seq.reset_after_preemption()
         self._queues.move(seq, Phase.WAITING)
+
+
+def _plan(seq: DecodeSequence) -> Allocation:
+    return seq.table.plan_receive() if seq.sender else seq.plan(room=1)
 
 
 def _victims_of(seq: DecodeSequence, others: list[DecodeSequence]) -> list[DecodeSequence]:

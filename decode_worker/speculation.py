@@ -94,7 +94,7 @@ class Speculator:
         for source, sequences in turns:
             served = {offer.seq for offer in offers}
             unserved = [seq for seq in sequences if seq not in served]
-            if widths := self._allocate(source, unserved, plain, limit - len(offers)):
+            if widths := self._widths(source, unserved, plain, limit - len(offers)):
                 request = DraftRequest(source.proposer, cast(Widths, widths))
                 if source.proposer.pass_seconds is None:
                     request.drafts = source.proposer.propose(request.widths)
@@ -102,7 +102,8 @@ class Speculator:
                     yield request
                 offers += self._worthwhile(source, list(widths), request.drafts, plain)
                 output.draft_seconds += request.seconds
-        drafts = self._choose(offers, plain, limit)
+        chosen = self._choose(offers, plain, limit).items()
+        drafts = {s: x[:room] for s, x in chosen if (room := self._grow(s, len(x), plain.tokens))}
         self._steps_until_due = 0 if drafts or output.draft_seconds else _LOOKUP_INTERVAL
         rows = {seq: _draft_rows(seq, tokens) for seq, tokens in drafts.items()}
         starts = [row.start for each in rows.values() for row in each]
@@ -126,21 +127,24 @@ class Speculator:
                     source.proposer.observe(seq, right, right < len(actual))
         self._last_drafts = {}
 
-    def _allocate(
+    def _widths(
         self, source: _DraftSource, sequences: _Sequences, plain: _PlainStep, rows: int
     ) -> dict[DecodeSequence, int]:
-        """Decide how many draft tokens to ask for each sequence, and take blocks for them."""
+        """Decide how many draft tokens to ask for each sequence.
+
+        A model gets room for them now. A lookup often finds nothing, so its room comes later.
+        """
         seqs = [s for s in sequences if rows > 0 and self._pays(1.0, self._row_seconds(s), *plain)]
-        width = LOOKUP_WIDTH
-        if seqs and source.proposer.pass_seconds is not None:
-            seqs = seqs[:rows]
-            width = self._model_width(source, seqs, plain, rows)
-            source.unused_steps += 1
-            if not width and source.unused_steps >= _MODEL_INTERVAL:
-                seqs, width = seqs[:1], 2  # The first pass catches up, and the second is timed.
-        if not width:
-            return {}
-        return {seq: room for seq in seqs if (room := self._grow(seq, width, spare=plain.tokens))}
+        if not seqs or source.proposer.pass_seconds is None:
+            return {seq: width for seq in seqs if (width := _within_reply(seq, LOOKUP_WIDTH))}
+        seqs = seqs[:rows]
+        width = self._model_width(source, seqs, plain, rows)
+        source.unused_steps += 1
+        if not width and source.unused_steps >= _MODEL_INTERVAL:
+            seqs, width = seqs[:1], 2  # The first pass catches up, and the second is timed.
+        return {
+            seq: room for seq in seqs if width and (room := self._grow(seq, width, plain.tokens))
+        }
 
     def _model_width(
         self, source: _DraftSource, seqs: _Sequences, plain: _PlainStep, rows: int
@@ -198,8 +202,14 @@ class Speculator:
 
     def _grow(self, seq: DecodeSequence, width: int, spare: int) -> int:
         """Grow the table without preempting, and return how many draft tokens it has room for."""
-        width = min(width, seq.last_position - seq.scheduled - 1)
-        return seq.table.room_for_drafts(seq.scheduled, width, spare * len(seq.table.groups))
+        table = seq.table
+        return table.room_for_drafts(
+            seq.scheduled, _within_reply(seq, width), spare * len(table.groups)
+        )
+
+
+def _within_reply(seq: DecodeSequence, width: int) -> int:
+    return min(width, seq.last_position - seq.scheduled - 1)
 
 
 def _draft_rows(seq: DecodeSequence, drafts: list[int]) -> list[Row]:

@@ -37,6 +37,11 @@ class Allocation(NamedTuple):
     def fresh(self) -> int:
         return sum(run.fresh for run in self.runs)
 
+    @property
+    def fresh_states(self) -> int:
+        """One slot is for the first row to write, and one for a state that will be received."""
+        return 1 + (self.is_received and not self.checkpoint)
+
 
 def plan_compute(
     cache: CacheManager, hashes: PrefixHashes, length: int, room: int, reusable: int
@@ -80,10 +85,15 @@ def plan_receive(
     return Allocation(length, runs, checkpoint, is_received=True)
 
 
-def resume_point(cache: CacheManager, hashes: PrefixHashes, limit: int, has: HasKey) -> int:
-    """The furthest boundary, up to `limit`, at which every group has what it needs."""
+def resume_point(
+    cache: CacheManager, hashes: PrefixHashes, limit: int, has: HasKey, held: int = 0
+) -> int:
+    """The furthest boundary, up to `limit`, at which every group has what it needs.
+
+    The caller holds the first group's blocks before `held`, so those need not be looked up.
+    """
     if (group := cache.groups.paged[0]).reach is None:
-        limit = leading_run(group, hashes, 0, limit, has)
+        limit = leading_run(group, hashes, min(held, limit), limit, has)
     return next(cache.groups.resume_points(hashes.blocks, {limit: 1}, has), (0, 0))[0]
 
 

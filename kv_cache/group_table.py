@@ -3,7 +3,7 @@
 from kv_cache.groups import CacheGroup
 from kv_cache.pool import BlockPool
 
-_NO_BLOCK = 0  # Nothing reads the entries before a window, but each must be a valid id.
+NO_BLOCK = 0  # Nothing reads the entries before a window, but each must be a valid id.
 
 
 class GroupTable:
@@ -21,7 +21,7 @@ class GroupTable:
 
     def open(self, first: int, cached: list[int], fresh: list[int], redoes_last: bool) -> None:
         self.copy_source = cached.pop() if redoes_last else None
-        self.blocks = [*[_NO_BLOCK] * first, *cached, *fresh]
+        self.blocks = [*[NO_BLOCK] * first, *cached, *fresh]
         self.first = self.published = first
         self.find_published()
 
@@ -40,7 +40,7 @@ class GroupTable:
         self.copy_source = cached.pop() if redoes_last else None
         stop, kept = start + len(cached), own[first:start]
         self._pool.release([*own[self.first : first], *own[start:stop]])
-        self.blocks = [*[_NO_BLOCK] * first, *kept, *cached, *own[stop:]]
+        self.blocks = [*[NO_BLOCK] * first, *kept, *cached, *own[stop:]]
         self.first, self.published = first, stop
 
     def publish(self, hashes: list[int], boundary: int, anchors: list[int]) -> None:

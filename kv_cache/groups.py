@@ -55,6 +55,10 @@ class CacheGroups:
         """The pool's blocks that a sequence takes, if it is `blocks` long."""
         return blocks if self.is_plain else sum(each.peak(blocks, ahead) for each in self.paged)
 
+    def bytes_in(self, group: CacheGroup) -> int:
+        """The size of one of the group's blocks."""
+        return self._format.state_bytes if group is self.state else self._format.block_bytes
+
     def transfer_bytes(self, blocks: int) -> int:
         """The size of a transfer that lengthens a cached prefix by `blocks`."""
         size = self.held(blocks) * self._format.block_bytes

@@ -22,9 +22,9 @@ class CacheManager:
         self.groups, self.block_size = groups_of(kv), kv.block_size
         self._model_revision, self.chunk = kv.model_revision, chunk
         self.copying = Counter[int]()  # No step or transfer may touch an id that is in here.
-        block_swap, state_swap, *_ = *(SwapManager(x) if x else None for x in swap), None, None
-        self.blocks = BlockPool(blocks, block_swap, self.copying)
-        self.states = BlockPool(states, state_swap, self.copying, first=blocks)
+        swaps = {pool: SwapManager(sizes) for pool, sizes in enumerate(swap) if sizes}
+        self.blocks = BlockPool(blocks, swaps.get(0), self.copying)
+        self.states = BlockPool(states, swaps.get(1), self.copying, first=blocks)
         self._pools = [self.blocks, self.states] if states else [self.blocks]
         self._is_snapshot_due = False
 

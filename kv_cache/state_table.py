@@ -66,9 +66,9 @@ class StateTable:
     def room_for_drafts(self, position: int, wanted: int) -> int:
         """Take a slot for each draft that follows the row from `position`. Returns how many."""
         self._discard_after(position)
-        own = int(self.keeps(position))
+        own = self._wanted_after(position)
         self._take_spares(own + wanted)
-        return min(wanted, len(self._spares) - own)
+        return max(0, min(wanted, len(self._spares) - own))
 
     def schedule(self, start: int, stop: int, is_draft: bool = False) -> RowState:
         """A draft leaves the state before it as it was, because the draft may be rejected."""
@@ -97,9 +97,8 @@ class StateTable:
         self.adjust_spares()
 
     def adjust_spares(self) -> None:
-        """Keep a spare for the next row if it needs one, and try to for each anchor ahead."""
-        newest = next(reversed(self.slots), 0)
-        wanted = self.keeps(newest) + sum(anchor > newest for anchor in self._anchors)
+        """Take or release spares, to have as many as the rows after the newest state want."""
+        wanted = self._wanted_after(next(reversed(self.slots), 0))
         self._take_spares(wanted)
         if (extra := len(self._spares) - wanted) > 0:
             self._pool.release(self._spares[:extra])
@@ -107,6 +106,10 @@ class StateTable:
 
     def clear(self) -> None:
         self.slots, self._frozen, self._spares, self._last_checkpoint = {}, set(), [], 0
+
+    def _wanted_after(self, position: int) -> int:
+        """The next row needs a spare if it keeps this state, and each anchor ahead can use one."""
+        return self.keeps(position) + sum(anchor > position for anchor in self._anchors)
 
     def _retire(self, position: int) -> None:
         """A checkpoint supersedes the sequence's previous one, unless that is at an anchor."""

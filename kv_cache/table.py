@@ -11,6 +11,9 @@ from kv_cache.hashes import PrefixHashes, blocks_for
 from kv_cache.manager import CacheManager
 from kv_cache.state_table import StateTable
 
+# A chat's next turn may lack this many of a prompt's last tokens, such as an empty thinking span.
+_DROPPED_TOKENS = 4
+
 
 class BlockTable:
     """It holds its groups' blocks and states until `detach` is called.
@@ -67,11 +70,14 @@ class BlockTable:
     @property
     def claims(self) -> set[int]:
         """What the sequence is about to compute that others could reuse: a block, and a branch."""
-        computed, hashes = self.groups[0].published, self.hashes.blocks
         if self.has_copies:
             return set()
-        claims = {hashes[at] for at in [max(computed, self._matched)] if at < len(hashes)}
-        return claims | {hashes[self._branch - 1]} if self._branch > computed else claims
+        computed, hashes = self.groups[0].published, self.hashes.blocks
+        unmatched = max(computed, self._matched)
+        claims = set(hashes[unmatched : unmatched + 1])
+        if self._branch > computed:
+            claims.add(hashes[self._branch - 1])
+        return claims
 
     def of_group(self, group: CacheGroup) -> list[int]:
         """A copy of one group's table. For the state, that is the slot of the newest."""
@@ -93,14 +99,19 @@ class BlockTable:
         """How many more blocks must be free before the table can open."""
         return self._cache.blocks.shortfall(plan.fresh, plan.keys)
 
+    def state_shortfall(self, plan: Allocation) -> int:
+        """The same for state slots."""
+        return (
+            self._cache.states.shortfall(plan.fresh_states, plan.checkpoint) if self.states else 0
+        )
+
     def open(self, plan: Allocation, spare: int = 0) -> int | None:
         """Take the plan's blocks, if `spare` would stay free. Returns how many tokens are cached.
 
         That is 0 while the swap restores some of them. `catch_up` then gives the number.
         """
         cache, keys = self._cache, plan.keys
-        fresh_states = 1 + (plan.is_received and not plan.checkpoint)
-        if self.states and not cache.states.can_take(fresh_states, plan.checkpoint):
+        if self.states and not cache.states.can_take(plan.fresh_states, plan.checkpoint):
             return None
         is_resident = all(map(cache.is_cached, [*keys, *plan.checkpoint]))
         if (blocks := cache.blocks.take(plan.fresh, keys, spare)) is None:
@@ -113,7 +124,9 @@ class BlockTable:
         self._restoring = 0 if is_resident or plan.is_received else plan.position
         self._set_anchors(plan.position, plan.matched)
         if self.states:
-            self.states.open(plan.position, cache.states.take(fresh_states, plan.checkpoint) or [])
+            self.states.open(
+                plan.position, cache.states.take(plan.fresh_states, plan.checkpoint) or []
+            )
         self._list_blocks_anew()
         return 0 if self._restoring else plan.position
 
@@ -153,16 +166,14 @@ class BlockTable:
         cache, hashes, length = self._cache, self.hashes, len(self.hashes.tokens)
         if computed >= length - 1:
             return computed
-        known = max(self._matched, self.groups[0].published)
-        limit = cache.groups.last_boundary(length)
-        matched = allocation.leading_run(
-            self.groups[0].group, hashes, known, limit, cache.is_cached
-        )
-        self._matched, target = matched, min(matched, limit)
-        if target * self._size <= computed:
+        first, has = self.groups[0], cache.is_cached
+        known, limit = max(self._matched, first.published), cache.groups.last_boundary(length)
+        self._matched = allocation.leading_run(first.group, hashes, known, limit, has)
+        if (target := min(self._matched, limit)) * self._size <= computed:
             return computed
-        if matched > known or cache.is_cached(cache.groups.all[-1].key(hashes.blocks[target - 1])):
-            boundary = allocation.resume_point(cache, hashes, target, cache.is_cached)
+        # The search is repeated only if the match has grown, or the last group has now reached it.
+        if self._matched > known or has(cache.groups.all[-1].key(hashes.blocks[target - 1])):
+            boundary = allocation.resume_point(cache, hashes, target, has, first.published)
             if boundary * self._size > computed:
                 computed = self._skip_to(boundary)
             self._set_anchors(boundary * self._size, target)
@@ -260,9 +271,10 @@ class BlockTable:
         return position - self.has_copies
 
     def _set_anchors(self, resumed: int, branch: int) -> None:
-        size, prompt_end = self._size, (len(self.hashes.tokens) - 1) // self._size
+        size, length = self._size, len(self.hashes.tokens)
+        prompt_ends = ((length - dropped) // size * size for dropped in (1, _DROPPED_TOKENS))
         self._anchors.discard(self._branch * size)
-        self._anchors.update((resumed, branch * size, prompt_end * size))
+        self._anchors.update((resumed, branch * size, *prompt_ends))
         self._branch = branch
 
     def _list_blocks_anew(self) -> None:

@@ -46,6 +46,11 @@ class CacheLayout(NamedTuple):
             places[index] = place
         return cls(tuple(window for window, _ in paged), size, len(recurrent), tables, places)
 
+    def state_shape(self, model: ModelSpec) -> tuple[int, int, int]:
+        """Of a state slot, which is float32: [head, layer, `head_state`]."""
+        state = model.recurrence
+        return (state.heads, self.state_layers, state.head_state) if state else (0, 0, 0)
+
     def views(self, pool: "Tensor", states: "Tensor | None") -> list["Tensor"]:
         """Each layer's view of the pool, or of the states."""
         views = pool.unbind(2) + (states.unbind(2) if states is not None else ())

@@ -105,9 +105,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def state_shape(self) -> tuple[int, int, int]:
-        """Of this rank's part of a state slot, in float32: [head, layer, `head_state`]."""
-        state = self.model.recurrence
-        return (state.heads, self.layout.state_layers, state.head_state) if state else (0, 0, 0)
+        return self.layout.state_shape(self.model)
 
     @property
     def state_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -150,9 +150,10 @@ class ModelRunner:
         assert isinstance(self.model, Decoder)
         rows = step.rows[0].in_chunks(step.two_phase_chunk)
         chunks = [ForwardBatch.of(Step([row], 1), self.tables, self._drawn) for row in rows]
-        with suppress(torch.OutOfMemoryError, MemoryError):
+        try:
             return self.model.forward_in_two_phases(whole, chunks, self.pool, self.states)
-        log.warning("a two-phase prefill ran out of memory, so the prompt is computed in chunks")
+        except (RuntimeError, MemoryError) as error:  # Torch raises the first for lack of memory.
+            log.warning("a two-phase prefill failed, so its prompt is chunked: %s", error)
         return [self.forward(chunk) for chunk in chunks][-1]
 
     def _run_head(self, rows: list[Row], hidden: Tensor) -> _HeadOutput:

@@ -151,13 +151,14 @@ class PrefillScheduler:
         if not lesser or self._preempted:
             return []
         lesser.sort(key=_order, reverse=True)
-        missing = seq.table.shortfall(seq.plan())
+        plan, cache = seq.plan(), self._cache
+        blocks, states = seq.table.shortfall(plan), seq.table.state_shortfall(plan)
 
         def is_enough(count: int) -> bool:
-            holds = (block for victim in lesser[:count] for block in victim.table.held)
-            return self._cache.blocks.freed_by(holds) >= missing
+            holds = [each for victim in lesser[:count] for each in victim.table.held]
+            return cache.blocks.freed_by(holds) >= blocks and cache.states.freed_by(holds) >= states
 
-        if (missing <= 0 and self._free_slots) or not is_enough(len(lesser)):
+        if (is_enough(0) and self._free_slots) or not is_enough(len(lesser)):
             return []
         return lesser[: bisect_left(range(len(lesser)), True, lo=1, key=is_enough)]
 

@@ -1,14 +1,19 @@
 """What windows and states hold, send and reuse, with the production cores and the toy model."""
 
+import random
+from types import SimpleNamespace
+
 import pytest
 
 from kv_cache.manager import CHECKPOINT_IDLE_SECONDS
 from relay_protocol.messages import Stored
 from relay_protocol.requests import Placement, Request, SamplingParams
-from tests.support.scenarios import check_output, fetching_always_pays
+from tests.support import virtual
+from tests.support.scenarios import check_output, fetching_always_pays, random_request
 from tests.support.stepped import Bench
-from tests.support.toy import expected_output
-from tests.support.virtual import VirtualCluster
+from tests.support.toy import ToyDevice, expected_output
+from tests.support.virtual import VirtualCluster, hello
+from worker_runtime.spec_decode.models import DraftModelProposer
 
 REMOTE = {"prefill_worker": "prefill-0"}
 GROUPED = "toy-windows", "toy-sliding", "toy-state", "toy-hybrid"
@@ -89,10 +94,11 @@ def test_each_turn_recomputes_at_most_a_block_of_the_last(model, pins, features)
 @pytest.mark.parametrize("model", GROUPED)
 def test_a_turn_that_drops_the_reply_resumes_at_the_prompts_end(model):
     """Other work has meanwhile pushed out all that was demoted."""
-    cluster = cluster_of(model, prefill=0, kv_blocks=50, state_slots=8)
+    cluster = cluster_of(model, prefill=0, kv_blocks=56, state_slots=10)
     ask(cluster, range(42), 60)
     ask(cluster, range(100, 200), 20)
     assert ask(cluster, [*range(42), 1, 2, 3]).cached_tokens == 40
+    assert ask(cluster, [*range(39), 1, 2, 3]).cached_tokens == 36  # It drops a tag of the prompt.
 
 
 def test_the_router_prices_where_the_state_can_resume_and_a_branch_gets_a_checkpoint():
@@ -131,7 +137,7 @@ def test_a_fetch_brings_every_group(model):
 
 @pytest.mark.parametrize("model", GROUPED)
 def test_the_swap_brings_every_group_back(model):
-    cluster = cluster_of(model, prefill=0, kv_blocks=16, state_slots=4, swap_host_mib=999)
+    cluster = cluster_of(model, prefill=0, kv_blocks=16, state_slots=6, swap_host_mib=999)
     for first in range(0, 700, 100):
         ask(cluster, range(first, first + 42))
     seen = previewed(cluster, range(42), "decode-0")
@@ -167,3 +173,87 @@ def test_two_phase_prefill_takes_a_lone_prompt_whole_and_only_then():
     assert bench.step() == ([(1, 50)], 0)
     bench.serve(2, 50)
     assert bench.step() == ([(2, 16)], 1)
+
+
+def test_a_lookup_that_drafts_nothing_evicts_no_checkpoint():
+    cluster = cluster_of("toy-state", prefill=0, speculative="ngram", adaptive_drafts=False)
+    prompts = [range(first, first + 24) for first in range(100, 900, 100)]
+    for prompt in prompts:
+        ask(cluster, prompt)
+    for first in 1000, 2000, 3000:
+        cluster.submit(request(range(first, first + 24), 10, str(first)))
+    cluster.run()
+    assert [previewed(cluster, prompt, "decode-0").cached_tokens for prompt in prompts] == [20] * 8
+
+
+def test_a_running_prompt_counts_as_cached_only_until_it_passes_the_branch():
+    cluster = cluster_of("toy-state", prefill=0, max_prefill_tokens=28)
+    cluster.submit(request(range(400)))
+    other, [worker] = [*range(41), 1, 2, 3], cluster.workers.values()
+    assert previewed(cluster, other, "decode-0").cached_tokens == 40
+    cluster.run(until=lambda: len(worker.steps) > 4 and not worker.reports)
+    assert previewed(cluster, other, "decode-0").cached_tokens == 28
+
+
+def test_a_checkpoint_on_disk_is_priced_there_though_its_blocks_are_resident():
+    cluster = cluster_of("toy-state", prefill=0, state_slots=6, swap_disk_mib=999)
+    for worker in cluster.workers.values():
+        worker.device.copy = lambda job: set()  # The toy's disk would fail now and then.
+    for first in range(0, 700, 100):
+        ask(cluster, range(first, first + 42))
+    seen = previewed(cluster, range(42), "decode-0")
+    assert (seen.overlap_blocks, seen.host_blocks, seen.disk_blocks) == (0, 0, 10)
+
+
+@pytest.mark.parametrize("pins", [{}, REMOTE], ids=["local", "remote"])
+def test_an_urgent_prompt_preempts_for_state_slots(pins):
+    """Each long prompt holds three slots, so they run out while the batch still has room."""
+    cluster = cluster_of("toy-state", state_slots=12, kv_blocks=2000)
+    if pins:  # Only the prefill worker is then short of slots.
+        cluster.replace(cluster.kill("decode-0"), state_slots=64)
+        cluster.run()
+    long = [Request(str(n), [n] * 402, SamplingParams(max_tokens=1), priority=1) for n in range(4)]
+    slow = [cluster.submit(each, **pins) for each in long]
+    worker = cluster.workers["prefill-0" if pins else "decode-0"]
+    cluster.run(until=lambda: len(worker.steps) > 3)
+    assert worker.core.cache.states.free == 0
+    urgent = cluster.submit(request([9] * 9), **pins)
+    cluster.run(until=lambda: urgent.ended)
+    assert not any(req.ended for req in slow) and worker.core.scheduler.stats().preemptions
+
+
+class ToyDrafter(DraftModelProposer):
+    """The real proposer over a toy draft model, which gets a fifth of its tokens wrong."""
+
+    seconds = 0.0
+
+    def __init__(self, rng, model):
+        me = hello("decode-0", model=model, states=rng.choice([2, 4, 5, 16]))
+        device = ToyDevice(me)
+
+        def launch(step):
+            device.launch(step)
+            result = device.run_oldest()
+            result.tokens = [token if rng.random() < 0.8 else 7 for token in result.tokens]
+            return SimpleNamespace(result=lambda: result)
+
+        sizes = {"pool": range(me.blocks), "states": range(me.endpoint.states), "max_context": 999}
+        super().__init__(
+            SimpleNamespace(launch=launch, format=me.format, limits=me.limits, **sizes)
+        )
+
+    run = DraftModelProposer.propose
+
+
+@pytest.mark.parametrize("model", GROUPED)
+def test_a_draft_model_may_have_windows_and_states_of_its_own(model, monkeypatch, caplog):
+    accepted = 0
+    for rng in map(random.Random, range(12)):
+        monkeypatch.setattr(virtual, "Oracle", lambda rng=rng: ToyDrafter(rng, model))
+        cluster = cluster_of(model, prefill=0, speculative="draft", adaptive_drafts=False)
+        reqs = [cluster.submit(random_request(rng, str(number))) for number in range(6)]
+        assert cluster.run()
+        for req in reqs:
+            check_output(req, whole=True)
+        accepted += cluster.view().workers[0].accepted
+    assert accepted > 50 and "drafting failed" not in caplog.text

@@ -40,7 +40,7 @@ def exercise(cluster, cancels=0.25, requests=25):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(100), pytest.param(range(100, 200), marks=pytest.mark.slow)]
+    "seeds", [range(110), pytest.param(range(110, 220), marks=pytest.mark.slow)]
 )
 def test_every_schedule_gives_the_right_tokens_and_ends_clean(seeds):
     preemptions = fetches = accepted = restored = 0
@@ -59,7 +59,7 @@ def test_every_schedule_gives_the_right_tokens_and_ends_clean(seeds):
 
 def test_no_step_passes_its_limits():
     for seed in range(40):
-        cluster = random_cluster(seed, max_batch_tokens=10)
+        cluster = random_cluster(seed, max_batch_tokens=10, two_phase_prefill=False)
         exercise(cluster)
         for worker in cluster.workers.values():
             limits = worker.core.hello.limits

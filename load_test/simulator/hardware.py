@@ -1,5 +1,6 @@
 """A simulated worker's speed: loaded from a real worker's profile, or estimated from specs."""
 
+import math
 from pathlib import Path
 
 import msgspec
@@ -41,15 +42,19 @@ class ModelDimensions(Struct, frozen=True):
 
     @classmethod
     def of(cls, spec: ModelSpec, settings: Settings) -> "ModelDimensions":
-        layout, state = CacheLayout.of(spec), spec.recurrence
+        layout = CacheLayout.of(spec)
         width = layout.block_layers * spec.head_dim
-        weights = map(spec.layer_weights, (None, _TYPICAL_ROWS, 1))
-        return structs.replace(
-            cls(spec.hidden_size, spec.vocab_size, spec.context(settings.worker), *weights),
+        return cls(
+            hidden_size=spec.hidden_size,
+            vocab_size=spec.vocab_size,
+            context=spec.context(settings.worker),
+            weights=spec.layer_weights(),
+            step_weights=spec.layer_weights(_TYPICAL_ROWS),
+            token_weights=spec.layer_weights(1),
             windows=layout.windows,
             kv_size=width * spec.kv_heads * (1 if spec.is_latent else 2),
             query_size=width * spec.heads,
-            state_bytes=4 * layout.state_layers * state.heads * state.head_state if state else 0,
+            state_bytes=4 * math.prod(layout.state_shape(spec)),
         )
 
 

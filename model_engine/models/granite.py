@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
-from model_engine.models.base import Family
+from model_engine.models.base import Family, Options
 from model_engine.spec import (
     NO_ROPE,
     AttentionSpec,
@@ -19,6 +19,7 @@ from model_engine.spec import (
     SoftmaxSpec,
     StackedExperts,
 )
+from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Count
 
 _MOE = "block_sparse_moe"
@@ -76,20 +77,29 @@ class GraniteMoeHybrid(GraniteMoe):
     mamba_n_heads: Count = 128
     mamba_n_groups: Count = 1
     mamba_d_state: Count = 256
+    mamba_d_head: Count | Literal["auto"] = "auto"
     mamba_d_conv: Count = 4
     mamba_expand: Count = 2
     mamba_conv_bias: bool = True
     mamba_proj_bias: bool = False
 
+    @classmethod
+    def read(cls, config: Options) -> ModelSpec:
+        layer_types = config.get("layer_types") or config.get("layers_block_type")
+        return super().read(config | {"layer_types": layer_types})
+
     def mixer(self, layer: int) -> AttentionSpec | RecurrenceSpec:
         if not self.recurs(layer, default=True):
             return self.attention(layer)
+        head_size, rest = divmod(self.mamba_expand * self.hidden_size, self.mamba_n_heads)
+        if rest or self.mamba_d_head not in ("auto", head_size):
+            raise SettingsError("mamba_n_heads * mamba_d_head must be mamba_expand * hidden_size")
         return RecurrenceSpec(
             kind="mamba2",
             heads=self.mamba_n_heads,
             key_heads=self.mamba_n_groups,
             key_dim=self.mamba_d_state,
-            value_dim=self.mamba_expand * self.hidden_size // self.mamba_n_heads,
+            value_dim=head_size,
             taps=self.mamba_d_conv,
             conv_bias=self.mamba_conv_bias,
             bias=self.mamba_proj_bias,

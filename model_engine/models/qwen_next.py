@@ -15,6 +15,7 @@ from model_engine.spec import (
     SoftmaxRouting,
     StackedExperts,
 )
+from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Count
 
 
@@ -42,6 +43,8 @@ class Qwen35Text(Family):
         return replace(super().spec(), norm_offset=1.0, body="model.language_model")
 
     def mixer(self, layer: int) -> AttentionSpec | RecurrenceSpec:
+        if self.slides(layer, default=False):
+            raise SettingsError("this family has no sliding_attention layers, but layer_types does")
         if not self.recurs(layer, default=(layer + 1) % self.full_attention_interval != 0):
             return replace(self.attention(layer), qk_norm=True, output_gate=True)
         return RecurrenceSpec(

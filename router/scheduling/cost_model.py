@@ -11,7 +11,7 @@ from relay_protocol.settings import Settings
 from relay_protocol.step_time import LONE_STEP, RESUME_SECONDS, SLOWDOWN
 from relay_protocol.views import Blocks
 from router.scheduling.bookings import Bookings, PrefillOrder
-from router.scheduling.kv_index import KvIndex
+from router.scheduling.kv_index import KvIndex, SwappedRun
 from router.scheduling.prefix_index import HashedPrompt
 from router.workers.breakers import Circuit
 from router.workers.registry import WorkerInfo
@@ -23,6 +23,7 @@ _LINK_WEIGHT = 0.25  # what a second on a link costs them
 _REUSE_CHANCE = 0.25  # that an evicted block would have been needed again
 _HOST_SPEED, _DISK_SPEED = 8e9, 1e9  # bytes a second read from the swap: assumed, not measured
 _MIN_PREFILL_SHARE = 1 / 16  # of a decode worker's time
+_NOTHING_SWAPPED = SwappedRun()
 
 
 class CostEstimate(NamedTuple):
@@ -58,11 +59,11 @@ class CostModel:
         self._order = PrefillOrder.of(prompt)
         present, self._stored = index.overlaps(prompt)
         pending = bookings.pending.overlaps(prompt.hashes)
-        self.cached = self._present = self._stored.union(pending.up_to(prompt.last_boundary))
-        if (
-            present is not self._stored
-        ):  # A transfer can skip blocks that a worker cannot resume on.
-            self._present = present.union(pending)
+        # A transfer skips the blocks that are present, even if the worker cannot resume on them.
+        self.cached = self._present = present.union(pending)
+        if not prompt.groups.is_plain:
+            # A prompt that has already passed the branch will leave no checkpoint or window there.
+            self.cached = self._stored.union(pending.beyond(present).up_to(prompt.last_boundary))
         self._active = bookings.active.overlaps(prompt.hashes)
         self._decode_costs: dict[WorkerInfo, CostEstimate] = {}
         self._source: tuple[WorkerInfo, int] | None = None
@@ -79,16 +80,19 @@ class CostModel:
         stored = [(worker, self._stored.of(worker.index)) for worker in holders]
         self._source = max(stored, key=itemgetter(1), default=None)
 
-    def swapped(self, worker: WorkerInfo, cached: int) -> tuple[int, int]:
-        """How many blocks after the first `cached` the worker has in host memory, and on disk."""
+    def swapped(self, worker: WorkerInfo, cached: int) -> SwappedRun:
         cache = self._index.caches[worker]
-        return cache.swapped_run(self.prompt, cached) if cache.swapped else (0, 0)
+        return cache.swapped_run(self.prompt, cached) if cache.swapped else _NOTHING_SWAPPED
 
     def swap_holders(self) -> int:
-        """A bitmask of the workers whose swap has the block that follows some cached prefix."""
-        hashes, mask = self.prompt.hashes, 0
-        for depth in {0, *(depth for depth, _ in self._present.levels)} - {len(hashes)}:
-            mask |= self._index.swapped.holders(hashes[depth])
+        """A bitmask of the workers whose swap may have what some cached prefix lacks to go on."""
+        hashes, last_group, mask = self.prompt.hashes, self.prompt.groups.all[-1], 0
+        for depth in {0, *(depth for depth, _ in self._present.levels)}:
+            keys = hashes[depth : depth + 1]
+            if depth and last_group.reach:
+                keys.append(last_group.key(hashes[depth - 1]))
+            for key in keys:
+                mask |= self._index.swapped.holders(key)
         return mask
 
     def active_blocks(self, worker: WorkerInfo) -> int:
@@ -165,9 +169,8 @@ class CostModel:
         cached = self.cached.of(worker.index)
         if cached and self._loads[worker.index].incoming:
             cached = self._stored.of(worker.index)  # Booked blocks may still be in transit.
-        in_memory, on_disk = self.swapped(worker, cached)
-        size = worker.groups.transfer_bytes
-        restoring = size(in_memory) / _HOST_SPEED + size(on_disk) / _DISK_SPEED
+        in_memory, on_disk, host_bytes, disk_bytes = self.swapped(worker, cached)
+        restoring = host_bytes / _HOST_SPEED + disk_bytes / _DISK_SPEED
         plan = self._plan(worker, decoding, delay + restoring, cached + in_memory + on_disk, None)
         if self._source is None or self._source[1] <= cached:
             return plan

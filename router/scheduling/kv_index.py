@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
+from typing import NamedTuple
 
 from relay_protocol.messages import (
     CacheEvent,
@@ -19,6 +20,15 @@ from router.scheduling.prefix_index import HashedPrompt, Overlaps, PrefixIndex
 from router.workers.registry import WorkerInfo
 
 
+class SwappedRun(NamedTuple):
+    """The further blocks that a restore would make reusable, and the bytes that it would read."""
+
+    host: int = 0  # The blocks are divided between the tiers as the bytes are.
+    disk: int = 0
+    host_bytes: int = 0
+    disk_bytes: int = 0
+
+
 @dataclass(slots=True)
 class WorkerCache:
     stored: set[int] = field(default_factory=set)
@@ -28,8 +38,8 @@ class WorkerCache:
     # Only a worker with no KV events has this: its blocks, from the least recently routed.
     recency: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
-    def swapped_run(self, prompt: HashedPrompt, start: int) -> tuple[int, int]:
-        """How many more blocks than `start` the swap lets a prompt reuse: from memory, and disk."""
+    def swapped_run(self, prompt: HashedPrompt, start: int) -> SwappedRun:
+        """What the swap adds to the `start` blocks at which a prompt could otherwise resume."""
         hashes, groups, stop = prompt.hashes, prompt.groups, prompt.last_boundary
 
         def has(key: int) -> bool:
@@ -37,9 +47,15 @@ class WorkerCache:
 
         if groups.paged[0].reach is None:
             stop = start + sum(1 for _ in takewhile(has, islice(hashes, start, stop)))
-        stop = max(start, next(groups.resume_points(hashes, {stop: 1}, has), (0, 0))[0])
-        on_disk = sum(self.swapped.get(block) == "disk" for block in hashes[start:stop])
-        return stop - start - on_disk, on_disk
+        stop = next(groups.resume_points(hashes, {stop: 1}, has), (0, 0))[0]
+        if stop <= start:
+            return SwappedRun()
+        sizes = Counter[Tier | None]()
+        for group in groups.all:
+            for key in group.keys(hashes[max(start, group.first(stop)) : stop]):
+                sizes[self.swapped.get(key)] += groups.bytes_in(group)
+        on_disk = (stop - start) * sizes["disk"] // max(1, sizes["host"] + sizes["disk"])
+        return SwappedRun(stop - start - on_disk, on_disk, sizes["host"], sizes["disk"])
 
 
 class KvIndex:
@@ -80,18 +96,18 @@ class KvIndex:
 
         The second is the furthest boundary at which all the worker's cache groups can resume.
         """
-        groups, grouped = prompt.groups, self._grouped
+        hashes, groups, grouped = prompt.hashes, prompt.groups, self._grouped
         if groups.is_plain:
-            return (found := self.stored.overlaps(prompt.hashes)), found
+            return (found := self.stored.overlaps(hashes)), found
+        # Full attention bounds the search. With windows alone, it starts from the prompt's end.
         has_full = groups.paged[0].reach is None
-        found = self.stored.overlaps(prompt.hashes, -1 if has_full else ~grouped)
-        limits = Counter[int]()
-        for blocks, workers in found.levels if has_full else [(len(prompt.hashes), grouped)]:
-            limits[min(blocks, prompt.last_boundary)] |= workers & grouped
-        points = groups.resume_points(prompt.hashes, +limits, self.stored.holders)
-        others = [(blocks, workers & ~grouped) for blocks, workers in found.levels]
-        resumable = Overlaps(list(points)).union(Overlaps(others))
-        return found.union(resumable), resumable
+        present = self.stored.overlaps(hashes, grouped if has_full else 0)
+        limits = dict(present.up_to(prompt.last_boundary).levels)
+        if not has_full and grouped:
+            limits = {prompt.last_boundary: grouped}
+        resumable = Overlaps(list(groups.resume_points(hashes, limits, self.stored.holders)))
+        resumable = resumable.union(self.stored.overlaps(hashes, ~grouped))  # attached servers
+        return present.union(resumable), resumable
 
     def record_route(self, worker: WorkerInfo, hashes: list[int]) -> None:
         """Estimate the cache of a worker with no KV events, as an LRU cache of its prompts."""

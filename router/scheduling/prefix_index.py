@@ -50,7 +50,17 @@ class Overlaps(NamedTuple):
         return 0
 
     def up_to(self, limit: int) -> "Overlaps":
-        return Overlaps([(min(blocks, limit), workers) for blocks, workers in self.levels])
+        if not self.levels or self.levels[0][0] <= limit:
+            return self
+        return Overlaps([]).union(Overlaps([(min(n, limit), mask) for n, mask in self.levels]))
+
+    def beyond(self, other: "Overlaps") -> "Overlaps":
+        """The workers whose overlap is longer here than in `other`."""
+        levels = (
+            (blocks, workers & ~sum(mask for n, mask in other.levels if n >= blocks))
+            for blocks, workers in self.levels
+        )
+        return Overlaps([level for level in levels if level[1]])
 
     def union(self, other: "Overlaps") -> "Overlaps":
         """The longer of each worker's two overlaps."""

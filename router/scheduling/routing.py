@@ -254,7 +254,7 @@ class Routing:
     ) -> Candidate:
         """Without an estimate, the cost is that of `--routing kv`, counted in blocks."""
         size, cached = costs.prompt.block_size, costs.cached.of(worker.index)
-        active, (host, disk) = costs.active_blocks(worker), costs.swapped(worker, cached)
+        active, (host, disk, *_) = costs.active_blocks(worker), costs.swapped(worker, cached)
         if estimate:
             cost = _ms(estimate.cost)
         else:

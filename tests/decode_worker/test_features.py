@@ -78,7 +78,8 @@ def plain_answers(cluster):
 def test_no_proposer_changes_a_token(cluster, client, plain_answers, proposer):
     before = decode_view(cluster)
     client.levers(speculative=proposer)
-    assert answers(cluster) == answers(cluster, **REMOTE) == plain_answers
+    for _ in range(2):  # Under overlap, how often a lookup is tried depends on timing.
+        assert answers(cluster) == answers(cluster, **REMOTE) == plain_answers
     cluster.wait_until_clean()
     after = decode_view(cluster)
     assert after.accepted - before.accepted > 10

@@ -1,6 +1,7 @@
 """Copies a cached prefix from one worker to another, whatever their roles."""
 
 from kv_cache.allocation import plan_receive
+from kv_cache.group_table import NO_BLOCK
 from kv_cache.manager import CacheManager
 from kv_cache.table import BlockTable
 from kv_transfer.batch_rows import BatchRows, Staged
@@ -66,7 +67,9 @@ class PrefixFetcher:
         for group, wanted in keys.items():
             is_state = group is cache.groups.state
             held += (shared := (cache.states if is_state else cache.blocks).share(wanted))
-            tables[group.name] = [shared if is_state else [0] * group.first(boundary) + shared]
+            tables[group.name] = [
+                shared if is_state else [NO_BLOCK] * group.first(boundary) + shared
+            ]
         length, staged = boundary * cache.block_size, Staged()
         staged.stage(  # To the sender, this is a prompt that was entirely cached.
             BatchRows(

@@ -134,6 +134,11 @@ def test_granite_4_reads_its_published_names_for_layers(tmp_path):
     assert GraniteMoeHybrid.read(config | older) == GraniteMoeHybrid.read(config)
     with pytest.raises(SettingsError, match="no attention layer"):
         GraniteMoeHybrid.read(config | {"layer_types": ["mamba"] * 3})
+    aliased = {"layer_types": None, "layers_block_type": older["layer_types"]}
+    assert GraniteMoeHybrid.read(config | aliased) == GraniteMoeHybrid.read(config)
+    for wrong in {"mamba_n_heads": 256}, {"mamba_n_heads": 7}, {"mamba_d_head": 32}:
+        with pytest.raises(SettingsError, match="mamba_d_head"):
+            GraniteMoeHybrid.read(config | wrong)
     with pytest.raises(SettingsError, match="time_step_limit"):
         GraniteMoeHybrid.read(config | {"time_step_limit": [0.0, 0.1]})
 
@@ -165,7 +170,7 @@ def test_a_two_phase_prefill_gives_one_rows_states_and_logprobs(tmp_path, backen
 
 
 def fail_once(function, wanted):
-    errors = [torch.OutOfMemoryError()] if wanted else []
+    errors = [RuntimeError("can't allocate memory")] if wanted else []
 
     def failing(*arguments):
         if errors:
