@@ -142,9 +142,9 @@ class Speculator:
         source.unused_steps += 1
         if not width and source.unused_steps >= _MODEL_INTERVAL:
             seqs, width = seqs[:1], 2  # The first pass catches up, and the second is timed.
-        return {
-            seq: room for seq in seqs if width and (room := self._grow(seq, width, plain.tokens))
-        }
+        if not width:
+            return {}
+        return {seq: room for seq in seqs if (room := self._grow(seq, width, plain.tokens))}
 
     def _model_width(
         self, source: _DraftSource, seqs: _Sequences, plain: _PlainStep, rows: int
@@ -202,10 +202,8 @@ class Speculator:
 
     def _grow(self, seq: DecodeSequence, width: int, spare: int) -> int:
         """Grow the table without preempting, and return how many draft tokens it has room for."""
-        table = seq.table
-        return table.room_for_drafts(
-            seq.scheduled, _within_reply(seq, width), spare * len(table.groups)
-        )
+        spare *= len(seq.table.groups)
+        return seq.table.room_for_drafts(seq.scheduled, _within_reply(seq, width), spare)
 
 
 def _within_reply(seq: DecodeSequence, width: int) -> int:

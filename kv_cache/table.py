@@ -1,7 +1,7 @@
 """One sequence's cache, in every group."""
 
 from bisect import bisect_left
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 
 from kv_cache import allocation
 from kv_cache.allocation import Allocation
@@ -20,7 +20,7 @@ class BlockTable:
 
     A window's old blocks and a state's old values are kept longer near an *anchor*, a position at
     which a later prompt is likely to resume. The anchors are where this sequence resumed, where it
-    branches from another, and the last boundary of its prompt.
+    branches from another, and the end of its prompt.
     """
 
     __slots__ = (
@@ -51,13 +51,8 @@ class BlockTable:
     def held(self) -> list[int]:
         """Blocks are in order of position, so that releasing them keeps the longest prefix."""
         by_position = zip_longest(*([None] * x.first + x.blocks[x.first :] for x in self.groups))
-        ids = [
-            *(b for blocks in by_position for b in blocks),
-            *(x.copy_source for x in self.groups),
-        ]
-        return [each for each in ids if each is not None] + (
-            self.states.held if self.states else []
-        )
+        blocks = [*chain(*by_position), *(table.copy_source for table in self.groups)]
+        return [block for block in blocks if block is not None] + self._held_states()
 
     @property
     def is_ready(self) -> bool:
@@ -65,7 +60,7 @@ class BlockTable:
         if not (copying := self._cache.copying.keys()):
             return True
         private = [table.blocks[table.published :] for table in self.groups]
-        return all(map(copying.isdisjoint, [*private, self.states.held if self.states else []]))
+        return all(map(copying.isdisjoint, [*private, self._held_states()]))
 
     @property
     def claims(self) -> set[int]:
@@ -101,9 +96,9 @@ class BlockTable:
 
     def state_shortfall(self, plan: Allocation) -> int:
         """The same for state slots."""
-        return (
-            self._cache.states.shortfall(plan.fresh_states, plan.checkpoint) if self.states else 0
-        )
+        if self.states is None:
+            return 0
+        return self._cache.states.shortfall(plan.fresh_states, plan.checkpoint)
 
     def open(self, plan: Allocation, spare: int = 0) -> int | None:
         """Take the plan's blocks, if `spare` would stay free. Returns how many tokens are cached.
@@ -124,9 +119,9 @@ class BlockTable:
         self._restoring = 0 if is_resident or plan.is_received else plan.position
         self._set_anchors(plan.position, plan.matched)
         if self.states:
-            self.states.open(
-                plan.position, cache.states.take(plan.fresh_states, plan.checkpoint) or []
-            )
+            slots = cache.states.take(plan.fresh_states, plan.checkpoint)
+            assert slots is not None
+            self.states.open(plan.position, slots)
         self._list_blocks_anew()
         return 0 if self._restoring else plan.position
 
@@ -138,9 +133,11 @@ class BlockTable:
             return False
         if self.open(allocation.plan_resume(self._cache, self.hashes, length, length + 1)) is None:
             return False
-        for table, parents in zip(self.groups, parent.groups, strict=True) if partial else ():
-            table.copy_source, self.has_copies = parents.blocks[full], True
-            self._cache.hold([table.copy_source])
+        if partial:
+            self.has_copies = True
+            for table, parents in zip(self.groups, parent.groups, strict=True):
+                table.copy_source = parents.blocks[full]
+                self._cache.hold([table.copy_source])
         return True
 
     def missing(self, length: int) -> list[list[int]]:
@@ -227,9 +224,8 @@ class BlockTable:
             self.hashes.update()
         for table in self.groups:
             if boundary > table.published or table.group.first(boundary) > table.first:
-                table.publish(
-                    self.hashes.blocks, boundary, [x // self._size for x in self._anchors]
-                )
+                anchors = [position // self._size for position in self._anchors]
+                table.publish(self.hashes.blocks, boundary, anchors)
         if self.states:
             self.states.publish(computed)
 
@@ -244,6 +240,9 @@ class BlockTable:
         self.blocks, self.has_copies = [], False
         self._matched = self._branch = self._restoring = 0
         return held
+
+    def _held_states(self) -> list[int]:
+        return self.states.held if self.states else []
 
     def _finish_restore(self) -> int:
         """If anything came back damaged, start again from what the prefix cache now has."""

@@ -84,6 +84,9 @@ def segments_of(rows: list[Row]) -> list[Segment]:
     return segments
 
 
+_UPLOADED = "tokens", "positions", "offsets", "lengths", "wanted"
+
+
 class ForwardBatch(NamedTuple):
     """The inputs of one forward pass: int32 tensors on the device, in the order of the rows."""
 
@@ -131,21 +134,21 @@ class ForwardBatch(NamedTuple):
         lengths = [row.stop for row in step.rows]
         segments = list(chain(*segments_of(step.rows))) if step.rows[0].state else []
         arrays = tokens, positions, offsets, lengths, wanted, tables.update(step.rows)
-        uploaded = upload_ints(drawn.device, *arrays, decodes.feeds, segments, *slots)
-        ids, places, starts, ends, kept, indices, feeds, flat, *all_slots = uploaded
+        uploaded = iter(upload_ints(drawn.device, *arrays, decodes.feeds, segments, *slots))
+        fields = dict(zip(_UPLOADED, uploaded, strict=False))
+        indices, feeds, flat_segments = next(uploaded), next(uploaded), next(uploaded)
         if decodes.are_fed:
-            feed(ids[first:], feeds, drawn)
-        (own_slots, table), *later = zip(
-            all_slots, tables.gather(indices, max(lengths)), strict=True
-        )
-        spans = [(row.start, row.stop) for row in step.rows]
+            feed(fields["tokens"][first:], feeds, drawn)
+        groups = list(zip(uploaded, tables.gather(indices, max(lengths)), strict=True))
+        fields["slots"], fields["tables"] = groups[0]
         return cls(
-            *(ids, places, own_slots, starts, ends, table, kept),
-            spans,
-            step.num_extends,
-            step.shallow,
-            tuple(later),
-            segments=flat.view(-1, len(Segment._fields)) if segments else None,
+            **fields,
+            spans=[(row.start, row.stop) for row in step.rows],
+            num_extends=step.num_extends,
+            shallow=step.shallow,
+            later_groups=tuple(groups[1:]),
+            group=0,
+            segments=flat_segments.view(-1, len(Segment._fields)) if segments else None,
         )
 
     def by_group(self) -> list["ForwardBatch"]:

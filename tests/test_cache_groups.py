@@ -4,10 +4,12 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from kv_cache.manager import CHECKPOINT_IDLE_SECONDS
 from relay_protocol.messages import Stored
 from relay_protocol.requests import Placement, Request, SamplingParams
+from relay_protocol.views import Capabilities
 from tests.support import virtual
 from tests.support.scenarios import check_output, fetching_always_pays, random_request
 from tests.support.stepped import Bench
@@ -165,6 +167,16 @@ def test_gateways_hear_only_of_block_hashes():
     cluster.run()
     events = [event for batch in heard for event in batch.events]
     assert [key for event in events if isinstance(event, Stored) for key in event.hashes] == hashes
+
+
+def test_an_attached_server_beside_grouped_workers_keeps_its_estimated_overlap():
+    cluster = cluster_of("toy-state", prefill=0)
+    me = replace(hello("decode-9"), capabilities=Capabilities(kv_events=False, handoff="none"))
+    cluster.router.add_worker(me, cluster.now)
+    cluster.submit(request(range(100), name="far"), decode_worker="decode-9")
+    ask(cluster, range(100), decode_worker="decode-0")
+    branch = [*range(41), 1, 2, 3]
+    assert [previewed(cluster, branch, f"decode-{n}").cached_tokens for n in (0, 9)] == [32, 40]
 
 
 def test_two_phase_prefill_takes_a_lone_prompt_whole_and_only_then():

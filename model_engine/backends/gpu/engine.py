@@ -281,9 +281,8 @@ def _fatal_on_error(part: str) -> Iterator[None]:
 def _why_no_triton(config: EngineConfig, gpu: CudaDevice) -> str | None:
     if gpu.capability < (8, 0):
         return "the Triton kernels need a GPU of compute capability 8.0 (Ampere) or later"
-    if config.model.head_dim > (
-        limit := MAX_LATENT_DIM if config.model.is_latent else MAX_HEAD_DIM
-    ):
+    limit = MAX_LATENT_DIM if config.model.is_latent else MAX_HEAD_DIM
+    if config.model.head_dim > limit:
         return f"the Triton kernels take a head_dim of at most {limit}"
     try:
         gpu.start_triton()
