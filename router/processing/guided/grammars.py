@@ -19,7 +19,10 @@ from router.processing.checks import check_nesting, check_size, invalid, too_dee
 from router.processing.guided.schemas import SchemaError, rewritten, subschemas
 
 STRUCTURED_OPTIONS = ("json_schema", "regex", "choice")
-ANY_TEXT = "/(?s:.*)/"
+ANY_TEXT, NO_TEXT = "/(?s:.*)/", r"/[^\s\S]/"
+# A negated terminal must end with this, and not with ANY_TEXT, for llguidance to see a dead end at
+# once. Otherwise it searches on to a string's `maxLength`, and runs out of fuel.
+ANY_BYTES = f"(~{NO_TEXT})"
 # With free whitespace, a model can spend all its tokens on it.
 _JSON_LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}  # so that a string has one spelling
@@ -49,7 +52,7 @@ def literal(text: str) -> str:
 
 def text_without(tags: Iterable[str]) -> str:
     """Return a terminal for any text that spells none of these tags."""
-    return f"~({ANY_TEXT} ({' | '.join(map(literal, tags))}) {ANY_TEXT})"
+    return f"~({ANY_TEXT} ({' | '.join(map(literal, tags))}) {ANY_BYTES})"
 
 
 def terminal_error(terminal: str) -> str:

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from llguidance import regex_to_lark
 
 from guided_decoding.schema import Schema, listed, target
-from router.processing.guided.grammars import ANY_TEXT, literal
+from router.processing.guided.grammars import ANY_TEXT, NO_TEXT, literal
 from router.processing.guided.patterns import FORMAT_PATTERNS, for_whole_text, has_look_around
 from router.processing.guided.schemas import SchemaError
 
-_NO_TEXT = r"/[^\s\S]/"
 _MAX_SUBSCHEMAS = 256  # References are written out in full, and they may multiply or never end.
 _UNSUPPORTED = {"oneOf", "not", "if"}
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
@@ -45,9 +44,9 @@ class StringTerminal:
         if self._visited > _MAX_SUBSCHEMAS:
             raise SchemaError(f"a string has more than {_MAX_SUBSCHEMAS} subschemas")
         if not isinstance(node, dict):
-            return _NO_TEXT if node is False else ANY_TEXT
+            return NO_TEXT if node is False else ANY_TEXT
         if "string" not in (listed(node, "type") or [node.get("type", "string")]):
-            return _NO_TEXT
+            return NO_TEXT
         return f"({' & '.join(self._conditions(node)) or ANY_TEXT})"
 
     def _conditions(self, node: Schema) -> Iterator[str]:
@@ -74,8 +73,9 @@ class StringTerminal:
 
 def _one_of(values: list[object]) -> str:
     texts = [literal(value) for value in values if isinstance(value, str)]
-    return f"({' | '.join(texts) or _NO_TEXT})"
+    return f"({' | '.join(texts) or NO_TEXT})"
 
 
 def _regex(pattern: str) -> str:
-    return f"/{regex_to_lark(pattern, use_ascii='dw')}/"
+    """The empty regex is written as a string, because two slashes begin a comment."""
+    return f"/{regex_to_lark(pattern, use_ascii='dw')}/" if pattern else '""'

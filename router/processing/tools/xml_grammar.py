@@ -11,6 +11,7 @@ from guided_decoding import unique
 from guided_decoding.schema import BRANCHES, Schema, listed, mapped, target
 from router.processing.checks import check_nesting, invalid
 from router.processing.guided.grammars import (
+    ANY_BYTES,
     ANY_TEXT,
     Terminals,
     enforceable_rule,
@@ -32,13 +33,13 @@ _UNSUPPORTED = {"$ref", *BRANCHES, "not", "if", "enum", "const", "minProperties"
 _UNSUPPORTED |= {"patternProperties", "propertyNames", "unevaluatedProperties"}
 _UNSUPPORTED |= {"dependencies", "dependentRequired", "dependentSchemas"}
 # A bare string that begins like this could be parsed as a value of another type.
-_SCALAR_END = r"[ \t\r]*([\n<](?s:.*))?"
+_SCALAR_END = rf"/[ \t\r]*/ (/[\n<]/ {ANY_BYTES})?"
 _LOOKALIKES = {
-    "null": f"(null|None){_SCALAR_END}",
-    "boolean": f"([tT]rue|[fF]alse){_SCALAR_END}",
-    "number": rf"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?{_SCALAR_END}",
-    "array": r"\[(?s:.*)",
-    "object": r"\{(?s:.*)",
+    "null": f"/null|None/ {_SCALAR_END}",
+    "boolean": f"/[tT]rue|[fF]alse/ {_SCALAR_END}",
+    "number": rf"/-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?/ {_SCALAR_END}",
+    "array": f'"[" {ANY_BYTES}',
+    "object": f'"{{" {ANY_BYTES}',
 }
 
 
@@ -181,7 +182,7 @@ def _bare_strings(schema: Schema, types: frozenset[str], strict: bool) -> str:
     terminal = StringTerminal(rewritten(schema), strict).build()
     if error := terminal_error(terminal):
         raise SchemaError(error)
-    lookalikes = [rf"~/[ \t\r\n]*{_LOOKALIKES[each]}/" for each in sorted(types - {STRING})]
+    lookalikes = [rf"~(/[ \t\r\n]*/ {_LOOKALIKES[each]})" for each in sorted(types - {STRING})]
     return " & ".join([terminal, *lookalikes])
 
 

@@ -125,6 +125,20 @@ def test_tokens_may_span_a_value_and_its_tags():
         assert matcher.is_accepting()
 
 
+@pytest.mark.parametrize("form", [QWEN3_CODER, GLM47], ids=lambda form: form.name)
+def test_a_long_limit_on_a_string_does_not_exhaust_the_lexer(form):
+    schema = {"type": ["string", "null", "boolean", "number", "array", "object"], "maxLength": 9999}
+    grammar = forced(form, True, f=one_parameter(schema))
+    for value in "a </function", None, True, 12, [1], {"b": 1}:
+        assert takes(grammar, calling("f", {"a": value}, form)), value
+
+
+def test_a_pattern_may_allow_only_the_empty_string():
+    grammar = forced(GLM47, True, f=one_parameter(STRING | {"pattern": "^$"}))
+    assert takes(grammar, calling("f", {"a": ""}, GLM47))
+    assert not takes(grammar, calling("f", {"a": "x"}, GLM47))
+
+
 def test_a_set_is_held_to_one_far_into_a_call():
     parameters = {"properties": {"text": STRING, "a": {"type": "array", "uniqueItems": True}}}
     grammar = forced(QWEN3_CODER, True, f=parameters)
