@@ -93,9 +93,10 @@ class ToolCallGrammar:
     def _tool_call_rule(self, name: str, arguments: str) -> str:
         terminals = self._terminals
         if call := self._format.call:
-            index = f"/{_INDEX}/" if call.is_numbered else ""
+            # A name may have a colon in it, so the greedy lexer needs the index in the same lexeme.
+            label = f"/{re.escape(name)}{_INDEX}/" if call.is_numbered else literal(name)
             after_name, end = terminals(*call.after_name), terminals(*call.after_arguments)
-            return f"{literal(name)} {index} {after_name} {arguments} {end}"
+            return f"{label} {after_name} {arguments} {end}"
         if (key := self._format.arguments_key) is None:
             id_tag, arguments_tag = map(terminals, self._format.tags.after_name)
             call_id = f"{id_tag} /[A-Za-z0-9]{{{ID_LENGTH}}}/"

@@ -263,6 +263,15 @@ def test_kimis_ids_count_the_calls_of_the_whole_chat(served):
     assert f"{KIMI[0]}functions.a:0" in model.prompt and "functions.b:1>B" in model.prompt
 
 
+def test_kimi_can_call_a_tool_whose_name_begins_anothers(served):
+    model, names = served("kimi-k2"), ("add", "add:all-é.2")
+    tools = [{"function": {"name": name}} for name in names]
+    for name in names:
+        reply = CALLS["kimi-k2"].replace("add", name)
+        state = model.state(reply, tools=tools, parallel_tool_calls=False)
+        assert model.allowed(state) >= model.request.sampling.eos_token_ids
+
+
 PREAMBLE = f"<|channel|>commentary<|message|>Wait.{NEXT}"
 PYTHON = "<|channel|>analysis to=python<|message|>1+1"
 
