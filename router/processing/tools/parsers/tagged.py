@@ -177,7 +177,8 @@ class XmlArgumentsParser(_TaggedCallParser):
     def _in_key(self, piece: str) -> None:
         key_closer, value_opener = self._syntax.before_value[0], self._syntax.before_value[-1]
         if piece == value_opener:
-            key = "".join(self._held[1:]).rstrip().removesuffix(key_closer).strip()
+            key, _, stray = map(str.strip, "".join(self._held[1:]).partition(key_closer))
+            self._emit_text(stray)
             self._emit_arguments(f"{self._comma}{json.dumps(key, ensure_ascii=False)}: ")
             self._value = XmlValue(self._types.of(key), self._syntax.padding)
             self._state, self._held, self._comma = self._in_value, [], ", "

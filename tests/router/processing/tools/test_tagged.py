@@ -94,6 +94,7 @@ KIMI_REST = '<|tool_call_argument_begin|> {"s": "x"} <|tool_call_end|>'
             [X] * 2,
         ),
         (GLM47, f"<tool_call>f</tool_call><tool_call>f{PAIR}</tool_call>", "", [("f", "{}"), X]),
+        (GLM45, f"<tool_call>f{PAIR}</tool_call>".replace("y>\n", "y>\noh"), "oh", [X]),
         (GLM47, "<tool_call>g</tool_call>", "<tool_call>g</tool_call>", []),
         (DEEPSEEK_V3, f"So[calls begin]{FENCED}\n{FENCED}[calls end]```c", "So\n```c", [X] * 2),
         (DEEPSEEK_V31, '[calls begin][call begin]f[sep]{"s": "x"}[call end][calls end]', "", [X]),
