@@ -37,6 +37,7 @@ class AnalysisSpan(ThinkingSpan):
         super().__init__(tags)
         self.may_open = False  # A grammar has the header in it, so it needs no exception for that.
         self._header = b""
+        self._in_message = tags.begun
 
     @property
     def reopeners(self) -> tuple[int, ...]:
@@ -50,7 +51,9 @@ class AnalysisSpan(ThinkingSpan):
         if token in (tags.opener, tags.closer):
             header = harmony.HarmonyHeader.parse(self._header.decode(errors="replace"))
             self.is_open, self._header = token == tags.opener and header.is_thinking, b""
-        else:
+            self._in_message = token == tags.opener
+        elif not self._in_message or token in tags.interrupters:
+            self._in_message = False
             self._header = (self._header + token_bytes)[-harmony.MAX_HEADER :]
         return False
 

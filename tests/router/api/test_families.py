@@ -286,6 +286,7 @@ PYTHON = "<|channel|>analysis to=python<|message|>1+1"
         (TO_ADD.replace("commentary", "analysis"), "", "", ADD),
         (f"{TO_ADD} so{NEXT}{TO_ADD}", "", "so", ADD * 2),
         (f"{ANALYSIS}hm{FINAL}Yes", "hm", "Yes", []),
+        (f"{FINAL}Set to=1{ANALYSIS}hm", "hm", "Set to=1", []),
         ("<|channel|>final <|constrain|>JSON<|message|>{}", "", "{}", []),
         (f"{ANALYSIS}hm{NEXT}<|channel|>", "hm", "", []),
         (PYTHON, "", PYTHON, []),
