@@ -68,7 +68,8 @@ class ChoiceProcessor:
         self._is_structured = processed.is_structured
         self._tool_parser = parser = processed.tool_parser() if processed.tool_parser else None
         self._tool_tags = {tag.encode(): tag for tag in parser.tags} if parser else {}
-        self._leading_space: list[str] = []  # It is only layout, if thinking follows it.
+        self._stop_strings = processed.stop
+        self._leading_space = ""  # It is only layout, if thinking follows it.
         self._has_reasoning = False
         self._strips_newlines = False  # The newlines that follow a thinking tag are only layout.
         self._token_count = self._text_length = 0
@@ -85,15 +86,13 @@ class ChoiceProcessor:
         if not delta.is_reasoning and delta.finish not in _TEXTLESS_ENDS:
             delta.text = self._detokenize(token.id)
             self._text_length += len(delta.text)
+        is_skipped = not (delta.is_reasoning or delta.text)
         if self._thinking and not self._is_structured:
             self._hold_leading_space(self._thinking, delta)
-        if delta.is_reasoning or delta.text:
-            return self._parse_text(delta)
-        return self._parse_text(delta, special.placeholders.get(token.id, ""))
+        return self._parse_text(delta, special.placeholders.get(token.id, "") if is_skipped else "")
 
     def cut_short(self, reason: FinishReason) -> OutputDelta:
-        held = "".join(self._leading_space)
-        return self._parse_text(OutputDelta(self._index, None, held, reason))
+        return self._parse_text(OutputDelta(self._index, None, self._leading_space, reason))
 
     def _parse_reasoning(self, span: ThinkingSpan, token: int, delta: OutputDelta) -> None:
         was_open = span.is_open
@@ -111,13 +110,13 @@ class ChoiceProcessor:
 
     def _hold_leading_space(self, span: ThinkingSpan, delta: OutputDelta) -> None:
         """GLM writes a newline before its thinking, and that is no part of the answer."""
-        if span.may_open and delta.finish is None:
-            self._leading_space.append(delta.text)
-            delta.text = ""
+        if span.may_open and self._token_count == 1 and delta.finish is None:
+            if not any(stop in delta.text for stop in self._stop_strings):
+                self._leading_space, delta.text = delta.text, ""
         elif self._leading_space:
             if not delta.is_reasoning:
-                delta.text = "".join(self._leading_space) + delta.text
-            self._leading_space.clear()
+                delta.text = self._leading_space + delta.text
+            self._leading_space = ""
 
     def _detokenize(self, token: int) -> str:
         text = self._detokenizer.add(token)

@@ -245,6 +245,14 @@ def test_space_is_kept_if_no_thinking_follows_it(served):
     assert model.chat("\n Yes", max_tokens=2) == model.chat("\n ") == ("", "\n ", [])
 
 
+def test_leading_space_does_not_change_where_a_stop_string_applies(served):
+    model = served("hermes")
+    assert model.chat("\nYes\nNo", stop=["\n"], min_tokens=1) == ("", "\nYes", [])
+    assert model.chat(" <tool_call>x y", stop=["<tool_call>x"]) == ("", " ", [])
+    assert model.chat("\n\n\n\nYes", stop=["\n\n"]) == ("", "", [])
+    assert model.usage["completion_tokens"] == 2
+
+
 def test_deepseek_thinks_when_it_is_asked_to_and_not_when_a_user_writes_the_tag(served):
     variables = {"enable_thinking": True}
     assert served("deepseek-v31").chat("hm</think>Yes", chat_template_kwargs=variables)[0] == "hm"
