@@ -179,6 +179,7 @@ class XmlArgumentsParser(_TaggedCallParser):
         if piece == value_opener:
             key, _, stray = map(str.strip, "".join(self._held[1:]).partition(key_closer))
             self._emit_text(stray)
+            self._needs_break = True
             self._emit_arguments(f"{self._comma}{json.dumps(key, ensure_ascii=False)}: ")
             self._value = XmlValue(self._types.of(key), self._syntax.padding)
             self._state, self._held, self._comma = self._in_value, [], ", "
