@@ -170,13 +170,16 @@ def test_gateways_hear_only_of_block_hashes():
 
 
 def test_an_attached_server_beside_grouped_workers_keeps_its_estimated_overlap():
-    cluster = cluster_of("toy-state", prefill=0)
-    me = replace(hello("decode-9"), capabilities=Capabilities(kv_events=False, handoff="none"))
+    cluster = cluster_of("toy-state", prefill=0, decode=2)
+    cluster.kill("decode-1")
+    me = replace(
+        hello("decode-1", life="new"), capabilities=Capabilities(kv_events=False, handoff="none")
+    )
     cluster.router.add_worker(me, cluster.now)
-    cluster.submit(request(range(100), name="far"), decode_worker="decode-9")
+    cluster.submit(request(range(100), name="far"), decode_worker="decode-1")
     ask(cluster, range(100), decode_worker="decode-0")
     branch = [*range(41), 1, 2, 3]
-    assert [previewed(cluster, branch, f"decode-{n}").cached_tokens for n in (0, 9)] == [32, 40]
+    assert [previewed(cluster, branch, f"decode-{n}").cached_tokens for n in (0, 1)] == [32, 40]
 
 
 def test_two_phase_prefill_takes_a_lone_prompt_whole_and_only_then():
