@@ -65,7 +65,7 @@ class BlockTable:
     @property
     def claims(self) -> set[int]:
         """What the sequence is about to compute that others could reuse: a block, and a branch."""
-        if self.has_copies:
+        if self.has_copies or not self.blocks:  # It may have ended with a chunk still in flight.
             return set()
         computed, hashes = self.groups[0].published, self.hashes.blocks
         unmatched = max(computed, self._matched)

@@ -7,9 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from kv_cache.manager import CHECKPOINT_IDLE_SECONDS
-from relay_protocol.messages import Stored
+from relay_protocol.messages import Cancel, Stored
 from relay_protocol.requests import Placement, Request, SamplingParams
 from relay_protocol.views import Capabilities
+from tests.faults.checks import check_blocks
 from tests.support import virtual
 from tests.support.scenarios import check_output, fetching_always_pays, random_request
 from tests.support.stepped import Bench
@@ -188,6 +189,16 @@ def test_two_phase_prefill_takes_a_lone_prompt_whole_and_only_then():
     assert bench.step() == ([(1, 50)], 0)
     bench.serve(2, 50)
     assert bench.step() == ([(2, 16)], 1)
+
+
+def test_a_prompt_that_ended_with_a_chunk_in_flight_leads_no_other():
+    bench = Bench(model="toy-state", max_prefill_tokens=8)
+    bench.serve(1, [7] * 30)
+    bench.launch()
+    bench.core.handle_command(Cancel(1), 0)
+    bench.serve(2, [7] * 30)
+    assert bench.launch().num_extends == 1
+    check_blocks(bench.worker)
 
 
 def test_a_lookup_that_drafts_nothing_evicts_no_checkpoint():
