@@ -100,6 +100,7 @@ def test_any_two_sizes_give_the_tokens_of_one_rank(model, prefill, decode):
         assert answers(cluster, **REMOTE) == answers(cluster) == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["granite", "glm", "gemma", "gpt-oss"])
 def test_ranks_divide_experts_sinks_and_windows(tmp_path, case):
     write_case(tmp_path, case, num_attention_heads=8, vocab_size=VOCAB)
