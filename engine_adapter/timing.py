@@ -3,10 +3,12 @@
 import random
 import time
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import add
 
 from engine_adapter.completions import TextCompletions
+from relay_protocol.errors import KvRelayError
 from relay_protocol.messages import Hello
 from relay_protocol.requests import SamplingParams
 from relay_protocol.step_time import (
@@ -104,10 +106,10 @@ class TokenTimer:
     async def calibrate(self, engine: TextCompletions) -> None:
         """Time a few random prompts, which no cache has seen, and the tokens that follow them."""
         timed: list[tuple[StepWork, float]] = []
-        await _time_trial(engine, _WARM_UP_LENGTH)
+        await _time_trial_with_retry(engine, _WARM_UP_LENGTH)
         for wanted in _TRIAL_LENGTHS:
             length = min(wanted, self._max_context // 2)
-            first_token, gap = await _time_trial(engine, length)
+            first_token, gap = await _time_trial_with_retry(engine, length)
             timed.append((StepWork().with_chunk(0, length), first_token))
             timed.append((StepWork(1, length), gap))
             if length > _WARM_UP_LENGTH and first_token > _LONG_ENOUGH * gap:
@@ -126,6 +128,13 @@ class TokenTimer:
             steps = max(1, span.decode_steps, -(-span.work.tokens // self._chunk))
             average = StepWork(*(round(total / steps) for total in span.work))
             self.has_changed |= self._fit.observe(average, span.seconds / steps)
+
+
+async def _time_trial_with_retry(engine: TextCompletions, length: int) -> tuple[float, float]:
+    """A random prompt's reply may not be valid UTF-8, and llama.cpp then fails the request."""
+    with suppress(KvRelayError):
+        return await _time_trial(engine, length)
+    return await _time_trial(engine, length)
 
 
 async def _time_trial(engine: TextCompletions, length: int) -> tuple[float, float]:
