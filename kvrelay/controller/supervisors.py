@@ -24,7 +24,7 @@ from relay_protocol.settings import Settings
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
-DRAINED = "it was drained"
+DRAINED, _NOT_NEEDED = "it was drained", "it is not needed"
 _MAX_BACKOFF_S = 10.0
 _STABLE_S = 5.0  # A process that was healthy for this long is not in a crash loop.
 _ROUTER_TIMEOUT_FACTOR = 3  # Killing the router fails every open request, so it gets longer.
@@ -65,7 +65,7 @@ class Supervisor(ABC):
     def stop(self) -> None:
         self._should_restart = False
         if self.is_up:
-            self._kill("it is not needed")
+            self._kill(_NOT_NEEDED)
 
     @property
     def is_up(self) -> bool:
@@ -94,6 +94,8 @@ class Supervisor(ABC):
             details = fields(cause=cause, restart_in=self._backoff)
             level = logging.WARNING if cause == DRAINED else logging.ERROR
             log.log(level, "%s stopped", self.name, extra=details)
+        elif cause not in (DRAINED, _NOT_NEEDED):
+            log.error("%s stopped", self.name, extra=fields(cause=cause))
         self.process.kill()
         self._restart_at = time.monotonic() + self._backoff
         self._backoff = min(max(2 * self._backoff, TICK_SECONDS), _MAX_BACKOFF_S)
@@ -227,8 +229,9 @@ class WorkerSupervisor(Supervisor):
         if (status := self._router.status) is None or not self.is_placed:
             return None
         presence, settings = status.presence.get(self.incarnation), self._spec.settings.worker
-        if presence is not None:
+        if presence is not None and not self._joined:
             self._joined, self._has_served, self.start_failure = True, True, None
+            self._unhealthy_ticks = 0  # It may have left again, and its start is no part of that.
         weight = _LATE_TICK_WEIGHT if self._router.is_late else 1.0
         absent_s = self._record_health(presence is not None and presence.attached, weight)
         if not self._joined:

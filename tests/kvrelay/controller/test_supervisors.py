@@ -101,6 +101,18 @@ def test_a_worker_gets_longer_to_rejoin_a_busy_router(router, monkeypatch, unans
     assert seconds_until_killed(worker, router, [None] * unanswered + [detached]) == seconds
 
 
+def test_a_slow_start_does_not_count_against_a_worker_first_seen_changing_role(
+    router, monkeypatch, caplog
+):
+    monkeypatch.setattr(supervisors.WorkerSupervisor, "has_returned", lambda _: False)
+    supervisors.ActorGroup.on_one_machine.return_value.processes = [Mock()]
+    worker = supervisors.WorkerSupervisor(DECODE, router)
+    worker.reassign(DECODE, should_restart=False)
+    detached = status(**{worker.incarnation: WorkerPresence("decode-0", attached=False)})
+    assert seconds_until_killed(worker, router, [status()] * 120 + [detached] * 120) == 30 + 5
+    assert [record.levelname for record in caplog.records] == ["ERROR"]
+
+
 @pytest.mark.parametrize(
     ("error", "failure"),
     [
