@@ -12,7 +12,8 @@ FLAGS += ["-ffp-contract=fast", "-fno-math-errno"]
 TARGETS = {"portable": []}
 if platform.machine() == "x86_64":
     TARGETS["avx2"] = ["-mavx2", "-mfma"]
-    TARGETS["avx512"] = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "bf16")] + ["-mfma"]
+    PARTS = "f", "bw", "dq", "vl", "bf16", "vnni"
+    TARGETS["avx512"] = [*(f"-mavx512{part}" for part in PARTS), "-mfma"]
 
 
 class SerialBuildExt(build_ext):

@@ -1,18 +1,22 @@
 """An engine's configuration, resolved from the settings before anything large is loaded."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import xxhash
 from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor
 
 from model_engine.cache_layout import CacheLayout
 from model_engine.layers.collective import SINGLE_RANK, Collective
 from model_engine.loader.checkpoint import revision
 from model_engine.loader.config import load_spec
-from model_engine.loader.weights import WeightLoader, checkpoint_source, random_source, tensor_files
+from model_engine.loader.weights import Checkpoint, WeightLoader, random_source
+from model_engine.quantization.kv import KV_DTYPES
+from model_engine.quantization.schemes import LOAD_TIME_FORMATS, WeightFormat
 from model_engine.spec import ModelSpec
 from model_engine.step import RankResources
 from relay_protocol.errors import SettingsError
@@ -23,6 +27,13 @@ LAYOUT = "block,head,layer,kv,token,dim"
 DEFAULT_POOL_BYTES, DEFAULT_STATE_BYTES = 512 * 2**20, 2**30
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+# This offers a value for a key, and returns the first value that any worker has offered for it.
+Agree = Callable[[str, bytes], bytes]
+
+
+def agree_alone(key: str, value: bytes) -> bytes:
+    return value
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -35,6 +46,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     collective: Collective
     device: torch.device
     dtype: torch.dtype
+    kv_dtype: torch.dtype
+    deterministic: bool
     limits: StepLimits
     max_context: int
     block_size: int
@@ -43,6 +56,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     gpu_memory_utilization: float
     enforce_eager: bool
     attention_backend: str
+    agree: Agree
+    # The backend fills in these two, as in `KvFormat`.
+    kv_scales: str = ""
+    numerics: str = ""
 
     @classmethod
     def of(
@@ -51,29 +68,36 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         settings: WorkerSettings,
         resources: RankResources,
         collective: Collective = SINGLE_RANK,
+        agree: Agree = agree_alone,
     ) -> "EngineConfig":
         model = load_spec(path, settings.model_impl)
+        model.check_options(settings)
         gpu = resources.gpu
         device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         dtype = _auto_dtype(model, device) if settings.dtype == "auto" else _DTYPES[settings.dtype]
         if dtype == torch.float16 and model.overflows_float16:
             raise SettingsError("this model overflows in float16: use --dtype bfloat16 or float32")
-        files = {} if settings.load_format == "dummy" else tensor_files(path)
+        form = LOAD_TIME_FORMATS[settings.quantization] if settings.quantization else None
+        weights = WeightLoader(model, random_source(device), dtype, device, collective.shard)
         if settings.load_format == "dummy":
-            source = random_source(device)
             identity = f"dummy-{device.type}-{xxhash.xxh3_64_hexdigest(repr(model).encode())}"
+            if model.quantization:
+                form = model.quantization.formats[0]._replace(asymmetric=False)
         else:
-            source, identity = checkpoint_source(path, files), revision(path)
+            checkpoint, identity = Checkpoint(path), revision(path)
+            weights = weights._replace(source=checkpoint.read, stored=checkpoint)
         return cls(
             model=model.of(collective.shard),
             path=path,
             load_format=settings.load_format,
-            weights=WeightLoader(model, source, dtype, device, collective.shard, files),
-            revision=identity,
+            weights=weights._replace(quantize_to=form),
+            revision=f"{identity}-{settings.quantization}" if settings.quantization else identity,
             resources=resources,
             collective=collective,
             device=device,
             dtype=dtype,
+            kv_dtype=KV_DTYPES.get(settings.kv_cache_dtype, dtype),
+            deterministic=settings.deterministic,
             limits=StepLimits.of(settings, gpu=gpu is not None),
             max_context=model.context(settings),
             block_size=settings.block_size,
@@ -82,7 +106,15 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             gpu_memory_utilization=settings.gpu_memory_utilization,
             enforce_eager=settings.enforce_eager,
             attention_backend=settings.attention_backend,
+            agree=agree,
         )
+
+    @property
+    def weight_formats(self) -> tuple[WeightFormat, ...]:
+        """The formats of the quantized matrices, if there are any."""
+        if self.weights.quantize_to:
+            return (self.weights.quantize_to,)
+        return self.model.quantization.formats if self.model.quantization else ()
 
     @property
     def gpu_fraction(self) -> float:
@@ -113,7 +145,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def block_bytes(self) -> int:
-        return math.prod(self.block_shape) * self.dtype.itemsize
+        return math.prod(self.block_shape) * self.kv_dtype.itemsize
 
     @property
     def format(self) -> KvFormat:
@@ -121,7 +153,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         size = self.block_bytes // self.model.kv_heads * self.weights.model.kv_heads
         dtype = str(self.dtype).removeprefix("torch.")
         groups = self.layout.windows, self.state_bytes * self.collective.shard.ranks
-        return KvFormat(self.revision, dtype, self.block_size, LAYOUT, size, *groups)
+        kv_dtype = next((name for name in KV_DTYPES if KV_DTYPES[name] == self.kv_dtype), "auto")
+        numbers = kv_dtype, self.kv_scales, self.numerics
+        return KvFormat(self.revision, dtype, self.block_size, LAYOUT, size, *groups, *numbers)
+
+    def computed_by(self, hardware: str) -> "EngineConfig":
+        """Under --deterministic, workers serve together only if they would give the same bits."""
+        numerics = f"{hardware} at tensor-parallel size {self.collective.shard.ranks}"
+        return replace(self, numerics=numerics) if self.deterministic else self
 
     def pool_blocks(self, budget: int = DEFAULT_POOL_BYTES) -> int:
         """`kv_blocks` for each group, or else as many as fit `budget` bytes."""
@@ -135,7 +174,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     def allocate_pool(self, budget: int = DEFAULT_POOL_BYTES) -> Tensor:
         shape = self.pool_blocks(budget), *self.block_shape
-        return self._allocate(shape, self.dtype, "KV blocks", "kv_blocks")
+        return self._allocate(shape, self.kv_dtype, "KV blocks", "kv_blocks")
 
     def allocate_states(self, budget: int = DEFAULT_STATE_BYTES) -> Tensor:
         shape = self.state_count(budget), *self.state_shape
@@ -157,5 +196,7 @@ def _auto_dtype(model: ModelSpec, device: torch.device) -> torch.dtype:
     on_cpu = device.type == "cpu"
     if dtype == torch.bfloat16 and not on_cpu and torch.cuda.get_device_capability(device) < (8, 0):
         dtype = torch.float16
+    if dtype == torch.float16 and on_cpu and model.quantization:
+        return torch.bfloat16  # Its weights lose nothing by that, and it has the integer products.
     avoids_float16 = on_cpu or model.overflows_float16
     return torch.float32 if dtype == torch.float16 and avoids_float16 else dtype

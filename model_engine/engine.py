@@ -8,7 +8,7 @@ from model_engine.backends.cpu.engine import cpu_engine
 from model_engine.backends.gpu.attention.backends import chosen_adapter
 from model_engine.backends.gpu.device import CudaDevice
 from model_engine.backends.gpu.engine import gpu_engine
-from model_engine.config import DEFAULT_POOL_BYTES, EngineConfig
+from model_engine.config import DEFAULT_POOL_BYTES, Agree, EngineConfig, agree_alone
 from model_engine.layers.collective import SINGLE_RANK, Collective
 from model_engine.step import Engine, RankResources
 from relay_protocol.errors import SettingsError
@@ -22,14 +22,19 @@ def load_engine(
     settings: WorkerSettings,
     resources: RankResources,
     collective: Collective = SINGLE_RANK,
+    agree: Agree = agree_alone,
 ) -> Engine:
     """Load the model in the folder `path`, and allocate its KV pool."""
-    return _build(EngineConfig.of(path, settings, resources, collective))
+    return _build(EngineConfig.of(path, settings, resources, collective, agree))
 
 
 def load_draft_engine(path: Path, settings: WorkerSettings, resources: RankResources) -> Engine:
     """Call this before loading the served model, which on a GPU takes all the remaining memory."""
     settings = structs.replace(settings, kv_blocks=None, state_slots=None, max_model_len=None)
+    # These describe the served model. Drafts change no answer, so they need not be deterministic.
+    settings = structs.replace(
+        settings, quantization=None, kv_cache_dtype="auto", deterministic=False
+    )
     config = EngineConfig.of(path, settings, resources)
     budget = DEFAULT_POOL_BYTES
     if resources.gpu is not None:

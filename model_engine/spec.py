@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from model_engine.quantization.schemes import Scheme
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import Count, WorkerSettings
 from relay_protocol.shard import Shard
@@ -250,6 +251,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     norm_eps: float
     tied_embeddings: bool
     dtype: str  # the checkpoint's type
+    quantization: Scheme | None = None  # the checkpoint's
     prefix: str = ""  # of the text model's tensors, in a checkpoint that has other parts too
     body: str = "model"  # the module that has the layers, unless the checkpoint calls it "model"
     scales: Scales = Scales()
@@ -297,6 +299,22 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
                 f"max_model_len is {wanted}, but this model serves at most {self.max_context}"
             )
         return wanted
+
+    def check_options(self, settings: WorkerSettings) -> None:
+        """Refuse the settings that this model cannot follow."""
+        if self.quantization and settings.quantization:
+            raise SettingsError(
+                f"this checkpoint is already quantized ({self.quantization.method}):"
+                " leave out --quantization"
+            )
+        native_only = {
+            "--quantization": settings.quantization,
+            "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
+            "--deterministic": settings.deterministic,
+        }
+        for flag, is_given in native_only.items():
+            if is_given and self.impl == "transformers":
+                raise SettingsError(f"{flag} cannot go with a model on transformers' code")
 
     def check_ranks(self, ranks: int, flag: str) -> None:
         if ranks > 1 and self.impl == "transformers":

@@ -98,6 +98,8 @@ class RankResources(Struct, frozen=True):
     gpu: int | None = None  # the CUDA device; None is the CPU
     gpu_share: float = 1.0  # of that device's memory
     threads: int = 1
+    max_threads: int = 0  # with the cores that other ranks leave idle. 0 borrows and lends none.
+    cluster: str = ""  # Ranks on one machine that have the same name here share their weights.
 
 
 class Engine(Protocol):

@@ -17,6 +17,7 @@ PROPOSERS = ("ngram", "prompt-lookup", "shared-lookup", "self", "draft")
 # Other engines cannot follow these settings, so a cluster without kvrelay's own refuses them.
 OWN_ENGINE_ONLY = (
     *("model_impl", "attention_backend", "state_slots"),
+    *("quantization", "kv_cache_dtype", "deterministic"),
     *("scheduler", "always_mixed", "mixed_slice_tokens", "overlap", "two_phase_prefill"),
     *("speculative", "draft_model", "num_drafts", "adaptive_drafts", "shared_lookup_mib"),
     *("swap_host_mib", "swap_disk_mib", "verify_transfers", "require_rdma"),
@@ -199,6 +200,16 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], _doc("type of the weights and the KV")
     ] = "auto"
+    quantization: Annotated[
+        Literal["int8", "int4", "fp8"] | None,
+        _doc("quantize the weights as they load; a quantized checkpoint needs no flag"),
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "int8"], _doc("type of the KV; auto is that of --dtype")
+    ] = "auto"
+    deterministic: Annotated[
+        bool, _doc("the same tokens and logprobs, bit for bit, in any batch and on any path")
+    ] = False
     max_model_len: Annotated[Count | None, _doc("longest prompt and output, in tokens")] = None
     load_format: Annotated[
         Literal["safetensors", "dummy"], _doc("dummy makes random weights, for benchmarks")
@@ -226,7 +237,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     )
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        _doc("cores for each rank; by default an equal share of this machine's"),
+        _doc("cores for each rank; by default an equal share, and any that others leave idle"),
     ] = None
     block_size: Annotated[int, Meta(ge=1, le=1024), _doc("tokens in a KV block")] = 16
     kv_blocks: Annotated[

@@ -28,7 +28,7 @@ from kv_transfer.events import ExpectWrites, SendFinished, StartSend, TransferEv
 from kv_transfer.nixl.agent import NixlAgent
 from kv_transfer.nixl.agents import AgentGroup
 from kvrelay import Cluster
-from model_engine.backends.cpu.packing import huge_pages
+from model_engine.backends.cpu.memory import huge_pages
 from model_engine.loader.checkpoint import locate
 from model_engine.loader.config import load_spec
 from model_engine.spec import ModelSpec

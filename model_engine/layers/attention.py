@@ -6,6 +6,7 @@ from torch import Tensor
 from model_engine.batch import ForwardBatch
 from model_engine.layers.kernels import Gains, LayerKernels
 from model_engine.loader.weights import LinearWeights, WeightLoader
+from model_engine.quantization.matrix import Matrix
 from model_engine.spec import AttentionSpec
 
 
@@ -13,7 +14,12 @@ class SelfAttention:
     """A `Mixer`."""
 
     def __init__(
-        self, weights: WeightLoader, spec: AttentionSpec, rope: Tensor, kernels: LayerKernels
+        self,
+        weights: WeightLoader,
+        spec: AttentionSpec,
+        rope: Tensor,
+        kv_scales: Tensor,
+        kernels: LayerKernels,
     ) -> None:
         model, dim = weights.model, weights.model.head_dim
         q, kv = weights.split(model.heads, dim), weights.split(model.kv_heads, dim)
@@ -32,24 +38,27 @@ class SelfAttention:
             self.gains = weights.gain("q_norm", dim), weights.gain("k_norm", dim)
         heads = weights.split(model.heads)
         self.sinks = weights.in_float32().read("sinks", heads) if spec.sinks else None
-        self.rope, self.softmax = rope, spec.softmax
+        self.rope, self.softmax, self.kv_scales = rope, spec.softmax, kv_scales
         self._kernels, self._eps = kernels, model.norm_eps
 
     def project(self, x: Tensor, cache: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         """Store the keys and values, and return the rotated queries."""
         qkv, store = self.qkv_proj(x), self._kernels.rope_store
-        return store(qkv, self.gains, self._eps, self.rope, cache, positions, slots)
+        return store(qkv, self.gains, self._eps, self.rope, cache, positions, slots, self.kv_scales)
 
     def mix(self, projected: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
-        return self._kernels.attention(projected, cache, batch, self.softmax, self.sinks)
+        attention = self._kernels.attention
+        return attention(projected, cache, batch, self.softmax, self.sinks, self.kv_scales)
 
     def output(self, mixed: Tensor, x: Tensor) -> Tensor:
         mixed = mixed.flatten(1)
-        return self.o_proj(mixed * self.gate_proj(x).sigmoid() if self.gate_proj else mixed)
+        if self.gate_proj:
+            mixed = mixed * self._kernels.sigmoid(self.gate_proj(x))
+        return self.o_proj(mixed)
 
 
-def _without_gates(qkv: Tensor, heads: int, dim: int) -> tuple[LinearWeights, LinearWeights]:
+def _without_gates(qkv: Matrix, heads: int, dim: int) -> tuple[LinearWeights, LinearWeights]:
     """Each head's query is followed by its gate. This separates the gates from the rest."""
-    queries, gates = qkv[: 2 * heads * dim].view(heads, 2, dim, -1).unbind(1)
-    rest = torch.cat([queries.flatten(0, 1), qkv[2 * heads * dim :]])
-    return LinearWeights(rest), LinearWeights(gates.flatten(0, 1).clone())
+    rows = torch.arange(len(qkv), device=qkv.device)
+    is_gate = (rows < 2 * heads * dim) & (rows // dim % 2 == 1)
+    return LinearWeights(qkv[~is_gate]), LinearWeights(qkv[is_gate])

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from functools import reduce
 from typing import Any
 
 import torch
@@ -37,13 +38,16 @@ SINGLE_RANK = Collective()
 class DistributedCollective(Collective):
     """Ranks share a machine, so they find each other through a file and listen only on loopback."""
 
-    def __init__(self, shard: Shard, store_path: str, gpu: int | None, timeout: float) -> None:
+    def __init__(
+        self, shard: Shard, store_path: str, gpu: int | None, timeout: float, in_order: bool = False
+    ) -> None:
+        """With `in_order`, sums go by rank. A library's order depends on a number's position."""
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         if gpu is not None:
             # Between GPUs with no peer-to-peer access, NCCL's cuMem host buffers fail with CUDA
             # error 217. A rank sees only its own GPU, so it cannot tell whether they would.
             os.environ.setdefault("NCCL_CUMEM_HOST_ENABLE", "0")
-        self.shard = shard
+        self.shard, self._in_order = shard, in_order and shard.ranks > 2
         self._device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         c10d: Any = dist  # which backends it has depends on the build
         backend = c10d.ProcessGroupGloo if gpu is None else c10d.ProcessGroupNCCL
@@ -51,6 +55,10 @@ class DistributedCollective(Collective):
         self._group = backend(store, shard.rank, shard.ranks, timedelta(seconds=timeout))
 
     def all_reduce(self, part: Tensor) -> Tensor:
+        if self._in_order:
+            return reduce(torch.add, self._parts(part), torch.zeros_like(part).float()).to(
+                part.dtype
+            )
         self._reduce(part, dist.ReduceOp.SUM)
         return part
 
@@ -60,9 +68,12 @@ class DistributedCollective(Collective):
         return int(numbers)
 
     def all_gather(self, part: Tensor) -> Tensor:
+        return torch.cat(self._parts(part), dim=-1)
+
+    def _parts(self, part: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(part) for _ in range(self.shard.ranks)]
         self._group.allgather([parts], [part]).wait()  # On a GPU, only the stream waits.
-        return torch.cat(parts, dim=-1)
+        return parts
 
     def _reduce(self, tensor: Tensor, operation: Any) -> None:
         options = dist.AllreduceOptions()

@@ -11,6 +11,7 @@ from model_engine.batch import ForwardBatch
 from model_engine.cache_layout import CacheLayout
 from model_engine.layers.attention import SelfAttention
 from model_engine.layers.collective import Collective
+from model_engine.layers.input_order import with_input_order
 from model_engine.layers.kernels import LayerKernels
 from model_engine.layers.latent import LatentAttention
 from model_engine.layers.mlp import Mlp
@@ -74,13 +75,21 @@ class Decoder:
     ) -> None:
         self.spec = spec = weights.model
         self.kernels, self.collective = kernels, collective
+        if spec.quantization and spec.quantization.reorders_inputs:
+            kernels = with_input_order(kernels)
+        parts, heads = 1 if spec.is_latent else 2, len(weights.shard.part(spec.kv_heads))
+        # Calibration fills these in, if the pool is an 8-bit one.
+        self.kv_scales = torch.ones(
+            len(spec.layers), parts, heads, spec.head_dim, device=weights.device
+        )
         self._context, self.layout = context, CacheLayout.of(spec)
         self._ropes: dict[RopeSpec, Tensor] = {}
         body = weights.module(spec.body if weights.has(f"{spec.body}.norm.weight") else "model")
         self.layers = []
         for index, layer in enumerate(spec.layers):
             own = body.module(f"layers.{index}")
-            self.layers.append(DecoderLayer(own, layer, self._mixer(own, layer.mixer), kernels))
+            mixer = self._mixer(own, layer.mixer, self.kv_scales[index], kernels)
+            self.layers.append(DecoderLayer(own, layer, mixer, kernels))
         self.norm = body.gain("norm", spec.hidden_size)
         self.embed_tokens = self.lm_head = kernels.linear(body.vocabulary("embed_tokens"))
         if not spec.tied_embeddings:
@@ -140,18 +149,24 @@ class Decoder:
         x = self._update(layer.mlp(x), layer.mlp_output_norm)
         return add_norm(x, residual, next_norm, eps)
 
-    def _mixer(self, weights: WeightLoader, spec: AttentionSpec | RecurrenceSpec) -> Mixer:
+    def _mixer(
+        self,
+        weights: WeightLoader,
+        spec: AttentionSpec | RecurrenceSpec,
+        kv_scales: Tensor,
+        kernels: LayerKernels,
+    ) -> Mixer:
         if isinstance(spec, RecurrenceSpec):
             if spec.is_delta:
-                return GatedDeltaNet(weights.module("linear_attn"), spec, self.kernels)
-            return Mamba2(weights.module("mamba"), spec, self.kernels, self.collective)
+                return GatedDeltaNet(weights.module("linear_attn"), spec, kernels)
+            return Mamba2(weights.module("mamba"), spec, kernels, self.collective)
         if spec.rope not in self._ropes:
             width = spec.latent.rotary_dim if spec.latent else self.spec.head_dim
             self._ropes[spec.rope] = rope_table(spec.rope, width, self._context).to(weights.device)
         weights, rope = weights.module("self_attn"), self._ropes[spec.rope]
         if spec.latent:
-            return LatentAttention(weights, spec, spec.latent, rope, self.kernels)
-        return SelfAttention(weights, spec, rope, self.kernels)
+            return LatentAttention(weights, spec, spec.latent, rope, kv_scales, kernels)
+        return SelfAttention(weights, spec, rope, kv_scales, kernels)
 
     def _update(self, output: Tensor, norm: Tensor | None) -> Tensor:
         """What a module adds to the residual stream, given this rank's part of its output."""

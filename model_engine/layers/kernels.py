@@ -2,6 +2,9 @@
 
 None of them changes an input other than the cache. An output may be in the served type or in
 float32, so long as the same backend's other operations take it.
+
+An 8-bit pool holds its numbers divided by `scales`, which is float32 [K or V, KV head, dim]. With
+any other pool, an operation ignores `scales`. A matrix may be a `QuantizedMatrix` with no `order`.
 """
 
 from collections.abc import Callable
@@ -47,6 +50,7 @@ class RopeStore(Protocol):
         kv: Tensor,
         positions: Tensor,
         slots: Tensor,
+        scales: Tensor | None = None,
     ) -> Tensor:
         """From the fused projection: norm and rotate q and k, store k and v, and return q."""
 
@@ -63,6 +67,7 @@ class AttentionBackend(Protocol):
         batch: ForwardBatch,
         softmax: SoftmaxSpec,
         sinks: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> Tensor:
         """Causal attention of each row's queries over its blocks: [token, head, dim].
 
@@ -108,8 +113,13 @@ class Recurrence(Protocol):
         """
 
 
-# It takes [token, width] vectors, a layer's view of the pool, and the slot of each.
-StoreLatent = Callable[[Tensor, Tensor, Tensor], None]
+class StoreLatent(Protocol):
+    def __call__(
+        self, vectors: Tensor, kv: Tensor, slots: Tensor, scales: Tensor | None = None
+    ) -> None:
+        """Store [token, width] vectors in a layer's view of the pool."""
+
+
 # It takes [head, output, input], and gives the product of each head with [token, head, input].
 BuildHeadLinear = Callable[[Tensor], Callable[[Tensor], Tensor]]
 # These two take the gates' rows and then the up projections' rows as one matrix.
@@ -129,3 +139,4 @@ class LayerKernels(NamedTuple):
     store_latent: StoreLatent
     attention: AttentionBackend
     recurrence: Recurrence
+    sigmoid: Callable[[Tensor], Tensor]

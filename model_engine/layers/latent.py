@@ -10,6 +10,7 @@ from torch import Tensor
 from model_engine.batch import ForwardBatch
 from model_engine.layers.kernels import LayerKernels
 from model_engine.loader.weights import Dim, WeightLoader
+from model_engine.quantization.matrix import dense
 from model_engine.spec import AttentionSpec, LatentSpec
 
 _NORM_EPS = 1e-6  # The two inner norms do not follow `rms_norm_eps`.
@@ -24,6 +25,7 @@ class LatentAttention:
         spec: AttentionSpec,
         latent: LatentSpec,
         rope: Tensor,
+        kv_scales: Tensor,
         kernels: LayerKernels,
     ) -> None:
         model, rank = weights.model, latent.kv_rank
@@ -38,7 +40,9 @@ class LatentAttention:
             )
         self.kv_a_norm = weights.gain("kv_a_layernorm", rank)
         width = latent.plain_dim + latent.value_dim
-        up = weights.read("kv_b_proj.weight", weights.split(model.heads, width), Dim(rank))
+        # Folding it into the queries transposes this matrix, so it cannot stay quantized.
+        exact = weights._replace(quantize_to=None)
+        up = dense(exact.matrix("kv_b_proj", weights.split(model.heads, width), Dim(rank)))
         keys, values = up.view(-1, width, rank).tensor_split([latent.plain_dim], dim=1)
         self.absorb_keys = kernels.head_linear(keys.mT.contiguous())
         self.expand_values = kernels.head_linear(values.contiguous())
@@ -46,6 +50,7 @@ class LatentAttention:
         self.o_proj = kernels.linear(weights.reduced_linear(outputs, "o_proj"))
         self.shapes = (len(keys), model.head_dim), (len(keys), rank)
         self._spec, self._softmax, self._rope, self._kernels = latent, spec.softmax, rope, kernels
+        self._kv_scales = kv_scales
 
     def project(self, x: Tensor, cache: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         spec, (heads, width) = self._spec, self.shapes[0]
@@ -56,11 +61,13 @@ class LatentAttention:
         rotated = self._rotate(torch.cat([q_rotary, k_rotary[:, None]], dim=1), positions)
         latent = self._norm(latent, self.kv_a_norm)
         vectors = torch.cat([latent, rotated[:, -1].to(latent.dtype)], dim=1)
-        self._kernels.store_latent(vectors, cache, slots)
+        self._kernels.store_latent(vectors, cache, slots, self._kv_scales)
         return torch.cat([self.absorb_keys(q_plain), rotated[:, :-1]], dim=2)
 
     def mix(self, projected: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
-        return self._kernels.attention(projected, cache, batch, self._softmax)
+        return self._kernels.attention(
+            projected, cache, batch, self._softmax, None, self._kv_scales
+        )
 
     def output(self, mixed: Tensor, x: Tensor) -> Tensor:
         return self.o_proj(self.expand_values(mixed).flatten(1))

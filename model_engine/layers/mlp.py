@@ -1,10 +1,10 @@
 """The gated MLP."""
 
-import torch
 from torch import Tensor
 
 from model_engine.layers.kernels import LayerKernels
 from model_engine.loader.weights import LinearWeights, WeightLoader
+from model_engine.quantization.matrix import join
 from model_engine.spec import MlpSpec
 
 
@@ -13,8 +13,8 @@ class Mlp:
         """`weights` are those of the whole layer."""
         weights, inner, hidden = weights.module(spec.name), weights.split(spec.size), weights.hidden
         if spec.fused:
-            halves = weights.parts("input_linear.weight", [inner, inner], hidden)
-            gate_up, down = LinearWeights(torch.cat(halves)), "output_linear"
+            halves = weights.matrix_parts("input_linear", [inner, inner], hidden)
+            gate_up, down = LinearWeights(join(halves)), "output_linear"
         else:
             gate_up = weights.linear(hidden, {"gate_proj": inner, "up_proj": inner}, spec.bias)
             down = "down_proj"

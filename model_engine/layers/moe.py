@@ -5,7 +5,8 @@ from torch import Tensor
 
 from model_engine.layers.kernels import LayerKernels
 from model_engine.layers.mlp import Mlp
-from model_engine.loader.weights import Dim, LinearWeights, WeightLoader
+from model_engine.loader.weights import Dim, LinearWeights, WeightLoader, end_to_end
+from model_engine.quantization.matrix import Matrix, change_rows, join
 from model_engine.spec import (
     GroupedSigmoidRouting,
     InterleavedExperts,
@@ -14,8 +15,9 @@ from model_engine.spec import (
     SoftmaxRouting,
     StackedExperts,
 )
+from relay_protocol.errors import SettingsError
 
-_USUAL = SeparateExperts()
+_USUAL, _WEIGHT = SeparateExperts(), ".weight"
 
 
 class Moe:
@@ -35,13 +37,16 @@ class Moe:
         if spec.shared_gate:
             gate = weights.linear(weights.hidden, {"mlp.shared_expert_gate": Dim(1)})
             self.shared_gate = kernels.linear(gate)
+        self._sigmoid = kernels.sigmoid
 
     def __call__(self, x: Tensor) -> Tensor:
         routed = self.experts(x, *self.gate(x.float()))
         if not self.shared_experts:
             return routed
         shared = self.shared_experts(x)
-        return routed + (shared * self.shared_gate(x).sigmoid() if self.shared_gate else shared)
+        if self.shared_gate:
+            shared = shared * self._sigmoid(self.shared_gate(x))
+        return routed + shared
 
 
 class SoftmaxGate:
@@ -72,11 +77,11 @@ class GroupedSigmoidGate:
         experts = Dim(spec.experts)
         self._logits = kernels.linear(weights.linear(weights.hidden, {spec.router_name: experts}))
         self._bias = weights.read(f"{spec.router_name}.e_score_correction_bias", experts)
-        self._top_k, self._routing = spec.top_k, routing
+        self._top_k, self._routing, self._sigmoid = spec.top_k, routing, kernels.sigmoid
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their weights."""
-        scores = self._logits(x).sigmoid()
+        scores = self._sigmoid(self._logits(x))
         chosen = self._within_best_groups(scores + self._bias).topk(self._top_k).indices
         weights = scores.gather(1, chosen)
         if self._routing.normalize:
@@ -99,7 +104,7 @@ def read_experts(weights: WeightLoader, spec: MoeSpec) -> tuple[LinearWeights, L
     match spec.layout:
         case SeparateExperts():
             return _read_separate(weights, spec, spec.layout)
-        case StackedExperts() if weights.has(f"{_USUAL.down.format(0)}.weight"):
+        case StackedExperts() if weights.has_matrix(_USUAL.down.format(0)):
             return _read_separate(weights, spec, _USUAL)
         case StackedExperts():
             return _read_stacked(weights, spec, spec.layout)
@@ -114,7 +119,10 @@ def _read_separate(
 
     def stack(inputs: Dim, outputs: Dim, *projections: str) -> LinearWeights:
         experts = ({name.format(i): outputs for name in projections} for i in range(spec.experts))
-        return LinearWeights(torch.stack([weights.linear(inputs, x).weight for x in experts]))
+        matrices = [weights.linear(inputs, each).weight for each in experts]
+        if any(not isinstance(x, Tensor) and x.order is not None for x in matrices):
+            raise SettingsError("experts in activation order (g_idx) are not supported")
+        return LinearWeights(join(matrices, torch.stack))
 
     hidden = weights.hidden
     return stack(hidden, inner, names.gate, names.up), stack(inner, hidden, names.down)
@@ -124,10 +132,13 @@ def _read_stacked(
     weights: WeightLoader, spec: MoeSpec, names: StackedExperts
 ) -> tuple[LinearWeights, LinearWeights]:
     experts, hidden, inner = Dim(spec.experts), weights.hidden, weights.split(spec.expert.size)
-    size, part = inner
-    halves = (Dim(2 * size, slice(first + part.start, first + part.stop)) for first in (0, size))
-    gate_up = torch.cat([weights.read(names.gate_up, experts, half, hidden) for half in halves], 1)
-    return LinearWeights(gate_up), LinearWeights(weights.read(names.down, experts, hidden, inner))
+    suffix = _WEIGHT if names.down.endswith(_WEIGHT) else ""
+    halves = [
+        weights.matrix(names.gate_up.removesuffix(_WEIGHT), experts, half, hidden, suffix=suffix)
+        for half in end_to_end([inner, inner])
+    ]
+    down = weights.matrix(names.down.removesuffix(_WEIGHT), experts, hidden, inner, suffix=suffix)
+    return LinearWeights(join(halves, lambda parts: torch.cat(parts, 1))), LinearWeights(down)
 
 
 def _read_interleaved(
@@ -139,8 +150,14 @@ def _read_interleaved(
     def gates_first(outputs: Tensor) -> Tensor:
         return torch.cat([outputs[:, 0::2], outputs[:, 1::2]], 1).contiguous()
 
-    gate_up = gates_first(weights.read(names.gate_up, experts, hidden, pairs).mT)
-    down = weights.read(names.down, experts, inner, hidden).mT.contiguous()
+    def read(name: str, outputs: Dim, inputs: Dim) -> Matrix:
+        """A quantized checkpoint has the outputs first, as other layouts do."""
+        if (stored := weights.stored_quantized(name, experts, outputs, inputs)) is not None:
+            return stored
+        return weights.quantized(weights.read(name, experts, inputs, outputs).mT.contiguous())
+
+    gate_up = change_rows(read(names.gate_up, pairs, hidden), gates_first)
+    down = read(names.down, hidden, inner)
     gate_up_bias = down_bias = None
     if spec.expert.bias:
         gate_up_bias = gates_first(weights.read(f"{names.gate_up}_bias", experts, pairs))

@@ -10,6 +10,7 @@ from model_engine.batch import ForwardBatch
 from model_engine.layers.collective import Collective
 from model_engine.layers.kernels import LayerKernels, RecurrenceWeights
 from model_engine.loader.weights import Dim, LinearWeights, WeightLoader
+from model_engine.quantization.matrix import Matrix, can_join, join
 from model_engine.spec import RecurrenceSpec
 
 
@@ -21,19 +22,20 @@ class RecurrentMixer(ABC):
         weights: WeightLoader,
         spec: RecurrenceSpec,
         kernels: LayerKernels,
-        inputs: LinearWeights,
+        inputs: list[LinearWeights],
         gate: LinearWeights,
         recurrence: RecurrenceWeights,
     ) -> None:
-        self.in_proj, self.gate_proj = kernels.linear(inputs), kernels.linear(gate)
+        self.in_projs, self.gate_proj = list(map(kernels.linear, inputs)), kernels.linear(gate)
         values = weights.split(spec.heads, spec.value_dim)
         self.out_proj = kernels.linear(weights.reduced_linear(values, "out_proj", spec.bias))
         self._spec, self._recurrence, self._kernels = spec.of(weights.shard), recurrence, kernels
         self._eps = weights.model.norm_eps
-        self.shapes = (len(inputs.weight),), (self._spec.heads, spec.value_dim)
+        self.shapes = (sum(len(x.weight) for x in inputs),), (self._spec.heads, spec.value_dim)
 
     def project(self, x: Tensor, cache: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-        return self.in_proj(x)
+        parts = [in_proj(x) for in_proj in self.in_projs]
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
     def mix(self, projected: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
         assert batch.segments is not None
@@ -41,7 +43,8 @@ class RecurrentMixer(ABC):
         return recurrence(projected, cache, batch.segments, self._spec, self._recurrence)
 
     def output(self, mixed: Tensor, x: Tensor) -> Tensor:
-        return self.out_proj(self.gated_norm(mixed, F.silu(self.gate_proj(x))))
+        gate = self.gate_proj(x)
+        return self.out_proj(self.gated_norm(mixed, gate * self._kernels.sigmoid(gate)))
 
     @abstractmethod
     def gated_norm(self, mixed: Tensor, gate: Tensor) -> Tensor:
@@ -56,11 +59,13 @@ class GatedDeltaNet(RecurrentMixer):
             q, k, v, z = _read_grouped(weights, "in_proj_qkvz", spec, keys, keys, values, values)
             b, a = _read_grouped(weights, "in_proj_ba", spec, heads, heads)
         else:
-            q, k, v = weights.parts("in_proj_qkv.weight", [keys, keys, values], weights.hidden)
-            z = weights.read("in_proj_z.weight", values, weights.hidden)
-            a, b = (weights.read(f"in_proj_{x}.weight", heads, weights.hidden) for x in "ab")
+            q, k, v = weights.matrix_parts("in_proj_qkv", [keys, keys, values], weights.hidden)
+            z = weights.matrix("in_proj_z", values, weights.hidden)
+            a, b = (weights.matrix(f"in_proj_{x}", heads, weights.hidden) for x in "ab")
         recurrence = _read_recurrence(weights, spec, [keys, keys, values], order=[0, 1, 2])
-        inputs = LinearWeights(torch.cat([q, k, v, a, b]))
+        # Quantized checkpoints usually leave the two small projections as they were.
+        products = [[q, k, v, a, b]] if can_join([q, a]) else [[q, k, v], [a, b]]
+        inputs = [LinearWeights(join(matrices)) for matrices in products]
         super().__init__(weights, spec, kernels, inputs, LinearWeights(z), recurrence)
         self.norm = weights.in_float32().read("norm.weight", Dim(spec.value_dim))
 
@@ -83,15 +88,13 @@ class Mamba2(RecurrentMixer):
         values, heads = weights.split(spec.heads, spec.value_dim), weights.split(spec.heads)
         parts = [values, values, keys, keys, heads]
 
-        def arrange(name: str, *others: Dim) -> tuple[Tensor, Tensor]:
-            z, x, b, c, dt = weights.parts(name, parts, *others)
-            return torch.cat([c, b, x, dt]), z
-
-        inputs, gate = arrange("in_proj.weight", weights.hidden)
-        input_bias, gate_bias = arrange("in_proj.bias") if spec.bias else (None, None)
-        linears = LinearWeights(inputs, input_bias), LinearWeights(gate, gate_bias)
+        z, x, b, c, dt = weights.matrix_parts("in_proj", parts, weights.hidden)
+        inputs, gate = LinearWeights(join([c, b, x, dt])), LinearWeights(z)
+        if spec.bias:
+            z, x, b, c, dt = weights.parts("in_proj.bias", parts)
+            inputs, gate = inputs._replace(bias=torch.cat([c, b, x, dt])), gate._replace(bias=z)
         recurrence = _read_recurrence(weights, spec, [values, keys, keys], order=[2, 1, 0])
-        super().__init__(weights, spec, kernels, *linears, recurrence)
+        super().__init__(weights, spec, kernels, [inputs], gate, recurrence)
         self.norm = weights.in_float32().read("norm.weight", values)
         self._collective, self._groups = collective, spec.key_heads
         self._group_size = spec.heads * spec.value_dim // spec.key_heads
@@ -109,12 +112,12 @@ class Mamba2(RecurrentMixer):
 
 def _read_grouped(
     weights: WeightLoader, name: str, spec: RecurrenceSpec, *parts: Dim
-) -> list[Tensor]:
+) -> list[Matrix]:
     """Qwen3-Next fuses projections key head by key head. This returns each one's own matrix."""
-    whole = weights.read(f"{name}.weight", Dim(sum(x.size for x in parts)), weights.hidden)
-    by_key_head = whole.view(spec.key_heads, -1, whole.shape[1])
-    matrices = torch.split(by_key_head, [part.size // spec.key_heads for part in parts], dim=1)
-    return [x.flatten(0, 1)[part.kept].clone() for x, part in zip(matrices, parts, strict=True)]
+    whole = weights.matrix(name, Dim(sum(x.size for x in parts)), weights.hidden)
+    by_key_head = torch.arange(len(whole), device=whole.device).view(spec.key_heads, -1)
+    rows = torch.split(by_key_head, [part.size // spec.key_heads for part in parts], dim=1)
+    return [whole[x.flatten()[part.kept]] for x, part in zip(rows, parts, strict=True)]
 
 
 def _read_recurrence(

@@ -9,10 +9,12 @@ import xxhash
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import WorkerSettings
 
+MODELOPT_CONFIG = "hf_quant_config.json"  # Older exports describe their quantization only here.
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILES = ["model*.safetensors", _INDEX]
 _TEXT_FILES = [
     "config.json",
+    MODELOPT_CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from model_engine.loader.checkpoint import MODELOPT_CONFIG
 from model_engine.models.base import Family, Options
 from model_engine.models.deepseek import DeepseekV3, KimiK2, KimiK25
 from model_engine.models.gemma import Gemma3, Gemma3Text
@@ -14,6 +15,7 @@ from model_engine.models.llama import Llama
 from model_engine.models.mistral import Mistral, Mixtral
 from model_engine.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from model_engine.models.qwen_next import Qwen3Next, Qwen35, Qwen35Moe, Qwen35MoeText, Qwen35Text
+from model_engine.quantization.schemes import read_scheme
 from model_engine.spec import ModelSpec
 from model_engine.transformers_impl.config import read_transformers_spec
 from relay_protocol.errors import SettingsError
@@ -46,10 +48,11 @@ FAMILIES: list[type[Family]] = [
 def load_spec(path: Path, impl: ModelImpl = "auto") -> ModelSpec:
     """Read the config.json in the folder `path`."""
     source = path / "config.json"
-    try:
-        config = msgspec.json.decode(source.read_bytes(), type=Options)
-    except (OSError, RecursionError, msgspec.DecodeError) as error:
-        raise SettingsError(f"{source}: {error}") from error
+    config = _decode(source)
+    if (path / MODELOPT_CONFIG).is_file() and not config.get("quantization_config"):
+        config["quantization_config"] = _decode(path / MODELOPT_CONFIG) | {
+            "quant_method": "modelopt"
+        }
     try:
         return _read(path, config, impl)
     except (msgspec.ValidationError, SettingsError) as error:
@@ -58,14 +61,24 @@ def load_spec(path: Path, impl: ModelImpl = "auto") -> ModelSpec:
         ) from error
 
 
+def _decode(source: Path) -> Options:
+    try:
+        return msgspec.json.decode(source.read_bytes(), type=Options)
+    except (OSError, RecursionError, msgspec.DecodeError) as error:
+        raise SettingsError(f"{source}: {error}") from error
+
+
 def _read(path: Path, config: Options, impl: ModelImpl) -> ModelSpec:
+    scheme = read_scheme(config)
     model_type, named = config.get("model_type"), config.get("architectures")
     if isinstance(named, list):  # Transformers and Kimi's makers differ by an underscore.
         named = [str(name).replace("Kimi_", "Kimi") for name in named]
     for family in () if impl == "transformers" else FAMILIES:
         if model_type == family.model_type and named in (None, [], [family.architecture]):
-            return family.read(config)
+            return msgspec.structs.replace(family.read(config), quantization=scheme)
     if impl == "native":
         native = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES))
         raise SettingsError(f"{named or model_type} is not one of the native families ({native})")
+    if scheme:
+        raise SettingsError("quantization_config is not supported on transformers' code")
     return read_transformers_spec(path, config)

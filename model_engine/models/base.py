@@ -35,7 +35,6 @@ class Family(Struct, kw_only=True):
     architecture: ClassVar[str]
     # Options that change the maths, each with the values that are implemented.
     implemented: ClassVar[dict[str, tuple[object, ...]]] = {
-        "quantization_config": (),
         "per_layer_config": (),
         "dual_chunk_attention_config": (),
         "hidden_act": ("silu", "swish"),

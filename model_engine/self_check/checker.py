@@ -1,6 +1,7 @@
 """Runs the checks on fixed synthetic inputs, and records which implementation each part uses."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,6 +14,10 @@ from torch import Tensor
 from kv_cache.state_table import RowState
 from model_engine.batch import BlockTables, ForwardBatch
 from model_engine.config import EngineConfig
+from model_engine.quantization.kv import encode, is_quantized
+from model_engine.quantization.matrix import ZERO_LEVELS, Matrix
+from model_engine.quantization.quantize import quantize
+from model_engine.quantization.schemes import NVFP4, WeightFormat
 from model_engine.spec import MlpSpec
 from model_engine.step import Row, Step
 from relay_protocol.errors import SettingsError
@@ -23,6 +28,9 @@ log = logging.getLogger(__name__)
 
 # A tolerance is several times the error that rounding to its type causes in one layer.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+# Where two sums round to different sides, 8-bit KV differs by a whole step.
+_KV_TOLERANCES = {torch.int8: 5e-2, torch.float8_e4m3fn: 1e-1}
+_KV_SCALE = 1 / 32
 _GREEDY = SamplingParams(max_tokens=1)
 T = TypeVar("T")
 PLAIN = "torch"  # the name of the reference path
@@ -36,9 +44,15 @@ def shortened(mlp: MlpSpec, hidden_size: int, copies: int = 1) -> MlpSpec:
     return structs.replace(mlp, size=mlp.size - excess // _MLP_STEP * _MLP_STEP)
 
 
+def kv_tolerance(config: EngineConfig) -> float:
+    """For stored KV, and for what is computed from KV that each side has stored itself."""
+    return _KV_TOLERANCES.get(config.kv_dtype, TOLERANCES[config.dtype])
+
+
 def optional_parts(config: EngineConfig) -> list[str]:
     """The parts of an engine that only some models have."""
-    has = {"experts": config.model.moes, "recurrence": config.model.recurrence}
+    model, quantized = config.model, config.weight_formats
+    has = {"linear": quantized, "experts": model.moes, "recurrence": model.recurrence}
     return [part for part, spec in has.items() if spec]
 
 
@@ -53,6 +67,30 @@ class RandomInputs:
         """Standard normal values, in the served type unless another is given."""
         values = torch.randn(shape, generator=self._generator, device=self._config.device)
         return values.to(dtype or self._config.dtype)
+
+    def kv(self, *shape: int) -> Tensor:
+        """Values of the pool's type. In an 8-bit one, they suit `kv_scales`."""
+        scale = torch.tensor(_KV_SCALE, device=self._config.device)
+        return encode(self.normal(*shape), scale, self._config.kv_dtype)
+
+    def kv_scales(self) -> Tensor:
+        heads, _, parts, _, dim = self._config.block_shape
+        return _KV_SCALE * self.normal(parts, heads, dim, dtype=torch.float32).div(4).exp()
+
+    def matrix(self, form: WeightFormat | None, *shape: int) -> Matrix:
+        """Its rows are overlapping windows on one random vector, which is quick to make."""
+        *rows, width = shape
+        values = self.normal(math.prod(rows) + width - 1) * (2 / width**0.5)
+        weights = torch.unflatten(values.unfold(0, width, 1), 0, rows).contiguous()
+        if form is None:
+            return weights
+        matrix = quantize(weights, form._replace(asymmetric=False))
+        if form.asymmetric:
+            zeros = ZERO_LEVELS[form.kind] - 2 + self.integers(5, *matrix.scales.shape)
+            matrix = structs.replace(matrix, zeros=zeros.to(torch.uint8))
+        if form == NVFP4:
+            matrix = structs.replace(matrix, row_scales=self.gains(math.prod(rows)).view(*rows, 1))
+        return matrix
 
     def gains(self, size: int) -> Tensor:
         return 1 + self.normal(size, dtype=torch.float32) / 4
@@ -77,6 +115,11 @@ def batch_of(
     context = max(each.stop for each in rows)
     tables = BlockTables(len(rows), context, config.block_size, config.device, groups)
     return ForwardBatch.of(Step(rows, num_extends), tables, torch.empty(0, device=config.device))
+
+
+def widened(pool: Tensor) -> Tensor:
+    """A copy of the pool for the reference, which is float32 unless the pool is an 8-bit one."""
+    return pool.clone() if is_quantized(pool) else pool.to(torch.float32, copy=True)
 
 
 class MismatchError(Exception):

@@ -13,15 +13,18 @@ from model_engine.batch import ForwardBatch
 from model_engine.config import EngineConfig
 from model_engine.layers.collective import SINGLE_RANK
 from model_engine.layers.decoder import CausalLM, Decoder
+from model_engine.layers.kernels import LayerKernels
 from model_engine.loader.weights import Index, WeightLoader
 from model_engine.runner import ModelRunner
 from model_engine.self_check.checker import (
     TOLERANCES,
     RandomInputs,
     batch_of,
+    kv_tolerance,
     require_close,
     row,
     shortened,
+    widened,
 )
 from model_engine.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, SoftmaxRouting
 from model_engine.step import Row
@@ -35,9 +38,10 @@ _STEPS = [
     ([(38, 39), (39, 40), (_CONTEXT - 1, _CONTEXT)], 0),
 ]
 _TOKENS, _DECODES = 16, 4  # Graphs are captured for exactly these sizes.
+Wrap = Callable[[Decoder, torch.dtype], CausalLM]  # It gives the form in which a decoder serves.
 
 
-def check_forward(config: EngineConfig, build: Callable[[EngineConfig], CausalLM]) -> None:
+def check_forward(config: EngineConfig, kernels: LayerKernels, wrap: Wrap) -> None:
     """Compare synthetic layers of this rank's widths with plain torch in float32.
 
     Each kind of attention gets a model of one layer, so that rounding errors do not add up.
@@ -46,7 +50,7 @@ def check_forward(config: EngineConfig, build: Callable[[EngineConfig], CausalLM
         small = _one_layer(config.model, attention)
         weights = WeightLoader(small, _synthetic_weights, config.dtype, config.device)
         alone = structs.replace(config, collective=SINGLE_RANK, max_context=_CONTEXT)
-        _compare_forward(structs.replace(alone, model=small, weights=weights), build)
+        _compare_forward(structs.replace(alone, model=small, weights=weights), kernels, wrap)
 
 
 def _one_layer(model: ModelSpec, attention: AttentionSpec) -> ModelSpec:
@@ -67,26 +71,31 @@ def _one_layer(model: ModelSpec, attention: AttentionSpec) -> ModelSpec:
     return structs.replace(model, layers=(LayerSpec(attention, mlp),), vocab_size=vocab)
 
 
-def _compare_forward(config: EngineConfig, build: Callable[[EngineConfig], CausalLM]) -> None:
+def _compare_forward(config: EngineConfig, kernels: LayerKernels, wrap: Wrap) -> None:
     inputs = RandomInputs(config)
     tokens = inputs.integers(config.model.vocab_size, _CONTEXT).tolist()
     blocks = inputs.shuffled(blocks_for(_CONTEXT, config.block_size))
-    pool = inputs.normal(len(blocks), *config.block_shape)
-    expected_pool = pool.to(torch.float32, copy=True)
+    pool, scales = inputs.kv(len(blocks), *config.block_shape), inputs.kv_scales()
+    expected_pool = widened(pool)
+
+    def decoder(weights: WeightLoader, kernels: LayerKernels) -> Decoder:
+        model = Decoder(weights, _CONTEXT, kernels, SINGLE_RANK)
+        model.kv_scales[:] = scales
+        return model
 
     def run(model: CausalLM, pool: Tensor, spans: list[tuple[int, int]], extends: int) -> Tensor:
         batch = batch_of(config, [row(tokens, *span, blocks) for span in spans], extends)
         return model.logits(model.forward(batch, pool))
 
     # Each model is dropped before the next is built, which bounds the memory that this takes.
-    model = build(config)
+    model = wrap(decoder(config.weights, kernels), config.dtype)
     logits = torch.cat([run(model, pool, *step) for step in _STEPS])
     del model
-    model = Decoder(config.weights.in_float32(), _CONTEXT, TORCH_KERNELS, SINGLE_RANK)
+    model = decoder(config.weights.in_float32(), TORCH_KERNELS)
     spans = [span for spans, _ in _STEPS for span in spans]
     expected = run(model, expected_pool, spans, len(spans))
-    require_close("the stored KV", pool, expected_pool, TOLERANCES[config.dtype])
-    require_close("a row of logits", logits, expected, TOLERANCES[config.dtype])
+    require_close("the stored KV", pool, expected_pool, kv_tolerance(config))
+    require_close("a row of logits", logits, expected, kv_tolerance(config))
 
 
 def _synthetic_weights(name: str, shape: tuple[int, ...], index: Index) -> Tensor:

@@ -13,11 +13,13 @@ from model_engine.layers.kernels import (
     AddNorm,
     AttentionBackend,
     BuildExperts,
+    LayerKernels,
     RopeStore,
     StoreLatent,
 )
 from model_engine.layers.rope import rope_table
 from model_engine.loader.weights import LinearWeights
+from model_engine.quantization.schemes import WeightFormat
 from model_engine.sampling.gumbel import SamplingMetadata, gumbel_max
 from model_engine.sampling.penalties import PenaltyKernel, penalize
 from model_engine.sampling.sampler import SampleKernel
@@ -33,7 +35,8 @@ from model_engine.self_check.checker import (
 from model_engine.spec import AttentionSpec, MoeSpec
 from relay_protocol.requests import SamplingParams
 
-_TOKENS = 5
+_TOKENS, _OUTPUTS = 5, 208
+_EIGHT_BIT_TOLERANCE = 0.1
 # These spans start and stop inside blocks. Each is a sequence of its own.
 _EXTENDS = [(0, 37), (70, 75)]
 _DECODES = [(0, 1), (63, 64)]
@@ -71,35 +74,61 @@ def check_activation(config: EngineConfig, kernel: kernels.ActAndMul) -> None:
         require_close("the output", actual, expected, TOLERANCES[config.dtype])
 
 
+def check_linear(config: EngineConfig, built: LayerKernels) -> None:
+    """Checks `linear` and `gated_linear` on each format of matrix that the model has."""
+    inputs, hidden, tolerance = RandomInputs(config), config.model.hidden_size, _tolerance(config)
+    activation = (config.model.mlps or [config.model.moes[0].expert])[0].activation
+    for form in config.weight_formats or [None]:
+        weights = LinearWeights(inputs.matrix(form, _OUTPUTS, hidden), inputs.normal(_OUTPUTS))
+        linear, gated = built.linear(weights), built.gated_linear(weights, activation)
+        reference = kernels.TorchLinear(_in_float32(weights))
+        for tokens in _ROUTED_TOKENS:
+            x = inputs.normal(tokens, hidden)
+            expected = reference(x.float())
+            require_close("a product", linear(x), expected, tolerance)
+            expected = kernels.act_and_mul(expected, activation)
+            require_close("a gated product", gated(x), expected, tolerance)
+        ids = inputs.integers(_OUTPUTS, _TOKENS)
+        require_close("an embedding", linear.rows(ids), reference.rows(ids), tolerance)
+
+
+def _tolerance(config: EngineConfig) -> float:
+    """A 16-bit product with quantized weights may round its input to 8 bits."""
+    rounds = config.weight_formats and config.dtype != torch.float32
+    return _EIGHT_BIT_TOLERANCE if rounds else TOLERANCES[config.dtype]
+
+
+def _in_float32(linear: LinearWeights) -> LinearWeights:
+    weight, bias = linear
+    weight = weight.float() if isinstance(weight, Tensor) else weight.dequantize()
+    return LinearWeights(weight, None if bias is None else bias.float())
+
+
 def check_experts(config: EngineConfig, build: BuildExperts) -> None:
-    for moe in config.model.moes:
-        _check_experts(config, build, moe)
+    for moe, form in product(config.model.moes, config.weight_formats or [None]):
+        _check_experts(config, build, moe, form)
 
 
-def _check_experts(config: EngineConfig, build: BuildExperts, moe: MoeSpec) -> None:
+def _check_experts(
+    config: EngineConfig, build: BuildExperts, moe: MoeSpec, form: WeightFormat | None
+) -> None:
     inputs, hidden = RandomInputs(config), config.model.hidden_size
     size, activation, has_bias, *_ = structs.astuple(shortened(moe.expert, hidden, _EXPERTS))
 
     def matrices(outputs: int, width: int) -> LinearWeights:
-        # The rows are overlapping windows on one random vector, which is quick to make.
-        values = inputs.normal(_EXPERTS * outputs + width - 1) * (2 / width**0.5)
-        weight = values.unfold(0, width, 1).unflatten(0, (_EXPERTS, outputs)).contiguous()
+        weight = inputs.matrix(form, _EXPERTS, outputs, width)
         return LinearWeights(weight, inputs.normal(_EXPERTS, outputs) if has_bias else None)
-
-    def widened(linear: LinearWeights) -> LinearWeights:
-        weight, bias = linear
-        return LinearWeights(weight.float(), None if bias is None else bias.float())
 
     gate_up, down = matrices(2 * size, hidden), matrices(hidden, size)
     experts = build(gate_up, down, activation)
-    reference = kernels.TorchExperts(widened(gate_up), widened(down), activation)
+    reference = kernels.TorchExperts(_in_float32(gate_up), _in_float32(down), activation)
     for tokens in _ROUTED_TOKENS:
         x = inputs.normal(tokens, hidden)
         scores = inputs.normal(tokens, _EXPERTS, dtype=torch.float32)
         scores[:, 1] = -torch.inf
         weights, chosen = scores.softmax(1).topk(_TOP_K)
         actual, expected = experts(x, chosen, weights), reference(x.float(), chosen, weights)
-        require_close("a token's output", actual, expected, TOLERANCES[config.dtype])
+        require_close("a token's output", actual, expected, _tolerance(config))
 
 
 def check_rope_store(config: EngineConfig, kernel: RopeStore) -> None:

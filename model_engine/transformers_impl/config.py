@@ -20,8 +20,6 @@ _UNSUPPORTED = {
 
 def read_transformers_spec(path: Path, options: Options) -> ModelSpec:
     """Only the sizes here are exact. The layers are a plain decoder's until `probe` has run."""
-    if options.get("quantization_config"):
-        raise SettingsError("quantization_config is not supported")
     for name in ("num_hidden_layers", "n_layer"):  # Transformers makes lists of this length.
         msgspec.convert({name: options.get(name)}, dict[str, LayerCount | None])
     config = _causal_lm_config(path, options)

@@ -1,8 +1,12 @@
 """Builds a CPU engine on the fastest C build that passes the self-check, or on plain torch."""
 
+import os
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import torch
+import xxhash
 from torch import Tensor
 
 from model_engine.backends.cpu.kernels import NativeAttention, native_kernels
@@ -13,9 +17,11 @@ from model_engine.backends.cpu.library import (
     NativeLibrary,
     builds,
 )
-from model_engine.backends.cpu.packing import huge_pages
+from model_engine.backends.cpu.memory import WeightStore, huge_pages
+from model_engine.backends.cpu.sharing import SharedWeightStore, claim_rank_row
 from model_engine.backends.cpu.whole_pass import WholePass, suits_whole_pass
 from model_engine.backends.reference.kernels import TORCH_KERNELS
+from model_engine.calibration import calibrate
 from model_engine.config import EngineConfig
 from model_engine.layers.decoder import CausalLM, Decoder
 from model_engine.layers.kernels import AttentionBackend
@@ -27,10 +33,12 @@ from model_engine.self_check.forward import check_forward
 from model_engine.self_check.kernels import (
     check_attention,
     check_experts,
+    check_linear,
     check_penalties,
     check_sampling,
 )
 from model_engine.self_check.recurrence import check_recurrence
+from relay_protocol.errors import SettingsError
 
 
 def cpu_engine(config: EngineConfig) -> ModelRunner:
@@ -40,6 +48,10 @@ def cpu_engine(config: EngineConfig) -> ModelRunner:
         engine = transformers_engine(config, checker)
     elif build := choose_build(config, checker):
         engine = native_engine(config, build)
+    elif config.deterministic:
+        raise SettingsError(
+            f"--deterministic needs the C code, but {checker.report().fallbacks[-1]}"
+        )
     else:
         engine = reference_engine(config)
     engine.self_check = checker.report()
@@ -50,13 +62,16 @@ def reference_engine(config: EngineConfig) -> ModelRunner:
     """An engine in plain torch. It is slow, and the tuned backends are tested against it."""
     torch.set_num_threads(config.resources.threads)
     model = Decoder(config.weights, config.max_context, TORCH_KERNELS, config.collective)
+    config = calibrate(config, model)
     return ModelRunner(config, model, config.allocate_pool(), SamplingKernels())
 
 
 def native_engine(config: EngineConfig, build: str) -> ModelRunner:
     """`build` is one of the files that `builds()` lists."""
-    library = NativeLibrary(build, config.resources.threads)
-    model = native_model(library, suits_whole_pass(config), config)
+    library = _open_library(build, config)
+    decoder = _load_decoder(library, build, config)
+    config = calibrate(config, decoder).computed_by(Path(build).name.partition(".")[0].lstrip("_"))
+    model = _fastest_form(library, suits_whole_pass(config), decoder, config.dtype)
     torch.set_num_threads(1)  # Torch has little work left, and its idle threads spin.
     pool, states = map(_on_huge_pages, (config.allocate_pool(), config.allocate_states()))
     sampling = SamplingKernels(library.gumbel_max, penalize_sparsely)
@@ -68,10 +83,33 @@ def _on_huge_pages(like: Tensor) -> Tensor:
     return huge_pages(like.nbytes).view(like.dtype).view(like.shape) if like.nbytes else like
 
 
-def native_model(library: NativeLibrary, whole_pass: bool, config: EngineConfig) -> CausalLM:
-    kernels = native_kernels(library, config.dtype)
-    decoder = Decoder(config.weights, config.max_context, kernels, config.collective)
-    return WholePass(decoder, library, config.dtype) if whole_pass else decoder
+def _open_library(build: str, config: EngineConfig) -> NativeLibrary:
+    own = config.resources
+    if not (own.cluster and own.max_threads):
+        return NativeLibrary(build, own.threads)
+    most = max(own.threads, min(own.max_threads, len(os.sched_getaffinity(0))))
+    library = NativeLibrary(build, most)
+    library.join_neighbours(claim_rank_row(own.cluster, own.threads))
+    return library
+
+
+def _load_decoder(library: NativeLibrary, build: str, config: EngineConfig) -> Decoder:
+    def load(store: WeightStore) -> Decoder:
+        kernels = native_kernels(library, config.dtype, config.deterministic, store)
+        return Decoder(config.weights, config.max_context, kernels, config.collective)
+
+    if not config.resources.cluster:
+        return load(WeightStore())
+    packed = config.revision, config.dtype, config.collective.shard, build
+    name = f"{config.resources.cluster}-{xxhash.xxh3_64_hexdigest(repr(packed).encode())}"
+    with closing(SharedWeightStore(name)) as store:
+        return load(store)
+
+
+def _fastest_form(
+    library: NativeLibrary, whole_pass: bool, decoder: Decoder, dtype: torch.dtype
+) -> CausalLM:
+    return WholePass(decoder, library, dtype) if whole_pass else decoder
 
 
 def transformers_engine(config: EngineConfig, checker: SelfChecker) -> ModelRunner:
@@ -109,10 +147,11 @@ def choose_build(config: EngineConfig, checker: SelfChecker) -> str | None:
     else:
         for name, file in builds().items():
             library = NativeLibrary(file, config.resources.threads)
-            build_model = partial(native_model, library, suits_whole_pass(config))
-            kernels = native_kernels(library, config.dtype)
+            kernels = native_kernels(library, config.dtype, config.deterministic)
+            build_model = partial(_fastest_form, library, suits_whole_pass(config))
             checks = {
-                "forward": partial(check_forward, config, build_model),
+                "forward": partial(check_forward, config, kernels, build_model),
+                "linear": partial(check_linear, config, kernels),
                 "experts": partial(check_experts, config, kernels.experts),
                 "recurrence": partial(check_recurrence, config, kernels.recurrence),
                 "sampling": partial(check_sampling, config, library.gumbel_max),

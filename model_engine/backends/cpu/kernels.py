@@ -1,6 +1,6 @@
 """`LayerKernels` in C.
 
-A product reads the served type and writes float32, so the residual stream stays in float32.
+A product reads the build's operand type and writes float32, which the residual stream stays in.
 """
 
 from functools import partial
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from model_engine.backends.cpu import library as c
 from model_engine.backends.cpu.library import NativeLibrary, address
-from model_engine.backends.cpu.packing import WeightPacker, huge_pages
+from model_engine.backends.cpu.memory import WeightStore, huge_pages
+from model_engine.backends.cpu.packing import WeightPacker
 from model_engine.backends.reference.kernels import store_latent
 from model_engine.batch import ForwardBatch
 from model_engine.layers.kernels import Gains, LayerKernels, RecurrenceWeights
@@ -19,8 +20,15 @@ from model_engine.loader.weights import LinearWeights
 from model_engine.spec import Activation, RecurrenceSpec, SoftmaxSpec
 
 
-def native_kernels(library: NativeLibrary, dtype: torch.dtype) -> LayerKernels:
-    packer, pointwise = WeightPacker(library.panel), NativePointwise(library, dtype)
+def native_kernels(
+    library: NativeLibrary,
+    dtype: torch.dtype,
+    deterministic: bool = False,
+    store: WeightStore | None = None,
+) -> LayerKernels:
+    """Only the recurrence needs `deterministic`. Every other sum always has one order."""
+    packer = WeightPacker(library.panel, store or WeightStore())
+    pointwise = NativePointwise(library, dtype)
     return LayerKernels(
         linear=partial(PackedLinear, library, packer),
         gated_linear=partial(PackedLinear, library, packer),
@@ -30,7 +38,8 @@ def native_kernels(library: NativeLibrary, dtype: torch.dtype) -> LayerKernels:
         rope_store=pointwise.rope_store,
         store_latent=store_latent,
         attention=NativeAttention(library, dtype),
-        recurrence=NativeRecurrence(library, dtype),
+        recurrence=NativeRecurrence(library, dtype, stepwise=deterministic),
+        sigmoid=pointwise.sigmoid,
     )
 
 
@@ -58,8 +67,9 @@ class PackedLinear:
         weights: LinearWeights,
         activation: Activation | None = None,
     ) -> None:
-        self._dtype, (outputs, self._inputs) = weights.weight.dtype, weights.weight.shape
-        self._linear = library.function("linear", self._dtype)
+        dtype, (outputs, self._inputs) = weights.weight.dtype, weights.weight.shape
+        self._linear, self._embed = (library.function(name, dtype) for name in ("linear", "embed"))
+        self._dtype = library.operand_dtype(dtype)
         self._packed = packer.gated_matrix(weights) if activation else packer.matrix(weights)
         self.matrix, self.epilogue = self._packed.c, c.EPILOGUES[activation]
         inputs_per_output = 2 if activation else 1
@@ -75,17 +85,15 @@ class PackedLinear:
         return _trimmed(out, self._width)
 
     def rows(self, indices: Tensor) -> Tensor:
-        if not 0 <= int(indices.min()) <= int(indices.max()) < self._width:
-            raise IndexError("a token id is out of range")
-        words, panel = self._packed.words, self._packed.words.shape[2]
-        found = words[indices // panel, :, indices % panel].contiguous().view(self._dtype)
-        return _trimmed(found.float(), self._inputs)
+        ids, out = indices.int().contiguous(), torch.empty(len(indices), self.matrix.inputs)
+        self._embed(self.matrix, self._width, ids.data_ptr(), len(ids), out.data_ptr())
+        return _trimmed(out, self._inputs)
 
 
 class PackedHeadLinear:
     def __init__(self, library: NativeLibrary, packer: WeightPacker, weight: Tensor) -> None:
-        self._dtype, self._width = weight.dtype, weight.shape[1]
-        self._run = library.function("head_linear", self._dtype)
+        self._dtype, self._width = library.operand_dtype(weight.dtype), weight.shape[1]
+        self._run = library.function("head_linear", weight.dtype)
         self._packed = packer.matrix(LinearWeights(weight))
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -106,8 +114,9 @@ class PackedExperts:
         down: LinearWeights,
         activation: Activation,
     ) -> None:
-        self._dtype, (count, self._width, _) = down.weight.dtype, down.weight.shape
-        self._run, self._workspace = library.function("experts", self._dtype), workspace
+        dtype, (count, self._width, _) = down.weight.dtype, down.weight.shape
+        self._run, self._workspace = library.function("experts", dtype), workspace
+        self._dtype = library.operand_dtype(dtype)
         self._packed = first, second = packer.gated_matrix(gate_up), packer.matrix(down)
         self._experts = c.CExperts(first.c, second.c, c.EPILOGUES[activation], count)
         self._bytes_per_choice = {
@@ -129,9 +138,15 @@ class PackedExperts:
 
 class NativePointwise:
     def __init__(self, library: NativeLibrary, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+        self._dtype = library.operand_dtype(dtype)
+        self._sigmoid = library.function("sigmoid", dtype)
         self._add_norm = library.function("add_norm", dtype)
         self._rope_store = library.function("rope_store", dtype)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        out = torch.empty_like(x := x.float().contiguous())
+        self._sigmoid(x.data_ptr(), x.numel(), out.data_ptr())
+        return out
 
     def add_norm(
         self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float
@@ -151,8 +166,9 @@ class NativePointwise:
         kv: Tensor,
         positions: Tensor,
         slots: Tensor,
+        scales: Tensor | None = None,
     ) -> Tensor:
-        view, (tokens, width) = c.CKv.of(kv), qkv.shape
+        view, (tokens, width) = c.CKv.of(kv, scales), qkv.shape
         heads = width // view.dim - 2 * view.heads
         q = torch.empty(tokens, heads, view.dim, dtype=torch.float32)
         arrays = map(Tensor.data_ptr, (positions, slots, qkv, q))
@@ -165,6 +181,7 @@ class NativeAttention:
 
     def __init__(self, library: NativeLibrary, dtype: torch.dtype) -> None:
         self._attention = library.function("attention", dtype)
+        self._dtype = library.operand_dtype(dtype)
 
     def __call__(
         self,
@@ -173,16 +190,17 @@ class NativeAttention:
         batch: ForwardBatch,
         softmax: SoftmaxSpec,
         sinks: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> Tensor:
-        q, out = q.float(), torch.empty_like(q, dtype=kv.dtype)
-        structs = c.CBatch.of(batch), c.CKv.of(kv), c.CSoftmax.of(softmax, sinks)
+        q, out = q.float(), torch.empty_like(q, dtype=self._dtype)
+        structs = c.CBatch.of(batch), c.CKv.of(kv, scales), c.CSoftmax.of(softmax, sinks)
         self._attention(*structs, q.data_ptr(), out.data_ptr(), q.shape[1])
         return out[:, :, : softmax.value_dim] if softmax.value_dim else out
 
 
 class NativeRecurrence:
-    def __init__(self, library: NativeLibrary, dtype: torch.dtype) -> None:
-        self._run = library.function("recurrence", dtype)
+    def __init__(self, library: NativeLibrary, dtype: torch.dtype, stepwise: bool) -> None:
+        self._run, self._stepwise = library.function("recurrence", dtype), stepwise
 
     def __call__(
         self,
@@ -195,8 +213,9 @@ class NativeRecurrence:
         x, out = x.float(), torch.empty(len(x), spec.heads, spec.value_dim, dtype=torch.float32)
         sizes = spec.heads, spec.key_heads, spec.key_dim, spec.value_dim, spec.taps, spec.channels
         arrays = map(Tensor.data_ptr, (x, out, states, segments))
+        rule = spec.is_delta, self._stepwise
         self._run(
-            c.CRecurrence(*map(Tensor.data_ptr, weights), *sizes, x.shape[1], spec.is_delta),
+            c.CRecurrence(*map(Tensor.data_ptr, weights), *sizes, x.shape[1], *rule),
             c.CScan(*arrays, *states.stride()[:2], len(states), len(segments)),
         )
         return out

@@ -6,13 +6,14 @@ It is called through ctypes, which releases the GIL, and it links to neither Pyt
 import ctypes
 import weakref
 from collections.abc import Callable
-from ctypes import POINTER, Structure, c_bool, c_float, c_int, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_float, c_int, c_size_t, c_uint8, c_void_p
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from model_engine.backends.cpu.sharing import RankRow
 from model_engine.batch import ForwardBatch
 from model_engine.layers.kernels import Gains
 from model_engine.sampling.gumbel import SamplingMetadata
@@ -22,6 +23,8 @@ DTYPES = {torch.bfloat16: "bfloat16", torch.float32: "float32"}
 MAX_HEAD_DIM = 576  # Attention works on its threads' stacks. This is the size of DeepSeek's latent.
 STATE_DIM_MULTIPLE = 16  # the widest vector's lanes
 EPILOGUES: dict[Activation | None, int] = {None: 0, "silu": 2, "gelu_tanh": 3, "clamped_swiglu": 4}
+ELEMENTS, INT8, FP8, UINT8, NIBBLES = range(5)  # `Coding`, in element.h
+_KV_CODINGS = {torch.int8: INT8, torch.float8_e4m3fn: FP8}
 _OUT_OF_RANGE, _OUT_OF_MEMORY = 1, 2
 
 
@@ -34,7 +37,11 @@ def _fields(kind: type, names: str) -> list[tuple[str, Any]]:
 
 
 class CMatrix(Structure):
-    _fields_ = _fields(c_void_p, "weight bias") + _fields(c_int, "inputs outputs")
+    _fields_ = (
+        *_fields(c_void_p, "weight bias scales zeros row_scales"),
+        *_fields(c_int, "inputs outputs coding group span zero has_float_scales is_rotated"),
+        ("levels", c_uint8 * 16),
+    )
 
 
 class CBatch(Structure):
@@ -51,17 +58,19 @@ class CBatch(Structure):
 
 class CKv(Structure):
     _fields_ = (
-        ("data", c_void_p),
+        *_fields(c_void_p, "data key_scales value_scales"),
         *_fields(c_size_t, "block_stride head_stride value_offset"),
-        *_fields(c_int, "blocks heads block_size dim"),
+        *_fields(c_int, "blocks heads block_size dim coding"),
     )
 
     @classmethod
-    def of(cls, kv: Tensor) -> "CKv":
+    def of(cls, kv: Tensor, scales: Tensor | None = None) -> "CKv":
         """Given the whole pool, this describes its first layer."""
         blocks, heads, *_, parts, block_size, dim = kv.shape
-        offset = (parts - 1) * block_size * dim
-        return cls(kv.data_ptr(), *kv.stride()[:2], offset, blocks, heads, block_size, dim)
+        coding = _KV_CODINGS.get(kv.dtype, ELEMENTS)
+        arrays = [kv, None, None] if scales is None or not coding else [kv, scales, scales[-1]]
+        strides = (x * kv.itemsize for x in (*kv.stride()[:2], (parts - 1) * block_size * dim))
+        return cls(*map(address, arrays), *strides, blocks, heads, block_size, dim, coding)
 
 
 class CRope(Structure):
@@ -99,6 +108,7 @@ class CRecurrence(Structure):
     _fields_ = (
         *_fields(c_void_p, "conv bias rates step_bias skips"),
         *_fields(c_int, "heads key_heads key_dim value_dim taps channels input_width is_delta"),
+        ("is_stepwise", c_int),
     )
 
 
@@ -112,7 +122,7 @@ class CScan(Structure):
 
 class CLayer(Structure):
     _fields_ = (
-        *_fields(c_void_p, "attention_norm mlp_norm"),
+        *_fields(c_void_p, "attention_norm mlp_norm key_scales value_scales"),
         ("rope", CRope),
         ("softmax", CSoftmax),
         *_fields(CMatrix, "qkv out gate_up down"),
@@ -149,6 +159,8 @@ class CDraws(Structure):
 _SIGNATURES: dict[str, list[Any]] = {
     "linear": [POINTER(CMatrix), c_void_p, c_int, c_int, c_void_p],
     "head_linear": [POINTER(CMatrix), c_void_p, c_int, c_int, c_void_p],
+    "embed": [POINTER(CMatrix), c_int, c_void_p, c_int, c_void_p],
+    "sigmoid": [c_void_p, c_size_t, c_void_p],
     "recurrence": [POINTER(CRecurrence), POINTER(CScan)],
     "experts": [POINTER(CExperts), POINTER(CRouted)],
     "add_norm": [*[c_void_p] * 5, c_int, c_int, c_float],
@@ -184,6 +196,16 @@ class NativeLibrary:
             raise MemoryError
         # The pool is not closed at exit, when a daemon thread may still be inside a step.
         weakref.finalize(self, self.c.thread_pool_close, c_void_p(self.thread_pool)).atexit = False
+
+    def join_neighbours(self, row: RankRow) -> None:
+        """From now on, run only on this rank's cores and on those that others leave idle."""
+        self._row = row  # The thread pool keeps the table's address.
+        table = c_void_p(row.table.ctypes.data)
+        self.c.thread_pool_join_neighbours(c_void_p(self.thread_pool), table, row.own)
+
+    def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The type of the activations that products read. Most CPUs cannot multiply bfloat16."""
+        return dtype if self.c[f"operand_bytes_{DTYPES[dtype]}"]() == 2 else torch.float32
 
     def function(self, name: str, dtype: torch.dtype) -> Callable[..., None]:
         """A function of exports.h, which runs on this thread pool and raises if it fails."""

@@ -1,69 +1,98 @@
 """Packs weights as the C code reads them: in panels, each two SIMD vectors of outputs wide."""
 
-import contextlib
-import mmap
+import math
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_engine.backends.cpu.library import CMatrix, address
+from model_engine.backends.cpu import library as c
+from model_engine.backends.cpu.memory import WeightStore
 from model_engine.loader.weights import LinearWeights
+from model_engine.quantization.matrix import (
+    NIBBLE_LEVELS,
+    ROTATION,
+    ZERO_LEVELS,
+    QuantizedMatrix,
+    change_rows,
+    pad_columns,
+)
 
-_SLAB_BYTES = 256 * 2**20  # only the part that is written takes memory
-
-
-def huge_pages(size: int) -> Tensor:
-    """Zeroed bytes, on huge pages if the system has them: streaming then misses the TLB less."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+_MULTIPLE = 64  # Both of a matrix's sizes are padded to this, which suits every panel and span.
 
 
 class PackedMatrix(NamedTuple):
-    """`c` describes the first matrix, if there is one for each expert."""
-
-    c: CMatrix
-    words: Tensor  # [panel, word of input, column of the panel]
-    bias: Tensor | None
+    c: c.CMatrix
+    arrays: dict[str, Tensor]  # what `c` points to
 
 
 class WeightPacker:
-    """Packs weights into shared slabs. A slab lives as long as any of its matrices."""
-
-    def __init__(self, panel: int) -> None:
-        self._panel = panel
-        self._free = torch.empty(0, dtype=torch.uint8)
+    def __init__(self, panel: int, store: WeightStore) -> None:
+        self._panel, self._store = panel, store
 
     def matrix(self, linear: LinearWeights) -> PackedMatrix:
-        weight = self._pad(self._pad(linear.weight, -2), -1).contiguous()
-        outputs, inputs = weight.shape[-2:]
-        rows = weight.view(torch.int32).flatten(0, -2)
-        words = self._keep(torch.unflatten(rows, 0, (-1, self._panel)).mT)
-        bias = None if linear.bias is None else self._keep(self._pad(linear.bias.float(), -1))
-        return PackedMatrix(CMatrix(words.data_ptr(), address(bias), inputs, outputs), words, bias)
+        weight, bias = linear
+        outputs = weight.shape[-2] + -weight.shape[-2] % _MULTIPLE
+        if isinstance(weight, Tensor):
+            weight = pad_columns(weight, _MULTIPLE)
+            arrays = {"weight": _words(weight)}
+            described = c.CMatrix(inputs=weight.shape[-1], outputs=outputs)
+        else:
+            arrays, described = _quantized(weight, outputs)
+        if bias is not None:
+            arrays["bias"] = bias.float().unsqueeze(-1)
+        kept = {name: self._store.keep(self._in_panels(x)) for name, x in arrays.items()}
+        for name, array in kept.items():
+            setattr(described, name, array.data_ptr())
+        return PackedMatrix(described, kept)
 
     def gated_matrix(self, gate_up: LinearWeights) -> PackedMatrix:
         """Each panel gets some gates, and then their up projections."""
         weight, bias = gate_up
         paired_bias = None if bias is None else self._pair(bias.unsqueeze(-1)).squeeze(-1)
-        return self.matrix(LinearWeights(self._pair(weight), paired_bias))
+        return self.matrix(LinearWeights(change_rows(weight, self._pair), paired_bias))
 
     def _pair(self, gate_up: Tensor) -> Tensor:
-        halves = self._pad(torch.unflatten(gate_up, -2, (2, -1)), -2)
+        halves = _pad_rows(torch.unflatten(gate_up, -2, (2, -1)))
         by_panel = torch.unflatten(halves, -2, (-1, self._panel // 2))
         return by_panel.transpose(-4, -3).flatten(-4, -2)
 
-    def _pad(self, tensor: Tensor, dim: int) -> Tensor:
-        """Pad to whole panels. `dim` is negative."""
-        missing = -tensor.shape[dim] % self._panel
-        return F.pad(tensor, [*[0, 0] * (-dim - 1), 0, missing]) if missing else tensor
+    def _in_panels(self, x: Tensor) -> Tensor:
+        """[..., output, entry] becomes [panel, entry, column of the panel]."""
+        return torch.unflatten(_pad_rows(x).flatten(0, -2), 0, (-1, self._panel)).mT
 
-    def _keep(self, tensor: Tensor) -> Tensor:
-        size = tensor.nbytes
-        if len(self._free) < size:
-            self._free = huge_pages(max(size, _SLAB_BYTES))
-        place, self._free = self._free[:size], self._free[size + -size % 64 :]
-        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+def _quantized(matrix: QuantizedMatrix, outputs: int) -> tuple[dict[str, Tensor], c.CMatrix]:
+    inputs = matrix.inputs + -matrix.inputs % _MULTIPLE
+    stored = pad_columns(matrix.codes, _MULTIPLE // matrix.codes_per_byte)
+    group = inputs if matrix.group == matrix.columns else matrix.group
+    scales = matrix.scales if matrix.scales.dtype == torch.bfloat16 else matrix.scales.float()
+    by_group = {"scales": scales, "zeros": matrix.zeros}
+    missing = math.ceil(inputs / group) - scales.shape[-1]
+    arrays = {name: F.pad(x, (0, missing)) for name, x in by_group.items() if x is not None}
+    arrays["weight"] = _words(stored[..., : inputs // matrix.codes_per_byte])
+    if matrix.row_scales is not None:
+        arrays["row_scales"] = matrix.row_scales
+    # In long spans, 8-bit activations that are not rotated lose more than 8-bit weights do.
+    longest_span = ROTATION // 2 if matrix.kind == "int8" and not matrix.rotated else ROTATION
+    return arrays, c.CMatrix(
+        inputs=inputs,
+        outputs=outputs,
+        coding={"fp8": c.FP8, "int8": c.UINT8}.get(matrix.kind, c.NIBBLES),
+        group=group,
+        span=math.gcd(group, longest_span),
+        zero=ZERO_LEVELS[matrix.kind],
+        has_float_scales=scales.dtype == torch.float32,
+        is_rotated=matrix.rotated,
+        levels=NIBBLE_LEVELS.get(matrix.kind, ()),
+    )
+
+
+def _words(x: Tensor) -> Tensor:
+    return x.contiguous().view(torch.int32)
+
+
+def _pad_rows(x: Tensor) -> Tensor:
+    missing = -x.shape[-2] % _MULTIPLE
+    return F.pad(x, (0, 0, 0, missing)) if missing else x

@@ -20,6 +20,7 @@ def suits_whole_pass(config: EngineConfig) -> bool:
     spec = config.model
     is_plain = not spec.moes and not spec.sandwich_norms and spec.scales == Scales()
     is_plain &= not spec.recurrence and not any(x.latent or x.output_gate for x in spec.attentions)
+    is_plain &= not (spec.quantization and spec.quantization.reorders_inputs)
     return is_plain and config.groups == config.collective.shard.ranks == 1
 
 
@@ -30,7 +31,7 @@ class WholePass:
     """
 
     def __init__(self, decoder: Decoder, library: c.NativeLibrary, dtype: torch.dtype) -> None:
-        self._decoder, self._dtype, spec = decoder, dtype, decoder.spec
+        self._decoder, self._dtype, spec = decoder, library.operand_dtype(dtype), decoder.spec
         self._forward, self._workspace = library.function("forward", dtype), Workspace()
         layers = [_describe(layer, spec.norm_eps) for layer in decoder.layers]
         self._model = c.CModel(
@@ -48,9 +49,9 @@ class WholePass:
         self._bytes_per_token = {
             "residual": layers[0].out.outputs * torch.float32.itemsize,
             "qkv": layers[0].qkv.outputs * torch.float32.itemsize,
-            "normed": layers[0].qkv.inputs * dtype.itemsize,
-            "attended": layers[0].out.inputs * dtype.itemsize,
-            "gated": max(layer.down.inputs for layer in layers) * dtype.itemsize,
+            "normed": layers[0].qkv.inputs * self._dtype.itemsize,
+            "attended": layers[0].out.inputs * self._dtype.itemsize,
+            "gated": max(layer.down.inputs for layer in layers) * self._dtype.itemsize,
         }
 
     def forward(self, batch: ForwardBatch, pool: Tensor, states: Tensor | None = None) -> Tensor:
@@ -78,6 +79,8 @@ def _describe(layer: DecoderLayer, eps: float) -> c.CLayer:
     return c.CLayer(
         attention_norm=layer.mixer_norm.data_ptr(),
         mlp_norm=layer.mlp_norm.data_ptr(),
+        key_scales=attention.kv_scales[0].data_ptr(),
+        value_scales=attention.kv_scales[1].data_ptr(),
         rope=c.CRope.of(attention.gains, attention.rope, eps),
         softmax=c.CSoftmax.of(attention.softmax, attention.sinks),
         qkv=_packed(attention.qkv_proj).matrix,

@@ -11,6 +11,8 @@ from model_engine.backends.reference.recurrence import recurrence
 from model_engine.batch import ForwardBatch
 from model_engine.layers.kernels import Gains, LayerKernels
 from model_engine.loader.weights import LinearWeights
+from model_engine.quantization.kv import encode, is_quantized
+from model_engine.quantization.matrix import dense
 from model_engine.spec import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, SoftmaxSpec
 
 ActAndMul = Callable[[Tensor, Activation], Tensor]
@@ -29,20 +31,25 @@ def act_and_mul(gate_up: Tensor, activation: Activation) -> Tensor:
 
 
 class TorchLinear:
+    """Quantized weights stay packed, and are dequantized for each product."""
+
     def __init__(self, weights: LinearWeights) -> None:
         self.weight, self.bias = weights
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return F.linear(x, dense(self.weight), self.bias)
 
     def rows(self, indices: Tensor) -> Tensor:
-        return F.embedding(indices, self.weight)
+        if isinstance(self.weight, Tensor):
+            return F.embedding(indices, self.weight)
+        return dense(self.weight[indices])
 
 
 def gated_linear(
     gate_up: LinearWeights, activation: Activation, activate: ActAndMul = act_and_mul
 ) -> Callable[[Tensor], Tensor]:
-    return lambda x: activate(F.linear(x, *gate_up), activation)
+    linear = TorchLinear(gate_up)
+    return lambda x: activate(linear(x), activation)
 
 
 class TorchExperts:
@@ -62,7 +69,7 @@ class TorchExperts:
 
 def _apply(experts: LinearWeights, expert: int, x: Tensor) -> Tensor:
     weight, bias = experts
-    return F.linear(x, weight[expert], None if bias is None else bias[expert])
+    return F.linear(x, dense(weight[expert]), None if bias is None else bias[expert])
 
 
 def head_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
@@ -84,6 +91,7 @@ def rope_store(
     kv: Tensor,
     positions: Tensor,
     slots: Tensor,
+    scales: Tensor | None = None,
 ) -> Tensor:
     _, kv_heads, _, _, dim = kv.shape
     q, k, v = qkv.view(len(qkv), -1, dim).tensor_split([-2 * kv_heads, -kv_heads], dim=1)
@@ -94,18 +102,22 @@ def rope_store(
         a, b, rest = normed.float().tensor_split([cos.shape[-1], rope.shape[-1]], dim=-1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
 
-    store_kv(rotate(k, gains[1]), v, kv, slots)
+    store_kv(rotate(k, gains[1]), v, kv, slots, scales)
     return rotate(q, gains[0])
 
 
-def store_kv(k: Tensor, v: Tensor, kv: Tensor, slots: Tensor) -> None:
-    blocks, offsets = slots // kv.shape[3], slots % kv.shape[3]
-    kv[blocks, :, 0, offsets] = k
-    kv[blocks, :, 1, offsets] = v
+def store_kv(k: Tensor, v: Tensor, kv: Tensor, slots: Tensor, scales: Tensor | None = None) -> None:
+    _store(torch.stack([k, v], dim=1), kv, slots, scales)
 
 
-def store_latent(vectors: Tensor, kv: Tensor, slots: Tensor) -> None:
-    kv[slots // kv.shape[3], 0, 0, slots % kv.shape[3]] = vectors
+def store_latent(vectors: Tensor, kv: Tensor, slots: Tensor, scales: Tensor | None = None) -> None:
+    _store(vectors[:, None, None], kv, slots, scales)
+
+
+def _store(vectors: Tensor, kv: Tensor, slots: Tensor, scales: Tensor | None) -> None:
+    """`vectors` is [token, K or V, KV head, dim]."""
+    encoded = encode(vectors, scales, kv.dtype).transpose(1, 2)
+    kv[slots // kv.shape[3], :, :, slots % kv.shape[3]] = encoded
 
 
 class TorchAttention:
@@ -118,6 +130,7 @@ class TorchAttention:
         batch: ForwardBatch,
         softmax: SoftmaxSpec,
         sinks: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> Tensor:
         outputs, size = [], kv.shape[3]
         queries = torch.split(q, [stop - start for start, stop in batch.spans])
@@ -127,6 +140,9 @@ class TorchAttention:
             pages = kv[table[first // size : blocks_for(stop, size)]]
             # The unseen slots are cut off, because a mask would leave zero times NaN.
             seen = pages.permute(2, 1, 0, 3, 4).flatten(2, 3).narrow(2, first % size, stop - first)
+            if is_quantized(kv):
+                assert scales is not None
+                seen = (seen.float() * scales[:, :, None]).to(q.dtype)
             visible = torch.ones(stop - start, stop - first, dtype=torch.bool, device=q.device)
             visible = visible.tril(start - first).triu(start - first + 1 - window)
             values = seen[-1, :, :, : softmax.value_dim]
@@ -164,4 +180,5 @@ TORCH_KERNELS = LayerKernels(
     store_latent=store_latent,
     attention=TorchAttention(),
     recurrence=recurrence,
+    sigmoid=torch.sigmoid,
 )

@@ -5,23 +5,41 @@
 #include "ops/recurrence.h"
 #include "forward.h"
 
-EXPORT Status NAMED(linear)(ThreadPool *threads, const Matrix *m, const element *in, int rows,
+EXPORT int NAMED(operand_bytes)(void) { return sizeof(operand); }
+
+EXPORT Status NAMED(linear)(ThreadPool *threads, const Matrix *m, const operand *x, int rows,
                             Epilogue epilogue, void *out) {
-    multiply(threads, *m, in, rows, epilogue, out);
+    return multiply(threads, m, x, rows, epilogue, out) ? DONE : OUT_OF_MEMORY;
+}
+
+// Each head has a matrix in the stack, and its own rows of `x` and `out`.
+EXPORT Status NAMED(head_linear)(ThreadPool *threads, const Matrix *stack, const operand *x, int rows,
+                                 int heads, float *out) {
+    Inputs in;
+    if (!prepare_inputs(threads, &in, stack, x, (size_t)heads * rows)) return OUT_OF_MEMORY;
+    Product products[heads];
+    for (int head = 0; head < heads; head++) products[head] = plan_product(&in, head, head * rows, rows, WRITE, out);
+    multiply_group(threads, products, heads);
     return DONE;
 }
 
-// Each head has a matrix, which follows the last one's, and its own rows of `in` and `out`.
-EXPORT Status NAMED(head_linear)(ThreadPool *threads, const Matrix *first, const element *in, int rows,
-                                 int heads, float *out) {
-    Product products[heads];
-    for (size_t head = 0; head < (size_t)heads; head++) {
-        Matrix m = *first;
-        m.weight += head * m.inputs / PACK * m.outputs;
-        products[head] = plan_product(m, in + head * rows * m.inputs, rows, WRITE, out + head * rows * m.outputs);
-    }
-    multiply_group(threads, products, heads);
+// The table's first `size` rows are real.
+EXPORT Status NAMED(embed)(ThreadPool *threads, const Matrix *table, int size, const int32_t *tokens,
+                           int count, float *out) {
+    if (!all_below(tokens, count, size)) return OUT_OF_RANGE;
+    embed(threads, table, tokens, count, out);
     return DONE;
+}
+
+// Torch's own rounds the last few numbers of a tensor in another way than the rest.
+EXPORT Status NAMED(sigmoid)(ThreadPool *threads, const float *x, size_t count, float *out) {
+    for (size_t i = 0; i < count; i += LANES) {
+        int size = count - i < LANES ? count - i : LANES;
+        floats y = sigmoid(load_some(x + i, size), false);
+        if (size == LANES) *(floats *)(out + i) = y;
+        else memcpy(out + i, &y, size * sizeof(float));
+    }
+    return (void)threads, DONE;
 }
 
 EXPORT Status NAMED(experts)(ThreadPool *threads, const Experts *experts, const Routed *routed) {
@@ -29,7 +47,7 @@ EXPORT Status NAMED(experts)(ThreadPool *threads, const Experts *experts, const 
 }
 
 EXPORT Status NAMED(add_norm)(ThreadPool *threads, const float *x, const float *residual,
-                              const float *gain, element *normed, float *summed, int tokens,
+                              const float *gain, operand *normed, float *summed, int tokens,
                               int size, float eps) {
     for_tokens(threads, normalize, &(Norm){x, gain, normed, size, size, eps, residual, summed}, tokens);
     return DONE;
@@ -48,7 +66,7 @@ EXPORT Status NAMED(rope_store)(ThreadPool *threads, const Rope *rope, const Kv 
 }
 
 EXPORT Status NAMED(attention)(ThreadPool *threads, const Batch *batch, const Kv *kv,
-                               const Softmax *softmax, const float *queries, element *results,
+                               const Softmax *softmax, const float *queries, operand *results,
                                int heads) {
     if (!has_valid_tables(batch, kv)) return OUT_OF_RANGE;
     size_t width = heads * kv->dim;

@@ -2,24 +2,24 @@
 // each operation.
 #pragma once
 
-#include "ops/attention.h"
+#include "attention/plan.h"
 #include "ops/matmul.h"
 #include "ops/pointwise.h"
 
 typedef struct {
-    const Model *model;
-    const Step *step;
-} Pass;
+    const Matrix *table;
+    const int32_t *tokens;
+    float *out;
+} Lookup;
 
-// A token's embedding is a column of a packed matrix, so a tied head needs no second copy.
-static void embed(const void *job, size_t token) {
-    const Pass *p = job;
-    const Matrix *table = &p->model->embedding;
-    size_t id = p->step->batch.tokens[token], depth = table->inputs / PACK;
-    const word *column = table->weight + id / PANEL * depth * PANEL + id % PANEL;
-    float *x = p->step->residual + token * table->inputs;
-    for (size_t k = 0; k < depth; k++)
-        UNROLL for (int i = 0; i < PACK; i++) *x++ = unpack((words){column[k * PANEL]}, i)[0];
+static void embed_token(const void *job, size_t token) {
+    const Lookup *l = job;
+    read_matrix_row(l->table, l->tokens[token], l->out + token * l->table->inputs);
+}
+
+// A token's embedding is a row of a packed matrix, so a tied head needs no second copy.
+static void embed(ThreadPool *threads, const Matrix *table, const int32_t *tokens, int count, float *out) {
+    for_tokens(threads, embed_token, &(Lookup){table, tokens, out}, count);
 }
 
 static void norm_residual(ThreadPool *threads, const Model *m, const Step *s, const float *gain, int tokens) {
@@ -41,16 +41,17 @@ static Status run_model(ThreadPool *threads, const Model *m, const Step *s) {
         !all_below(b->positions, tokens, m->layers->rope.context) || !has_valid_tables(b, &s->kv))
         return OUT_OF_RANGE;
 
-    for_tokens(threads, embed, &(Pass){m, s}, tokens);
+    embed(threads, &m->embedding, b->tokens, tokens, s->residual);
     for (int index = 0; index < m->layer_count; index++) {
         if (s->skipped && s->skipped[index]) continue;
         const Layer *layer = &m->layers[index];
         size_t qkv_width = layer->qkv.outputs, attended_width = layer->out.inputs;
         Kv kv = s->kv;
-        kv.data += (size_t)index * 2 * kv.block_size * kv.dim;
+        kv.data += index * 2 * kv.value_offset;
+        kv.key_scales = layer->key_scales, kv.value_scales = layer->value_scales;
 
         norm_residual(threads, m, s, layer->attention_norm, tokens);
-        multiply(threads, layer->qkv, s->normed, tokens, WRITE, s->qkv);
+        if (!multiply(threads, &layer->qkv, s->normed, tokens, WRITE, s->qkv)) return OUT_OF_MEMORY;
         Rotation rotation = {&layer->rope, &kv, b->positions, b->slots, s->qkv, s->qkv,
                              qkv_width, qkv_width, m->heads};
         for_tokens(threads, rotate_and_store, &rotation, tokens);
@@ -61,15 +62,16 @@ static Status run_model(ThreadPool *threads, const Model *m, const Step *s) {
                                qkv_width, attended_width, m->heads / kv.heads};
         if (!attend(threads, &attention, is_last)) return OUT_OF_MEMORY;
         if (is_last) {
-            keep_wanted(b, s->attended, attended_width * sizeof(element));
+            keep_wanted(b, s->attended, attended_width * sizeof(operand));
             keep_wanted(b, s->residual, layer->out.outputs * sizeof(float));
             tokens = b->wanted_count;
         }
-        multiply(threads, layer->out, s->attended, tokens, ADD, s->residual);
+        if (!multiply(threads, &layer->out, s->attended, tokens, ADD, s->residual)) return OUT_OF_MEMORY;
 
         norm_residual(threads, m, s, layer->mlp_norm, tokens);
-        multiply(threads, layer->gate_up, s->normed, tokens, layer->activation, s->gated);
-        multiply(threads, layer->down, s->gated, tokens, ADD, s->residual);
+        if (!multiply(threads, &layer->gate_up, s->normed, tokens, layer->activation, s->gated) ||
+            !multiply(threads, &layer->down, s->gated, tokens, ADD, s->residual))
+            return OUT_OF_MEMORY;
     }
     norm_residual(threads, m, s, m->final_norm, tokens);
     return DONE;

@@ -7,11 +7,23 @@
 typedef enum { DONE, OUT_OF_RANGE, OUT_OF_MEMORY } Status;
 
 // Packed as [panel][word of input][column of the panel], so a product reads it front to back.
-// Both sizes are padded with zeros to whole panels.
+// Both sizes are padded with zeros to a multiple of 64. Experts' matrices follow one another, so
+// every array here may have more panels than `outputs` needs.
 typedef struct {
     const word *weight;
     const float *bias;  // or NULL
+    // A quantized weight is (level - zero) * scale * row_scale. `QuantizedMatrix` has the details.
+    const void *scales;       // [panel][group][column of the panel]
+    const uint8_t *zeros;     // like `scales`. If it is NULL, `zero` applies.
+    const float *row_scales;  // or NULL
     int inputs, outputs;
+    Coding coding;
+    int group;  // inputs that share a scale
+    int span;   // activations that share a scale. It divides both `group` and 64.
+    int zero;
+    int has_float_scales;  // They are bfloat16 otherwise.
+    int is_rotated;
+    uint8_t levels[16];  // of the NIBBLES, each under 128
 } Matrix;
 
 // What a product does with its sums. An activation takes panels of LANES gates, then their LANES
@@ -31,10 +43,12 @@ typedef struct {
 
 // One layer's view of the pool: [block][KV head][K or V][token][dim].
 typedef struct {
-    element *data;
-    size_t block_stride, head_stride;
+    char *data;
+    const float *key_scales, *value_scales;  // [KV head][dim], unless the pool holds ELEMENTS
+    size_t block_stride, head_stride;        // These and the next are in bytes.
     size_t value_offset;  // from a key to its value. It is 0 for a latent, which is both.
     int blocks, heads, block_size, dim;
+    Coding coding;
 } Kv;
 
 typedef struct {
@@ -51,7 +65,6 @@ typedef struct {
     int window;      // INT_MAX if there is none
 } Softmax;
 
-// The first expert's matrices. The others' weights and biases follow theirs.
 typedef struct {
     Matrix gate_up, down;
     Epilogue activation;
@@ -60,11 +73,11 @@ typedef struct {
 
 // A step's tokens with their chosen experts, and buffers that have a row for each choice.
 typedef struct {
-    const element *in;
+    const operand *in;
     const int64_t *chosen;  // [token][top_k]
     const float *weights;   // [token][top_k]
     float *out;
-    element *sorted, *gated;
+    operand *sorted, *gated;
     float *results;
     int tokens, top_k;
 } Routed;
@@ -73,6 +86,7 @@ typedef struct {
 typedef struct {
     const float *conv, *bias, *rates, *step_bias, *skips;
     int heads, key_heads, key_dim, value_dim, taps, channels, input_width, is_delta;
+    int is_stepwise;  // It takes one token at a time, so the result does not depend on the segments.
 } Recurrence;
 
 typedef struct {
@@ -91,7 +105,7 @@ typedef struct {
 // The last three structs are for the whole pass.
 
 typedef struct {
-    const float *attention_norm, *mlp_norm;
+    const float *attention_norm, *mlp_norm, *key_scales, *value_scales;
     Rope rope;
     Softmax softmax;
     Matrix qkv, out, gate_up, down;
@@ -111,13 +125,13 @@ typedef struct {
     Batch batch;
     Kv kv;  // the first layer's. Each next layer's K and V follow.
     float *residual, *qkv;
-    element *normed, *attended, *gated;
+    operand *normed, *attended, *gated;
     const bool *skipped;  // by layer, or NULL to run all. The last layer is never skipped.
 } Step;
 
 // Where one head's key for a slot lies.
-INLINE element *key_at(const Kv *kv, int head, int block, int offset) {
-    return kv->data + block * kv->block_stride + head * kv->head_stride + (size_t)offset * kv->dim;
+INLINE char *key_at(const Kv *kv, int head, int block, int offset) {
+    return kv->data + block * kv->block_stride + head * kv->head_stride + offset * bytes_of(kv->coding, kv->dim);
 }
 
 static bool all_below(const int32_t *values, size_t count, size_t limit) {

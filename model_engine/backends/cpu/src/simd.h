@@ -10,7 +10,7 @@
 enum { LANES = 16, TILE_ROWS = 8 };
 #elif defined(__AVX2__)
 #include <immintrin.h>
-enum { LANES = 8, TILE_ROWS = 4 };
+enum { LANES = 8, TILE_ROWS = 6 };
 #else
 enum { LANES = 4, TILE_ROWS = 4 };
 #endif
@@ -30,6 +30,8 @@ typedef float floats __attribute__((vector_size(4 * LANES), aligned(1)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(1)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(1)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1)));
+typedef int8_t quarters __attribute__((vector_size(LANES), aligned(1)));
+typedef uint8_t bytes __attribute__((vector_size(4 * LANES), aligned(1)));
 
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
@@ -46,6 +48,68 @@ INLINE ints lane_numbers(void) {
 INLINE floats choose(ints mask, floats yes, floats no) {
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
 }
+
+// a * b + c. The compiler would choose for itself which product of a sum to fuse, and two kernels
+// that must give the same bits cannot leave it that choice.
+INLINE floats fused(floats a, floats b, floats c) {
+#if defined(__AVX512BF16__)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(__FP_FAST_FMAF)
+    UNROLL for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    return c;
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE floats magnitude(floats x) { return (floats)((words)x & 0x7fffffff); }
+INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
+
+// The nearest integers, for magnitudes below 2^22.
+INLINE ints nearest(floats x) { return (ints)(x + 0x1.8p23f) - 0x4b400000; }
+
+INLINE words load_halves(const void *from) {
+#if defined(__AVX512BF16__)
+    return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+#elif defined(__AVX2__)
+    return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+#else
+    return __builtin_convertvector(*(const halves *)from, words);
+#endif
+}
+
+INLINE ints load_quarters(const void *from) {
+#if defined(__AVX512BF16__)
+    return (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
+#elif defined(__AVX2__)
+    return (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
+#else
+    return __builtin_convertvector(*(const quarters *)from, ints);
+#endif
+}
+
+// Each lane must be from -128 to 127.
+INLINE void store_quarters(void *to, ints x) {
+#if defined(__AVX2__) && !defined(__AVX512BF16__)
+    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    _mm_storel_epi64(to, _mm_packs_epi16(shorts, shorts));
+#else
+    *(quarters *)to = __builtin_convertvector(x, quarters);
+#endif
+}
+
+// Lane i of the result is lane `from[i]` of x.
+#if defined(__clang__)
+#define SHUFFLED(x, from) ({                                                           \
+    __typeof__((x) + 0) picked;                                                        \
+    for (size_t i = 0; i < sizeof picked / sizeof picked[0]; i++) picked[i] = (x)[(from)[i]]; \
+    picked;                                                                            \
+})
+#else
+#define SHUFFLED(x, from) __builtin_shuffle(x, from)
+#endif
 
 // Gives b where either is NaN.
 INLINE floats larger(floats a, floats b) {
@@ -81,14 +145,32 @@ INLINE floats alternate(floats a, floats b, int odd) {
 #endif
 }
 
-// Each round rotates the bits of (vector, lane) by one place, until the two have swapped.
 INLINE void transpose(floats x[LANES]) {
+#if defined(__AVX2__) && !defined(__AVX512BF16__)
+    // Only the last of these three rounds crosses the halves of a vector, which is slow.
+    floats y[LANES], z[LANES];
+    UNROLL for (int i = 0; i < LANES; i += 2) {
+        y[i] = _mm256_unpacklo_ps(x[i], x[i + 1]);
+        y[i + 1] = _mm256_unpackhi_ps(x[i], x[i + 1]);
+    }
+    UNROLL for (int i = 0; i < LANES; i += 2) {
+        int from = i / 4 * 4 + i / 2 % 2;
+        z[i] = _mm256_shuffle_ps(y[from], y[from + 2], 0x44);
+        z[i + 1] = _mm256_shuffle_ps(y[from], y[from + 2], 0xee);
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        x[i] = _mm256_permute2f128_ps(z[i], z[i + 4], 0x20);
+        x[i + 4] = _mm256_permute2f128_ps(z[i], z[i + 4], 0x31);
+    }
+#else
+    // Each round rotates the bits of (vector, lane) by one place, until the two have swapped.
     UNROLL for (int n = LANES; n > 1; n /= 2) {
         floats y[LANES];
         UNROLL for (int i = 0; i < LANES; i++)
             y[i] = alternate(x[2 * i % LANES], x[2 * i % LANES + 1], i >= LANES / 2);
         UNROLL for (int i = 0; i < LANES; i++) x[i] = y[i];
     }
+#endif
 }
 
 INLINE floats add_pairs(floats a, floats b) { return alternate(a, b, 0) + alternate(a, b, 1); }

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "simd.h"
+#include "idle_cores.h"
 
 // Spinning covers the gaps inside a step, and yielding those between steps: a core that has gone
 // idle is slow to wake, above all in a virtual machine.
@@ -31,19 +31,34 @@ typedef struct {
 
 struct ThreadPool {
     Signal started, finished;  // both count jobs
+    Signal widened;            // The threads past `width` sleep on this.
+    atomic_int width;          // the threads that may run now
     // These two change only between jobs, so a thread may read them while it holds a task.
     Task *task;
     const void *job;
     atomic_int unfinished;
     atomic_bool closing;
+    Neighbours neighbours;
+    void *scratch;
+    size_t scratch_size;
     int size;
     Thread threads[];  // the first is whoever calls parallel()
 };
+
+static _Thread_local int own_index;
 
 static int64_t nanoseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static void sleep_until_change(Signal *signal, unsigned seen) {
+    pthread_mutex_lock(&signal->lock);
+    signal->sleepers++;
+    while (signal->value == seen) pthread_cond_wait(&signal->changed, &signal->lock);
+    signal->sleepers--;
+    pthread_mutex_unlock(&signal->lock);
 }
 
 static void await_change(Signal *signal, unsigned seen) {
@@ -54,11 +69,7 @@ static void await_change(Signal *signal, unsigned seen) {
         __builtin_ia32_pause();
 #endif
     }
-    pthread_mutex_lock(&signal->lock);
-    signal->sleepers++;
-    while (signal->value == seen) pthread_cond_wait(&signal->changed, &signal->lock);
-    signal->sleepers--;
-    pthread_mutex_unlock(&signal->lock);
+    sleep_until_change(signal, seen);
 }
 
 static void advance(Signal *signal) {
@@ -81,8 +92,8 @@ static int claim(Thread *from, bool own) {
 static void work(Thread *self) {
     ThreadPool *pool = self->pool;
     int done = 0;
-    for (int i = 0; i < pool->size; i++) {
-        Thread *from = &pool->threads[(self - pool->threads + i) % pool->size];
+    for (int i = 0, width = pool->width; i < width; i++) {
+        Thread *from = &pool->threads[(self - pool->threads + i) % width];
         for (int index; (index = claim(from, i == 0)) >= 0; done++) pool->task(pool->job, index);
     }
     if (done && (pool->unfinished -= done) == 0) advance(&pool->finished);
@@ -90,30 +101,57 @@ static void work(Thread *self) {
 
 static void *serve(void *thread) {
     ThreadPool *pool = ((Thread *)thread)->pool;
+    own_index = (Thread *)thread - pool->threads;
     for (;;) {
-        unsigned seen = pool->started.value;
+        unsigned started = pool->started.value, widened = pool->widened.value;
         if (pool->closing) return NULL;
-        work(thread);
-        await_change(&pool->started, seen);
+        if (own_index >= pool->width) {
+            sleep_until_change(&pool->widened, widened);
+        } else {
+            work(thread);
+            await_change(&pool->started, started);
+        }
     }
 }
 
 int thread_count(const ThreadPool *pool) { return pool->size; }
+int thread_index(void) { return own_index; }
 
-void parallel(ThreadPool *pool, Task *task, const void *job, int count) {
-    if (count <= 1 || pool->size == 1) {
-        for (int index = 0; index < count; index++) task(job, index);
-        return;
+void *scratch(ThreadPool *pool, size_t size) {
+    if (size > pool->scratch_size) {
+        free(pool->scratch);
+        size = (size + size / 4) / CACHE_LINE * CACHE_LINE + CACHE_LINE;
+        pool->scratch = aligned_alloc(CACHE_LINE, size);
+        pool->scratch_size = pool->scratch ? size : 0;
     }
+    return pool->scratch;
+}
+
+static void set_width(ThreadPool *pool, int width) {
+    int before = pool->width;
+    if (width != before) pool->width = width;
+    if (width > before) advance(&pool->widened);
+    if (width < before) advance(&pool->started);  // The threads that must now sleep are spinning.
+}
+
+static void share_out(ThreadPool *pool, Task *task, const void *job, int count) {
     unsigned seen = pool->finished.value;
     pool->task = task;
     pool->job = job;
     pool->unfinished = count;
-    for (uint64_t i = 0, size = pool->size; i < size; i++)
-        pool->threads[i].share = count * (i + 1) / size << 32 | count * i / size;
+    for (uint64_t i = 0, width = pool->width; i < width; i++)
+        pool->threads[i].share = count * (i + 1) / width << 32 | count * i / width;
     advance(&pool->started);
     work(pool->threads);
     await_change(&pool->finished, seen);
+}
+
+void parallel(ThreadPool *pool, Task *task, const void *job, int count) {
+    bool lends = pool->neighbours.own && count > 1;
+    if (lends) set_width(pool, cores_for_job(&pool->neighbours, nanoseconds(), pool->size));
+    if (count > 1 && pool->width > 1) share_out(pool, task, job, count);
+    else for (int index = 0; index < count; index++) task(job, index);
+    if (lends) end_job(&pool->neighbours, nanoseconds());
 }
 
 // If the system grants fewer threads, the pool runs with fewer.
@@ -123,6 +161,8 @@ EXPORT ThreadPool *thread_pool_open(int size) {
     *pool = (ThreadPool){
         .started = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
         .finished = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
+        .widened = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
+        .width = size,
         .size = size,
     };
     for (int i = 0; i < size; i++) pool->threads[i] = (Thread){.pool = pool};
@@ -131,10 +171,17 @@ EXPORT ThreadPool *thread_pool_open(int size) {
     return pool;
 }
 
+// From now on the pool runs only on this rank's cores, and on those that its neighbours leave idle.
+EXPORT void thread_pool_join_neighbours(ThreadPool *pool, Rank *ranks, int own) {
+    pool->neighbours = (Neighbours){ranks, ranks + own};
+}
+
 EXPORT void thread_pool_close(ThreadPool *pool) {
     pool->closing = true;
     advance(&pool->started);
+    advance(&pool->widened);
     for (Thread *t = pool->threads + 1; t < pool->threads + pool->size; t++)
         if (t->pool) pthread_join(t->id, NULL);
+    free(pool->scratch);
     free(pool);
 }

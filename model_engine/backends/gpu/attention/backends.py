@@ -37,6 +37,7 @@ class TritonAttention:
         batch: ForwardBatch,
         softmax: SoftmaxSpec,
         sinks: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> Tensor:
         return self._attention(q, kv, batch, softmax, sinks, self._max_rows, self._processors)
 

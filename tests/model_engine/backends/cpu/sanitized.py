@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from model_engine.backends.cpu import engine, kernels, packing
+from model_engine.backends.cpu import engine, kernels, memory
 from model_engine.backends.cpu.library import NativeLibrary
 from model_engine.sampling.gumbel import SamplingMetadata
 from tests.model_engine.shapes import SHAPES, play
@@ -17,9 +17,9 @@ folder = Path(sys.argv[1])
 build = str(folder / "build.so")
 
 # Only the heap has guard zones, so each array gets an allocation of its own there.
-packing.huge_pages = engine.huge_pages = partial(torch.zeros, dtype=torch.uint8)
-packing._SLAB_BYTES = 0
-kernels.Workspace.reserve = lambda _, name, size: packing.huge_pages(size)
+memory.huge_pages = engine.huge_pages = partial(torch.zeros, dtype=torch.uint8)
+memory.SLAB_BYTES = 0
+kernels.Workspace.reserve = lambda _, name, size: memory.huge_pages(size)
 
 for name, shape in SHAPES.items():
     for dtype in ("float32", "bfloat16"):

@@ -29,7 +29,7 @@ static void dispatch(const void *job, size_t token) {
     const Routed *r = s->routed;
     size_t width = s->experts->gate_up.inputs;
     for (size_t i = token * r->top_k; i < (token + 1) * r->top_k; i++)
-        memcpy(r->sorted + s->rows[i] * width, r->in + token * width, width * sizeof(element));
+        memcpy(r->sorted + s->rows[i] * width, r->in + token * width, width * sizeof(operand));
 }
 
 // A token's results are added in the order of its choices, whatever else is in the batch.
@@ -45,19 +45,18 @@ static void combine(const void *job, size_t token) {
     }
 }
 
-// Multiplies each expert's rows of `in` by its matrix. A row of `out` takes `out_bytes`.
-static void multiply_experts(ThreadPool *threads, const Sorting *s, Product *products, Matrix m,
-                             const element *in, Epilogue epilogue, void *out, size_t out_bytes) {
+// Multiplies each expert's rows of `x` by its matrix. Returns false if memory ran out.
+static bool multiply_experts(ThreadPool *threads, const Sorting *s, Product *products, const Matrix *m,
+                             const operand *x, Epilogue epilogue, void *out) {
+    Inputs in;
+    if (!prepare_inputs(threads, &in, m, x, s->starts[s->experts->count])) return false;
     int count = 0;
     for (int e = 0; e < s->experts->count; e++) {
-        size_t first = s->starts[e], rows = s->starts[e + 1] - first;
-        if (rows)
-            products[count++] =
-                plan_product(m, in + first * m.inputs, rows, epilogue, (char *)out + first * out_bytes);
-        m.weight += (size_t)m.outputs * m.inputs / PACK;
-        if (m.bias) m.bias += m.outputs;
+        int first = s->starts[e], rows = s->starts[e + 1] - first;
+        if (rows) products[count++] = plan_product(&in, e, first, rows, epilogue, out);
     }
     multiply_group(threads, products, count);
+    return true;
 }
 
 static Status run_experts(ThreadPool *threads, const Experts *e, const Routed *r) {
@@ -71,11 +70,9 @@ static Status run_experts(ThreadPool *threads, const Experts *e, const Routed *r
 
     sort_choices(&s);
     for_tokens(threads, dispatch, &s, r->tokens);
-    multiply_experts(threads, &s, products, e->gate_up, r->sorted, e->activation, r->gated,
-                     e->down.inputs * sizeof(element));
-    multiply_experts(threads, &s, products, e->down, r->gated, WRITE, r->results,
-                     e->down.outputs * sizeof(float));
-    for_tokens(threads, combine, &s, r->tokens);
+    bool fits = multiply_experts(threads, &s, products, &e->gate_up, r->sorted, e->activation, r->gated) &&
+                multiply_experts(threads, &s, products, &e->down, r->gated, WRITE, r->results);
+    if (fits) for_tokens(threads, combine, &s, r->tokens);
     free(products);
-    return DONE;
+    return fits ? DONE : OUT_OF_MEMORY;
 }

@@ -1,17 +1,23 @@
 // Multiplies activations by a packed matrix, with a fused epilogue.
 #pragma once
 
-#include "../model.h"
+#include "quantized.h"
 
 enum { BLOCK_BYTES = 400 << 10 };  // A block of activations stays in L2 while weights stream by.
 enum { NEAR_STEPS = 8 };           // a panel outgrows L1, so it is fetched from L2 this far ahead
+enum { INTEGER_ROWS = LANES == 16 ? 8 : 4 };  // An integer tile needs more spare registers.
+
+// The activations that some products with one matrix read.
+typedef struct {
+    Quantizing rows;  // Only integer products have `codes` and `spans`.
+    words *expanded;  // a panel for each thread, if the matrix must be dequantized
+} Inputs;
 
 typedef struct {
-    Matrix matrix;
-    const element *in;
-    void *out;
+    const Inputs *in;
+    void *out;  // It has a row for each row of `in`.
     Epilogue epilogue;
-    int rows, block_rows;
+    int first_panel, first_row, rows, block_rows;
     int first_task;  // in a group of products
 } Product;
 
@@ -28,28 +34,16 @@ static floats activate(Epilogue activation, floats gate, floats up) {
     }
 }
 
-// Computes one tile. Meanwhile it prefetches from `ahead` on, `pace` bytes at each step.
-INLINE void product_tile(const Product *p, int rows, int row, int panel, uintptr_t ahead, int pace) {
-    const Matrix *m = &p->matrix;
-    size_t depth = m->inputs / PACK;
-    const word *a = (const word *)p->in + row * depth;
-    const words *b = (const words *)m->weight + panel * depth * 2;
-    floats sum[TILE_ROWS][2];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < 2; v++)
-            sum[r][v] = m->bias ? ((const floats *)m->bias)[2 * panel + v] : splat(0);
+INLINE floats bias_of(const Product *p, int panel, int v) {
+    const float *bias = p->in->rows.matrix->bias;
+    return bias ? ((const floats *)bias)[2 * ((size_t)p->first_panel + panel) + v] : splat(0);
+}
 
-    for (size_t k = 0; k < depth; k++, ahead += pace) {
-        __builtin_prefetch((const void *)ahead, 0, 2);
-        if (rows == TILE_ROWS)
-            UNROLL for (int v = 0; v < 2; v++) __builtin_prefetch(b + 2 * (k + NEAR_STEPS) + v);
-        tile_step(sum, rows, a + k, depth, b + 2 * k);
-    }
-
+INLINE void finish_tile(const Product *p, floats sum[][2], int rows, size_t row, int panel) {
     UNROLL for (int r = 0; r < rows; r++) {
-        size_t at = (size_t)(row + r) * m->outputs + panel * PANEL;
+        size_t at = (row + r) * p->in->rows.matrix->outputs + panel * PANEL;
         if (p->epilogue >= SILU) {
-            store((element *)p->out + at / 2, activate(p->epilogue, sum[r][0], sum[r][1]));
+            store_operands((operand *)p->out + at / 2, activate(p->epilogue, sum[r][0], sum[r][1]));
             continue;
         }
         floats *out = (floats *)((float *)p->out + at);
@@ -57,36 +51,149 @@ INLINE void product_tile(const Product *p, int rows, int row, int panel, uintptr
     }
 }
 
-// One panel times one block of rows. Meanwhile the next panel arrives from memory.
-static void product_task(const void *job, int index) {
-    const Product *p = job;
-    int panels = p->matrix.outputs / PANEL, panel = index % panels;
-    int row = index / panels * p->block_rows, end = min(row + p->block_rows, p->rows);
-    size_t depth = p->matrix.inputs / PACK;
-    int pace = ceil_div(PANEL * sizeof(word), ceil_div(end - row, TILE_ROWS));
-    uintptr_t ahead = (uintptr_t)(p->matrix.weight + (panel + 1) * depth * PANEL);
-    for (; row < end; row += TILE_ROWS, ahead += pace * depth) {
+// A panel's weights, and the memory to prefetch meanwhile: from `ahead` on, `pace` bytes a step.
+typedef struct {
+    const words *weights;
+    uintptr_t ahead;
+    int pace;
+} Stream;
+
+INLINE void float_tile(const Product *p, int rows, size_t row, int panel, Stream s) {
+    const Quantizing *in = &p->in->rows;
+    size_t stride = in->matrix->inputs / PACK;
+    const word *a = (const word *)in->in + row * stride;
+    floats sum[TILE_ROWS][2];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < 2; v++) sum[r][v] = bias_of(p, panel, v);
+
+    const word *end = a + stride;
+    for (const words *b = s.weights; a < end; b += 2, s.ahead += s.pace) {
+        __builtin_prefetch((const void *)s.ahead, 0, 2);
+        if (rows == TILE_ROWS)
+            UNROLL for (size_t at = 0; at < 2 * sizeof *b; at += CACHE_LINE)
+                __builtin_prefetch((const char *)(b + 2 * NEAR_STEPS) + at);
+        UNROLL for (int i = 0; i < per_word(ELEMENTS) / PACK; i++) {
+            if (i) __asm__ volatile("" ::: "memory");  // No register is free, so `b` is loaded again.
+            words step[] = {operands_in(ELEMENTS, b[0], i), operands_in(ELEMENTS, b[1], i)};
+            tile_step(sum, rows, a++, stride, step);
+        }
+    }
+    finish_tile(p, sum, rows, row, panel);
+}
+
+// Each span is summed in integers, and then scaled.
+INLINE void integer_tile(const Product *p, Coding coding, int rows, size_t row, int panel, Stream s) {
+    const Quantizing *in = &p->in->rows;
+    const Matrix *m = in->matrix;
+    size_t stride = m->inputs / 4, spans = m->inputs / m->span, own = (size_t)p->first_panel + panel;
+    size_t group = first_group(m, own), next_panel = first_group(m, 1);
+    const word *a = (const word *)in->codes + row * stride;
+    const words *b = s.weights;
+    bytes table = level_table(m);
+    floats sum[INTEGER_ROWS][2] = {0};
+    int left = m->group;
+    for (const Span *span = in->spans + row * spans, *last = span + spans; span < last; span++) {
+        ints dots[INTEGER_ROWS][2];
+        UNROLL for (int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = span[r * spans].offset + (ints){0};
+        if (m->zeros)
+            UNROLL for (int r = 0; r < rows; r++)
+                UNROLL for (int v = 0; v < 2; v++) dots[r][v] *= zeros_at(m, group + v * LANES) - level_shift(coding);
+
+        for (const word *end = a + m->span / 4; a < end; b += 2, s.ahead += s.pace) {
+            __builtin_prefetch((const void *)s.ahead, 0, 2);
+            UNROLL for (int odd = 0; odd < per_word(coding) / 4; odd++, a++) {
+                words levels[2];
+                UNROLL for (int v = 0; v < 2; v++) levels[v] = coding == NIBBLES ? levels_of(table, b[v], odd) : b[v];
+                UNROLL for (int r = 0; r < rows; r++)
+                    UNROLL for (int v = 0; v < 2; v++)
+                        dots[r][v] = dot_bytes(coding, dots[r][v], levels[v], a[r * stride] + (words){0});
+            }
+        }
+
+        __builtin_prefetch((const char *)m->scales + (group + next_panel) * (m->has_float_scales ? 4 : 2), 0, 2);
+        UNROLL for (int v = 0; v < 2; v++) {
+            floats scale = scales_at(m, group + v * LANES);
+            UNROLL for (int r = 0; r < rows; r++)
+                sum[r][v] = fused(to_floats(dots[r][v]), scale * span[r * spans].scale, sum[r][v]);
+        }
+        if (!(left -= m->span)) left = m->group, group += PANEL;
+    }
+    UNROLL for (int v = 0; v < 2; v++) {
+        floats scale = m->row_scales ? ((const floats *)m->row_scales)[2 * own + v] : splat(1);
+        UNROLL for (int r = 0; r < rows; r++) sum[r][v] = fused(sum[r][v], scale, bias_of(p, panel, v));
+    }
+    finish_tile(p, sum, rows, row, panel);
+}
+
+// Multiplies rows [row, end) by a panel. Meanwhile `s.ahead` arrives from memory.
+INLINE void run_tiles(const Product *p, Coding coding, int row, int end, int panel, Stream s) {
+    int height = coding == ELEMENTS ? TILE_ROWS : INTEGER_ROWS;
+    size_t depth = p->in->rows.matrix->inputs / per_word(coding);
+    s.pace = ceil_div(s.pace, ceil_div(end - row, height));
+    for (; row < end; row += height, s.ahead += s.pace * depth) {
         // Unrolling makes a copy of the tile for each height, with its sums in registers.
-        UNROLL for (int rows = 1; rows <= TILE_ROWS; rows++)
-            if (rows == min(end - row, TILE_ROWS)) product_tile(p, rows, row, panel, ahead, pace);
+        UNROLL for (int rows = 1; rows <= height; rows++) {
+            if (rows != min(end - row, height)) continue;
+            if (coding == ELEMENTS) float_tile(p, rows, row, panel, s);
+            else integer_tile(p, coding, rows, row, panel, s);
+        }
     }
 }
 
-// `rows` must not be 0.
-static Product plan_product(Matrix m, const element *in, int rows, Epilogue epilogue, void *out) {
-    int max_rows = max(BLOCK_BYTES / (m.inputs * sizeof(element)), 8 * TILE_ROWS);
-    int block_rows = round_up(ceil_div(rows, ceil_div(rows, max_rows)), TILE_ROWS);
-    return (Product){m, in, out, epilogue, rows, block_rows};
+// One panel times one block of rows.
+static void product_task(const void *job, int index) {
+    const Product *p = job;
+    const Matrix *m = p->in->rows.matrix;
+    int panels = m->outputs / PANEL, panel = index % panels;
+    int row = p->first_row + index / panels * p->block_rows, end = min(row + p->block_rows, p->first_row + p->rows);
+    const word *weights = m->weight + ((size_t)p->first_panel + panel) * panel_words(m);
+    Stream s = {(const words *)weights, (uintptr_t)(weights + panel_words(m)), PANEL * sizeof(word)};
+    if (p->in->expanded) {
+        words *own = p->in->expanded + thread_index() * bytes_of(ELEMENTS, m->inputs * PANEL) / sizeof(words);
+        expand_panel(m, (size_t)p->first_panel + panel, own);
+        s.weights = own, s.pace = 0;
+    }
+    if (!takes_integers(m)) run_tiles(p, ELEMENTS, row, end, panel, s);
+    else if (m->coding == UINT8) run_tiles(p, UINT8, row, end, panel, s);
+    else run_tiles(p, NIBBLES, row, end, panel, s);
+}
+
+// Readies `rows` of activations for products with `m`. Returns false if memory ran out.
+static bool prepare_inputs(ThreadPool *threads, Inputs *in, const Matrix *m, const operand *x, size_t rows) {
+    *in = (Inputs){{m, x}};
+    if (takes_integers(m)) {
+        size_t count = rows * m->inputs;
+        if (!(in->rows.codes = scratch(threads, count + count / m->span * sizeof(Span)))) return false;
+        in->rows.spans = (Span *)(in->rows.codes + count);
+        for_tokens(threads, quantize_row, &in->rows, rows);
+    } else if (m->coding != ELEMENTS) {
+        in->expanded = scratch(threads, thread_count(threads) * bytes_of(ELEMENTS, m->inputs * PANEL));
+        return in->expanded;
+    }
+    return true;
+}
+
+// Plans the product of some rows with the matrix that has this `index` in a stack. `rows` must not be 0.
+static Product plan_product(const Inputs *in, int index, int first_row, int rows, Epilogue epilogue, void *out) {
+    const Matrix *m = in->rows.matrix;
+    int height = takes_integers(m) ? INTEGER_ROWS : TILE_ROWS;
+    int max_rows = max(BLOCK_BYTES / (m->inputs * (takes_integers(m) ? 1 : sizeof(operand))), 8 * TILE_ROWS);
+    int block_rows = round_up(ceil_div(rows, ceil_div(rows, max_rows)), height);
+    return (Product){in, out, epilogue, index * (m->outputs / PANEL), first_row, rows, block_rows};
 }
 
 INLINE int task_count(const Product *p) {
-    return ceil_div(p->rows, p->block_rows) * (p->matrix.outputs / PANEL);
+    return ceil_div(p->rows, p->block_rows) * (p->in->rows.matrix->outputs / PANEL);
 }
 
-static void multiply(ThreadPool *threads, Matrix m, const element *in, int rows, Epilogue epilogue, void *out) {
-    if (!rows) return;
-    Product product = plan_product(m, in, rows, epilogue, out);
+// Returns false if memory ran out.
+static bool multiply(ThreadPool *threads, const Matrix *m, const operand *x, int rows, Epilogue epilogue, void *out) {
+    Inputs in;
+    if (!rows) return true;
+    if (!prepare_inputs(threads, &in, m, x, rows)) return false;
+    Product product = plan_product(&in, 0, 0, rows, epilogue, out);
     parallel(threads, product_task, &product, task_count(&product));
+    return true;
 }
 
 typedef struct {

@@ -36,7 +36,7 @@ INLINE float inverse_rms(const float *x, int size, float eps) {
 
 typedef struct {
     const float *x, *gain;
-    element *normed;
+    operand *normed;
     int size, stride;
     float eps;
     const float *residual;  // If this is not NULL, it is added to x first, and `summed` gets the sum.
@@ -83,6 +83,17 @@ INLINE void rotate(const Rope *rope, const float *angles, const float *gain, con
     for (int i = rope->width; i < dim; i++) to[i] = from[i];
 }
 
+// Writes a key or a value into the pool.
+INLINE void store_vector(const Kv *kv, char *to, const float *x, const float *scales, int head) {
+    for (int i = 0, left = kv->dim; left > 0; i += LANES, left -= LANES) {
+        floats some = load_some(x + i, left), spare;
+        if (kv->coding != ELEMENTS) some /= load_some(scales + head * kv->dim + i, left);
+        char *at = to + bytes_of(kv->coding, i);
+        store(kv->coding, left >= LANES ? at : (char *)&spare, some);
+        if (left < LANES) memcpy(at, &spare, bytes_of(kv->coding, left));
+    }
+}
+
 static void rotate_and_store(const void *job, size_t token) {
     const Rotation *r = job;
     const Kv *kv = r->kv;
@@ -94,8 +105,8 @@ static void rotate_and_store(const void *job, size_t token) {
     for (int head = 0; head < kv->heads; head++, x += dim) {
         float rotated[dim];
         rotate(r->rope, angles, r->rope->k_norm, x, rotated, dim);
-        element *key = key_at(kv, head, slot / kv->block_size, slot % kv->block_size);
-        store_all(key, rotated, dim, 1);
-        store_all(key + kv->value_offset, x + kv->heads * dim, dim, 1);
+        char *key = key_at(kv, head, slot / kv->block_size, slot % kv->block_size);
+        store_vector(kv, key, rotated, kv->key_scales, head);
+        store_vector(kv, key + kv->value_offset, x + kv->heads * dim, kv->value_scales, head);
     }
 }

@@ -155,8 +155,9 @@ static void run_segment(const Recurrence *r, const Scan *s, const Segment *segme
     }
     for (int i = 0; i < 2; i++) move_history(r, &shared[i], from + matrix + i * dim, false);
 
-    for (int first = segment->first, end = first + segment->tokens; first < end; first += CHUNK, from = to) {
-        Chunk chunk = {min(CHUNK, end - first), s->in + (size_t)first * r->input_width, qk[0], qk[1]};
+    int size = r->is_stepwise ? 1 : CHUNK;
+    for (int first = segment->first, end = first + segment->tokens; first < end; first += size, from = to) {
+        Chunk chunk = {min(size, end - first), s->in + (size_t)first * r->input_width, qk[0], qk[1]};
         for (int i = 0; i < 2; i++) convolve(r, &shared[i], &chunk, qk[i]);
         find_products(r, &chunk);
         for (int h = 0; h < heads; h++) {

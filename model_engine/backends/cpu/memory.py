@@ -1,0 +1,40 @@
+"""Memory for packed weights and for buffers."""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+
+SLAB_BYTES = 256 * 2**20  # Only the part that is written takes memory.
+CACHE_LINE = 64
+
+
+def huge_pages(size: int) -> Tensor:
+    """Zeroed bytes, on huge pages if the system has them: streaming then misses the TLB less."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+class WeightStore:
+    """Keeps tensors one after another in slabs. A slab lives as long as any of its tensors."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+        self.bytes_kept = 0
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """A contiguous copy."""
+        return self._take(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def _take(self, size: int) -> Tensor:
+        if len(self._free) < size:
+            self._free = self._new_slab(max(size, SLAB_BYTES))
+        place, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
+        self.bytes_kept += size
+        return place
+
+    def _new_slab(self, size: int) -> Tensor:
+        return huge_pages(size)

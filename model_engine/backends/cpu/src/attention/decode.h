@@ -1,0 +1,133 @@
+// The decode kernel takes one token, and is memory-bound. It reads the pool once for all the query
+// heads of a group. A piece is one tile of keys, so that threads can share a long row.
+#pragma once
+
+#include "softmax.h"
+
+enum { MAX_QUERIES = 4 };  // the queries whose sums fit in registers together
+enum { PIECES_PER_JOIN = 96 };
+
+INLINE bool suits_decode(const Kv *kv) { return kv->dim % PANEL == 0 && kv->dim % (LANES * per_word(kv->coding)) == 0; }
+
+// A piece's keys in whole panels. Whatever reads a row prefetches the one that is KEY_TILE further on.
+typedef struct {
+    int first, count;
+    const char *rows[3 * KEY_TILE];  // its keys, its values, and then the next piece's keys
+} Tile;
+
+// Lays a PANEL of keys out as the columns of a matrix: [word of the head][half of the panel].
+INLINE void transpose_keys(Coding coding, const char *const *keys, int dim, words (*columns)[2]) {
+    int spread = per_word(coding) / PACK;
+    for (int v = 0; v < 2; v++, keys += LANES)
+        for (int k = 0; k < dim / per_word(coding); k += LANES) {
+            floats square[LANES];
+            UNROLL for (int t = 0; t < LANES; t++) {
+                square[t] = *(const floats *)(keys[t] + k * sizeof(word));
+                if (k * sizeof(word) % CACHE_LINE == 0) __builtin_prefetch(keys[t + KEY_TILE] + k * sizeof(word), 0, 2);
+            }
+            transpose(square);
+            UNROLL for (int n = 0; n < LANES; n++)
+                UNROLL for (int i = 0; i < spread; i++)
+                    columns[(k + n) * spread + i][v] = operands_in(coding, (words)square[n], i);
+        }
+}
+
+INLINE void score_keys(int queries, const word *query, int dim, const words (*columns)[2], float *scores) {
+    floats sum[MAX_QUERIES][2] = {0};
+    for (int k = 0; k < dim / PACK; k++) tile_step(sum, queries, query + k, dim / PACK, columns[k]);
+    UNROLL for (int q = 0; q < queries; q++)
+        UNROLL for (int v = 0; v < 2; v++) ((floats *)(scores + q * KEY_TILE))[v] = sum[q][v];
+}
+
+// Turns one query's scores into weights, and returns their peak.
+static float weigh_keys(const Attention *a, const Piece *p, const Tile *tile, floats *scores, operand *weights) {
+    floats peaks = splat(LOWEST);
+    for (int n = 0; n < tile->count / LANES; n++) {
+        ints position = lane_numbers() + tile->first + n * LANES;
+        if (a->softmax.soft_cap) scores[n] = soft_capped(scores[n], a->softmax.soft_cap);
+        scores[n] = choose((position < p->key) | (position >= p->key_end), splat(-INFINITY), scores[n]);
+        peaks = larger(peaks, scores[n]);
+    }
+    float peak = largest_of(peaks);
+    for (int n = 0; n < tile->count / LANES; n++) {
+        words weight = key_weight(scores[n], splat(peak));
+        store_operands(weights + n * LANES, (floats)(PACK == 2 ? weight & 0xffff0000 : weight));
+    }
+    return peak;
+}
+
+// Sums a PANEL of the values' dims, from `d`. The first panel also sums the weights.
+INLINE void add_panel(Coding coding, int queries, const Tile *tile, const word *weights, int dim, int d,
+                      bool is_first, float *partial) {
+    const char *const *values = tile->rows + KEY_TILE;
+    floats sum[MAX_QUERIES][2] = {0}, total[MAX_QUERIES] = {0};
+    for (int t = 0; t < tile->count; t += PACK, weights++) {
+        UNROLL for (int i = 0; i < PACK; i++)
+            UNROLL for (size_t at = 0; at < bytes_of(coding, PANEL); at += CACHE_LINE)
+                __builtin_prefetch(values[t + i + KEY_TILE] + bytes_of(coding, d) + at, 0, 2);
+        words step[] = {interleave(coding, values + t, d), interleave(coding, values + t, d + LANES)};
+        tile_step(sum, queries, weights, KEY_TILE / PACK, step);
+        UNROLL for (int q = 0; q < queries * is_first; q++)
+            total[q] = dot(total[q], weights[q * KEY_TILE / PACK] + (words){0}, ones());
+    }
+    UNROLL for (int q = 0; q < queries; q++, partial += dim + 2) {
+        UNROLL for (int v = 0; v < 2; v++) ((floats *)(partial + d))[v] = sum[q][v];
+        if (is_first) partial[dim + 1] = total[q][0];
+    }
+}
+
+INLINE void add_values(Coding coding, int queries, const Tile *tile, const word *weights, int dim, float *partial) {
+    add_panel(coding, queries, tile, weights, dim, 0, true, partial);
+    for (int d = PANEL; d < dim; d += PANEL) add_panel(coding, queries, tile, weights, dim, d, false, partial);
+}
+
+// Runs `body` for each run of at most MAX_QUERIES heads, with `queries` as a constant.
+#define FOR_QUERIES(a, first, queries, body)                                  \
+    for (int first = 0; first < (a)->group; first += MAX_QUERIES)             \
+        UNROLL for (int queries = 1; queries <= MAX_QUERIES; queries++)       \
+            if (queries == min((a)->group - first, MAX_QUERIES)) { body; }
+
+static void decode_task(const void *job, int index) {
+    const Attention *a = job;
+    const Piece *p = &a->decodes[index], *next = p + (index + 1 < a->decode_count);
+    int dim = a->kv.dim;
+    Tile tile;
+    tile.first = p->key / PANEL * PANEL, tile.count = round_up(p->key_end - tile.first, PANEL);
+    find_keys(a, p, tile.first, tile.count, tile.rows);
+    for (int t = 0; t < tile.count; t++) tile.rows[KEY_TILE + t] = tile.rows[t] + a->kv.value_offset;
+    find_keys(a, next, next->key / PANEL * PANEL, tile.count, tile.rows + 2 * KEY_TILE);
+
+    _Alignas(CACHE_LINE) word query[a->group][dim / PACK], weights[a->group][KEY_TILE / PACK];
+    _Alignas(CACHE_LINE) float scores[a->group][KEY_TILE];
+    _Alignas(CACHE_LINE) words columns[dim / PACK][2];
+    for (int q = 0; q < a->group; q++) load_query(a, p, q, dim, query[q]);
+    for (int t = 0; t < tile.count; t += PANEL) {
+        FOR_CODING(a, transpose_keys, tile.rows + t, dim, columns)
+        FOR_QUERIES(a, q, queries, score_keys(queries, query[q], dim, columns, scores[q] + t))
+    }
+    for (int q = 0; q < a->group; q++)
+        p->partial[q * (dim + 2) + dim] = weigh_keys(a, p, &tile, (floats *)scores[q], (operand *)weights[q]);
+    FOR_QUERIES(a, q, queries, FOR_CODING(a, add_values, queries, &tile, weights[q], dim, p->partial + q * (dim + 2)))
+}
+
+// Merges the tiles of one row and KV head, given the first.
+static void join_tiles(const Attention *a, const Piece *p) {
+    int dim = a->kv.dim;
+    for (int q = 0; q < a->group; q++) {
+        floats peak = splat(sink_of(a, p, q)), total = splat(1), sums[dim / LANES];
+        memset(sums, 0, sizeof sums);
+        for (int t = 0; t < p->tiles; t++) {
+            const float *partial = p[t].partial + q * (dim + 2);
+            Merge factors = start_merge(&peak, splat(partial[dim]));
+            total = merge(factors, total, splat(partial[dim + 1]));
+            for (int n = 0; n < dim / LANES; n++) sums[n] = merge(factors, sums[n], ((const floats *)partial)[n]);
+        }
+        store_result(a, p, q, dim, (const float *)sums, total[0]);
+    }
+}
+
+static void join_task(const void *job, int index) {
+    const Attention *a = job;
+    for (int i = index * PIECES_PER_JOIN; i < min((index + 1) * PIECES_PER_JOIN, a->decode_count); i++)
+        if (a->decodes[i].tiles) join_tiles(a, &a->decodes[i]);
+}
