@@ -98,10 +98,14 @@ class Mamba2(RecurrentMixer):
         self.norm = weights.in_float32().read("norm.weight", values)
         self._collective, self._groups = collective, spec.key_heads
         self._group_size = spec.heads * spec.value_dim // spec.key_heads
+        # A product with ones adds up a row. The order of torch's sum depends on the other rows.
+        ones = self.norm.new_ones(1, len(self.norm) // self._spec.key_heads)
+        self._row_sums = kernels.linear(LinearWeights(ones))
 
     def gated_norm(self, mixed: Tensor, gate: Tensor) -> Tensor:
         gated = (mixed.flatten(1).float() * gate).view(len(gate), self._spec.key_heads, -1)
-        squares, shard = gated.square().sum(2, keepdim=True), self._collective.shard
+        squares = self._row_sums(gated.square().flatten(0, 1)).view(len(gate), -1, 1)
+        shard = self._collective.shard
         if shard.ranks > self._groups:  # Several ranks have parts of this rank's one group.
             own = shard.part(self._groups).start
             every = F.pad(squares, (own, self._groups - 1 - own))

@@ -152,11 +152,13 @@ class _ReplayCheck:
         self.tokens = inputs.integers(config.model.vocab_size, length).tolist()
         self.blocks = list(range(len(pool) - groups * blocks_for(length, size), len(pool)))
         self._kv, self._state = pool[self.blocks[0] :], runner.states[:1]
-        self._before = inputs.normal(*self._kv.shape) / 2
+        shape, is_8_bit = self._kv.shape, config.kv_dtype != config.dtype
+        self._before = inputs.kv(*shape).float() if is_8_bit else inputs.normal(*shape) / 2
         positions = torch.arange(len(self.blocks) // groups * size, device=config.device)
         self._positions = positions.view(-1, 1, 1, 1, size, 1).repeat_interleave(groups, dim=0)
         # Many layers amplify any difference in rounding. A wrong replay has an error of about 1.
-        self._tolerance = 10 * TOLERANCES[config.dtype]
+        tolerance = max(10 * TOLERANCES[config.dtype], kv_tolerance(config))
+        self._tolerance = 0 if config.deterministic else tolerance
 
     def batch(self, rows: list[Row], num_extends: int) -> ForwardBatch:
         return batch_of(self._runner.config, rows, num_extends, self._runner.config.groups)
@@ -185,4 +187,4 @@ class _ReplayCheck:
     def _run(self, forward: Callable[[int], Tensor], stop: int) -> tuple[Tensor, Tensor]:
         self._kv.copy_(self._before)
         self._state.fill_(0.1)
-        return forward(stop).clone(), self._kv.clone()
+        return forward(stop).clone(), self._kv.to(self._before.dtype, copy=True)

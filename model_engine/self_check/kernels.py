@@ -1,5 +1,6 @@
 """Checks each kernel against plain torch in float32, in the served model's shapes and type."""
 
+from collections.abc import Callable
 from itertools import islice, product
 
 import torch
@@ -19,6 +20,7 @@ from model_engine.layers.kernels import (
 )
 from model_engine.layers.rope import rope_table
 from model_engine.loader.weights import LinearWeights
+from model_engine.quantization.matrix import dense
 from model_engine.quantization.schemes import WeightFormat
 from model_engine.sampling.gumbel import SamplingMetadata, gumbel_max
 from model_engine.sampling.penalties import PenaltyKernel, penalize
@@ -28,14 +30,16 @@ from model_engine.self_check.checker import (
     MismatchError,
     RandomInputs,
     batch_of,
+    kv_tolerance,
     require_close,
     row,
     shortened,
+    widened,
 )
 from model_engine.spec import AttentionSpec, MoeSpec
 from relay_protocol.requests import SamplingParams
 
-_TOKENS, _OUTPUTS = 5, 208
+_TOKENS, _OUTPUTS, _HEADS = 5, 208, 3
 _EIGHT_BIT_TOLERANCE = 0.1
 # These spans start and stop inside blocks. Each is a sequence of its own.
 _EXTENDS = [(0, 37), (70, 75)]
@@ -78,7 +82,10 @@ def check_linear(config: EngineConfig, built: LayerKernels) -> None:
     """Checks `linear` and `gated_linear` on each format of matrix that the model has."""
     inputs, hidden, tolerance = RandomInputs(config), config.model.hidden_size, _tolerance(config)
     activation = (config.model.mlps or [config.model.moes[0].expert])[0].activation
-    for form in config.weight_formats or [None]:
+    forms: list[WeightFormat | None] = [*config.weight_formats] or [None]
+    if (form := config.weights.quantize_to) and form.kind == "normal4":
+        forms.append(WeightFormat("int8"))  # The vocabulary has this format.
+    for form in forms:
         weights = LinearWeights(inputs.matrix(form, _OUTPUTS, hidden), inputs.normal(_OUTPUTS))
         linear, gated = built.linear(weights), built.gated_linear(weights, activation)
         reference = kernels.TorchLinear(_in_float32(weights))
@@ -90,6 +97,29 @@ def check_linear(config: EngineConfig, built: LayerKernels) -> None:
             require_close("a gated product", gated(x), expected, tolerance)
         ids = inputs.integers(_OUTPUTS, _TOKENS)
         require_close("an embedding", linear.rows(ids), reference.rows(ids), tolerance)
+
+
+def check_deterministic_products(config: EngineConfig, built: LayerKernels) -> None:
+    """Adds the products that cuBLAS otherwise runs. A token alone must get the same bits."""
+    check_linear(config, built)
+    inputs, hidden = RandomInputs(config), config.model.hidden_size
+    matrices = dense(inputs.matrix(None, _HEADS, _OUTPUTS, hidden))
+    x, exact = inputs.normal(_ROUTED_TOKENS[-1], _HEADS, hidden), matrices.float()
+    expected, first = kernels.head_linear(exact)(x.float()), x[:, 0].contiguous()
+    cases: list[tuple[str, Callable[[Tensor], Tensor], Tensor, Tensor]] = [
+        ("a head's product", built.head_linear(matrices), x, expected),
+        ("a product", built.linear(LinearWeights(matrices[0])), first, expected[:, 0]),
+        (
+            "a router's product",
+            built.linear(LinearWeights(exact[0])),
+            first.float(),
+            expected[:, 0],
+        ),
+    ]
+    for what, multiply, given, wanted in cases:
+        actual = multiply(given)
+        require_close(what, actual, wanted, TOLERANCES[given.dtype])
+        require_close(f"{what} for a token alone", multiply(given[-1:].clone()), actual[-1:], 0)
 
 
 def _tolerance(config: EngineConfig) -> float:
@@ -131,9 +161,15 @@ def _check_experts(
         require_close("a token's output", actual, expected, _tolerance(config))
 
 
+def _by_pool_type(config: EngineConfig) -> list[EngineConfig]:
+    """An engine with an 8-bit pool first calibrates on a pool of the served type."""
+    dtypes = dict.fromkeys([config.kv_dtype, config.dtype])
+    return [structs.replace(config, kv_dtype=dtype) for dtype in dtypes]
+
+
 def check_rope_store(config: EngineConfig, kernel: RopeStore) -> None:
-    for attention in config.model.attentions:
-        _check_rope_store(config, kernel, attention)
+    for each, attention in product(_by_pool_type(config), config.model.attentions):
+        _check_rope_store(each, kernel, attention)
 
 
 def _check_rope_store(config: EngineConfig, kernel: RopeStore, spec: AttentionSpec) -> None:
@@ -143,27 +179,31 @@ def _check_rope_store(config: EngineConfig, kernel: RopeStore, spec: AttentionSp
     gains = (inputs.gains(c.head_dim), inputs.gains(c.head_dim)) if spec.qk_norm else (None, None)
     rope = rope_table(spec.rope, c.head_dim, 256).to(config.device)
     positions = inputs.integers(256, _TOKENS)
-    pool = inputs.normal(_TOKENS, *config.block_shape)
-    expected_pool = pool.to(torch.float32, copy=True)
-    slots = _slots(config, inputs)
+    expected_pool = widened(pool := inputs.kv(_TOKENS, *config.block_shape))
+    slots, scales = _slots(config, inputs), inputs.kv_scales()
 
-    q = kernel(qkv, gains, c.norm_eps, rope, _last_layer(pool), positions, slots)
+    q = kernel(qkv, gains, c.norm_eps, rope, _last_layer(pool), positions, slots, scales)
     kv = _last_layer(expected_pool)
     expected = kernels.rope_store(
-        qkv[:-1].float(), gains, c.norm_eps, rope, kv, positions[:-1], slots[:-1]
+        qkv[:-1].float(), gains, c.norm_eps, rope, kv, positions[:-1], slots[:-1], scales
     )
     require_close("a query", q[:-1], expected, TOLERANCES[config.dtype])
-    require_close("the stored KV", pool, expected_pool, TOLERANCES[config.dtype])
+    require_close("the stored KV", pool, expected_pool, kv_tolerance(config))
 
 
 def check_store_latent(config: EngineConfig, kernel: StoreLatent) -> None:
+    for each in _by_pool_type(config):
+        _check_store_latent(each, kernel)
+
+
+def _check_store_latent(config: EngineConfig, kernel: StoreLatent) -> None:
     """The last token is a graph's padding, for which the kernel must store nothing."""
     inputs = RandomInputs(config)
     vectors = inputs.normal(_TOKENS, config.model.head_dim)
-    expected_pool = (pool := inputs.normal(_TOKENS, *config.block_shape)).clone()
-    slots = _slots(config, inputs)
-    kernel(vectors, _last_layer(pool), slots)
-    kernels.store_latent(vectors[:-1], _last_layer(expected_pool), slots[:-1])
+    expected_pool = (pool := inputs.kv(_TOKENS, *config.block_shape)).clone()
+    slots, scales = _slots(config, inputs), inputs.kv_scales()
+    kernel(vectors, _last_layer(pool), slots, scales)
+    kernels.store_latent(vectors[:-1], _last_layer(expected_pool), slots[:-1], scales)
     require_close("the stored latent", pool, expected_pool, 0)
 
 
@@ -173,6 +213,11 @@ def _slots(config: EngineConfig, inputs: RandomInputs) -> Tensor:
 
 
 def check_attention(config: EngineConfig, backend: AttentionBackend) -> None:
+    for each in _by_pool_type(config):
+        _check_attention(each, backend)
+
+
+def _check_attention(config: EngineConfig, backend: AttentionBackend) -> None:
     """Rows lie in shuffled blocks. Every unused slot is NaN, as it may be in a new pool."""
     inputs, c, long = RandomInputs(config), config.model, min(_LONG, config.max_context)
     spans = [(max(0, long - 9), long), *_EXTENDS, *_DECODES]
@@ -183,17 +228,20 @@ def check_attention(config: EngineConfig, backend: AttentionBackend) -> None:
         for (start, stop), count in zip(spans, counts, strict=True)
     ]
     shape = sum(counts), *config.block_shape
-    kv = _last_layer(torch.full(shape, torch.nan, dtype=config.dtype, device=config.device))
+    unused = torch.nan if config.kv_dtype.is_floating_point else -128  # An int8 has no NaN.
+    kv = _last_layer(torch.full(shape, unused, dtype=config.kv_dtype, device=config.device))
     whole = batch_of(config, [row(r.tokens, 0, r.stop, r.blocks) for r in rows], len(rows))
     in_block, offsets = whole.slots // config.block_size, whole.slots % config.block_size
-    kv[in_block, :, :, offsets] = inputs.normal(len(offsets), *kv.shape[1:3], c.head_dim)
+    kv[in_block, :, :, offsets] = inputs.kv(len(offsets), *kv.shape[1:3], c.head_dim)
+    scales = inputs.kv_scales()
 
     longest = rows[0]
     stops = range(long, 0, -1)[: min(config.limits.max_batch_size, _MAX_LONG_ROWS)]
     decodes = [row(longest.tokens, stop - 1, stop, longest.blocks) for stop in stops]
+    lone = batch_of(config, decodes[:1], 0)
     batches = {
         "a mixed step's output": batch_of(config, rows, len(rows) - len(_DECODES)),
-        "a lone decode's output": batch_of(config, decodes[:1], 0),
+        "a lone decode's output": lone,
         "a full decode step's output": batch_of(config, decodes, 0),
     }
     for spec, (what, batch) in product(c.attentions, batches.items()):
@@ -206,9 +254,14 @@ def check_attention(config: EngineConfig, backend: AttentionBackend) -> None:
             sinks = 4 + inputs.normal(c.heads, dtype=torch.float32)
         q = inputs.normal(len(batch.tokens), c.heads, c.head_dim)
         q *= 2 / (softmax.scale * c.head_dim**0.5)  # The scores then have a deviation of 2.
-        expected = kernels.TorchAttention()(q.float(), kv.float(), batch, softmax, sinks)
-        actual = backend(q, kv, batch, softmax, sinks)
+        expected = kernels.TorchAttention()(q.float(), widened(kv), batch, softmax, sinks, scales)
+        actual = backend(q, kv, batch, softmax, sinks, scales)
         require_close(what, actual, expected, TOLERANCES[config.dtype])
+        if config.deterministic:  # Every batch's first row ends with the lone decode's token.
+            start, stop = batch.spans[0]
+            last = slice(stop - start - 1, stop - start)
+            alone = backend(q[last].clone(), kv, lone, softmax, sinks, scales)
+            require_close(f"{what} for a token alone", alone, actual[last], 0)
 
 
 def check_sampling(config: EngineConfig, pick: SampleKernel) -> None:

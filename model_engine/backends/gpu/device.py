@@ -21,6 +21,7 @@ class CudaDevice:
         self.device = device
         self.select()
         properties = torch.cuda.get_device_properties(device)
+        self.name: str = properties.name
         self.capability: tuple[int, int] = properties.major, properties.minor
         self.processors: int = properties.multi_processor_count
         self.capacity: int = properties.total_memory

@@ -13,6 +13,7 @@ from model_engine.backends.gpu.device import CudaDevice, GpuMemory
 from model_engine.backends.gpu.graphs import DecodeGraphs, PiecewiseGraphs
 from model_engine.backends.gpu.runner import GpuRunner
 from model_engine.backends.reference import kernels as plain
+from model_engine.calibration import calibrate
 from model_engine.config import EngineConfig
 from model_engine.layers.decoder import CausalLM, Decoder
 from model_engine.layers.kernels import AttentionBackend, LayerKernels
@@ -76,7 +77,9 @@ def _start(config: EngineConfig, gpu: CudaDevice, allowed: int) -> GpuRunner:
 
     # A graph holds its pool's address, so graphs are captured twice: first to measure them.
     trial = warm_runner(
-        torch.zeros(config.groups, *config.block_shape, dtype=config.dtype, device=config.device),
+        torch.zeros(
+            config.groups, *config.block_shape, dtype=config.kv_dtype, device=config.device
+        ),
         torch.zeros(int(config.state_bytes > 0), *config.state_shape, device=config.device),
     )
     after = gpu.memory()
@@ -98,10 +101,11 @@ def _start(config: EngineConfig, gpu: CudaDevice, allowed: int) -> GpuRunner:
 def _load_model(
     config: EngineConfig, gpu: CudaDevice, checker: SelfChecker
 ) -> tuple[EngineConfig, CausalLM, AttentionBackend, SamplingKernels]:
-    """This returns the config too, because a model on transformers' code refines it."""
+    """This returns the config too, because calibration and transformers' code refine it."""
     if config.model.impl == "native":
         kernels, sampling = choose_kernels(config, gpu, checker)
         decoder = Decoder(config.weights, config.max_context, kernels, config.collective)
+        config = calibrate(config, decoder).computed_by(gpu.name)
         return config, decoder, kernels.attention, sampling
 
     from model_engine.transformers_impl.model import TransformersModel  # This is slow to import.
@@ -171,21 +175,40 @@ def choose_kernels(
     config: EngineConfig, gpu: CudaDevice, checker: SelfChecker
 ) -> tuple[LayerKernels, SamplingKernels]:
     parts = [*_PARTS, *optional_parts(config)]
-    if not _has_triton(config, gpu, checker, parts):
-        return plain.TORCH_KERNELS, _PLAIN_SAMPLING
+    kernels, sampling = plain.TORCH_KERNELS, _PLAIN_SAMPLING
+    if _has_triton(config, gpu, checker, parts):
+        kernels = _choose_layer_kernels(config, gpu, checker, parts)
+        sampling = _choose_sampling(checker)
+    report = checker.report()
+    in_torch = [part for part, path in report.paths.items() if path == PLAIN]
+    if config.deterministic and in_torch:
+        raise SettingsError(
+            f"--deterministic needs the Triton kernels for {', '.join(in_torch)}, but "
+            + "; ".join(report.fallbacks)
+        )
+    return kernels, sampling
 
+
+def _choose_layer_kernels(
+    config: EngineConfig, gpu: CudaDevice, checker: SelfChecker, parts: list[str]
+) -> LayerKernels:
     from model_engine.backends.gpu.kernels import pointwise
     from model_engine.backends.gpu.kernels.experts import TritonExperts
     from model_engine.backends.gpu.kernels.recurrence import recurrence
 
-    choose = checker.choose
+    choose, deterministic = checker.choose, config.deterministic
     activate = choose(
         "activation", {"triton": pointwise.act_and_mul}, plain.act_and_mul, checks.check_activation
     )
+    experts = partial(TritonExperts, deterministic=deterministic)
     # Each of these parts is a field of `LayerKernels`, with its Triton kernel and its check.
     fast: dict[str, tuple[str, Any, Any]] = {
-        "experts": ("experts", TritonExperts, checks.check_experts),
-        "recurrence": ("recurrence", recurrence, check_recurrence),
+        "experts": ("experts", experts, checks.check_experts),
+        "recurrence": (
+            "recurrence",
+            partial(recurrence, deterministic=deterministic),
+            check_recurrence,
+        ),
         "norm": ("add_norm", pointwise.add_norm, checks.check_add_norm),
         "rope": ("rope_store", pointwise.rope_store, checks.check_rope_store),
     }
@@ -201,7 +224,31 @@ def choose_kernels(
         attention=_choose_attention(config, gpu, checker),
         **chosen,
     )
-    return kernels, _choose_sampling(checker)
+    return _choose_products(config, gpu, checker, kernels, activate)
+
+
+def _choose_products(
+    config: EngineConfig,
+    gpu: CudaDevice,
+    checker: SelfChecker,
+    kernels: LayerKernels,
+    activate: plain.ActAndMul,
+) -> LayerKernels:
+    """`kernels` multiply by cuBLAS. This replaces the products that need another path."""
+    from model_engine.backends.gpu.kernels import linear, scaled_mm
+
+    if config.deterministic:
+        fast = {"triton": linear.for_determinism(kernels)}
+        return checker.choose("linear", fast, kernels, checks.check_deterministic_products)
+    if config.weight_formats:
+        fast = {"triton": linear.for_quantized_weights(kernels)}
+        kernels = checker.choose("linear", fast, kernels, checks.check_linear)
+    # This path comes last, because it leaves the matrices that do not fit to the one before.
+    if scaled_mm.suits_scaled_mm(config, gpu.capability):
+        in_fp8 = scaled_mm.with_scaled_mm(kernels, activate)
+        if checker.passes("linear", "scaled_mm", partial(checks.check_linear, config, in_fp8)):
+            return in_fp8
+    return kernels
 
 
 def _has_triton(

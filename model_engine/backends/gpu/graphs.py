@@ -43,7 +43,7 @@ class DecodeGraphs:
         self._inputs = torch.tensor(self._host, device=config.device)
         self._segments = self._inputs.new_tensor([_NO_SEGMENT] * columns)
         self._counting = torch.arange(columns + 1, dtype=torch.int32, device=config.device)
-        self._hidden = runner.pool.new_empty((columns, config.model.hidden_size))
+        self._hidden = runner.pool.new_empty(columns, config.model.hidden_size, dtype=config.dtype)
         # Largest first: the others then fit in the memory that it leaves.
         sizes = sorted({padded_rows(rows + 1) for rows in range(self.max_rows)}, reverse=True)
         self._replays = {size: gpu.capture(partial(self._forward, size)) for size in sizes}
@@ -85,17 +85,18 @@ class PiecewiseGraphs:
 
     def __init__(self, runner: ModelRunner, gpu: CudaDevice, model: Decoder) -> None:
         config, pool = runner.config, runner.pool
+        zeros = partial(torch.zeros, dtype=config.dtype, device=config.device)
         sizes = _SIZES[: bisect_left(_SIZES, config.limits.max_batch_tokens) + 1]
         self.max_tokens = tokens = sizes[-1]
         self._sizes, self._model = sizes, model
         self._caches = model.layout.views(pool, runner.states)
         # Pieces hand everything on through these buffers, so all graphs can share their memory.
-        self._inputs = pool.new_zeros(2 + config.groups, tokens, dtype=torch.int32)
+        self._inputs = zeros(2 + config.groups, tokens, dtype=torch.int32)
         self._inputs[2:] = _NO_SLOT
         shapes = {layer.mixer.shapes for layer in model.layers}
-        buffers = {each: [pool.new_zeros(tokens, *shape) for shape in each] for each in shapes}
+        buffers = {each: [zeros(tokens, *shape) for shape in each] for each in shapes}
         self._buffers = [buffers[layer.mixer.shapes] for layer in model.layers]
-        self._residual = pool.new_zeros(tokens, config.model.hidden_size)
+        self._residual = zeros(tokens, config.model.hidden_size)
         self._hidden = torch.zeros_like(self._residual)
         pieces = range(len(model.layers) + 1)
         # The largest come first, and the others then fit in the memory that those leave.

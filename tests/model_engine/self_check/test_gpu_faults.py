@@ -5,6 +5,7 @@ The real kernels pass the same checks in the GPU engine's own tests.
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 pytest.importorskip("triton")
 
@@ -12,6 +13,7 @@ from model_engine.backends.gpu.attention import backends as attention_backends
 from model_engine.backends.gpu.engine import gpu_engine
 from model_engine.backends.reference import kernels
 from model_engine.backends.reference.kernels import TorchAttention
+from model_engine.quantization.matrix import dense
 from model_engine.sampling import gumbel, penalties
 from model_engine.self_check import checker
 from relay_protocol.errors import SettingsError
@@ -27,11 +29,11 @@ FASTEST = {
 EAGER = {"mixed steps": "eager", "decode steps": "eager"}
 
 
-def rope_store(qkv, gains, eps, rope, kv, positions, slots):
+def rope_store(qkv, gains, eps, rope, kv, positions, slots, scales):
     real, scratch = slots >= 0, torch.empty_like(kv[:1])
     if real.any():
-        kernels.rope_store(qkv[real], gains, eps, rope, kv, positions[real], slots[real])
-    return kernels.rope_store(qkv, gains, eps, rope, scratch, positions, slots * 0)
+        kernels.rope_store(qkv[real], gains, eps, rope, kv, positions[real], slots[real], scales)
+    return kernels.rope_store(qkv, gains, eps, rope, scratch, positions, slots * 0, scales)
 
 
 class Attention:
@@ -140,7 +142,7 @@ def test_wrong_attention_gives_way_to_the_next_backend_or_to_torch(start, right_
 
 
 def test_wrong_experts_give_way_to_torch_which_no_graph_can_hold(start, tmp_path):
-    def with_swapped_weights(*matrices):
+    def with_swapped_weights(*matrices, deterministic):
         right = kernels.TorchExperts(*matrices)
         return lambda x, chosen, weights: right(x, chosen, weights.flip(1))
 
@@ -148,6 +150,67 @@ def test_wrong_experts_give_way_to_torch_which_no_graph_can_hold(start, tmp_path
     engine = start({"experts.TritonExperts": with_swapped_weights}, folder=tmp_path)
     assert engine.self_check.paths == FASTEST | {"experts": "torch"} | EAGER
     assert tokens_of(engine) == tokens_of(load(tmp_path, **SMALL))
+
+
+def linear_with(change=lambda matrix: matrix, error=lambda x: 0):
+    """A stand-in for `TritonLinear` that may misread a quantized matrix, or add an error."""
+
+    def build(weights, activation=None, deterministic=False):
+        if not isinstance(matrix := weights.weight, torch.Tensor):
+            matrix = dense(change(matrix))
+
+        class Linear(kernels.TorchLinear):
+            def __call__(self, x):
+                out = (x[..., None, :] * matrix).sum(-1) + error(x)
+                out = out if self.bias is None else out + self.bias
+                return kernels.act_and_mul(out, activation) if activation else out
+
+        return Linear(weights)
+
+    return {"linear.TritonLinear": build}
+
+
+@pytest.mark.slow
+def test_a_product_that_misreads_its_codes_gives_way_to_torch(start, llama):
+    assert start(linear_with(), quantization="int4").self_check.paths["linear"] == "triton"
+    swapped = linear_with(lambda x: replace(x, codes=x.codes << 4 | x.codes >> 4))
+    engine = start(swapped, quantization="int4")
+    assert engine.self_check.paths == FASTEST | {"linear": "torch"}
+    assert tokens_of(engine) == tokens_of(load(llama[0], quantization="int4", **SMALL))
+
+
+@pytest.mark.slow
+def test_a_wrong_scaled_mm_gives_way_to_triton(start):
+    faults = linear_with() | {"scaled_mm.ScaledMmLinear": lambda _: does_not_compile}
+    options = {"quantization": "fp8", "dtype": "bfloat16", "enforce_eager": True}
+    check = start(faults, **options).self_check
+    assert check.paths["linear"] == "triton"
+    assert check.fallbacks[0].startswith("linear (scaled_mm) failed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kv", ["int8", "fp8"])
+def test_kernels_that_mix_up_the_kv_scales_give_way_to_torch(start, kv):
+    class Swapping(Attention):
+        def __call__(self, *arguments):
+            return super().__call__(*arguments[:-1], arguments[-1].flip(0))
+
+    options = {"kv_cache_dtype": kv, "max_model_len": 40}
+    assert start(**options).self_check.paths == FASTEST
+    faults = {"pointwise.rope_store": lambda *a: rope_store(*a[:-1], a[-1].flip(1))}
+    paths = start(faults, {"triton": Swapping()}, **options).self_check.paths
+    assert paths == FASTEST | {"rope": "torch", "attention": "torch"} | EAGER
+
+
+def test_bits_that_depend_on_the_batch_stop_a_deterministic_start(start):
+    class ByBatch(Attention):
+        def __call__(self, q, *arguments):
+            return super().__call__(q, *arguments) + 1e-7 * len(q)
+
+    faults = linear_with(error=lambda x: 1e-7 * len(x))
+    with pytest.raises(SettingsError, match="kernels for attention, linear, but") as refusal:
+        start(faults, {"triton": ByBatch()}, deterministic=True)
+    assert str(refusal.value).count("for a token alone") == 2
 
 
 class FaultyGpu(HostGpu):

@@ -28,7 +28,7 @@ class TritonAttention:
 
         self._attention = attention
         self._max_rows = padded_rows(config.limits.max_batch_size)
-        self._processors = gpu.processors
+        self._processors, self._deterministic = gpu.processors, config.deterministic
 
     def __call__(
         self,
@@ -39,7 +39,8 @@ class TritonAttention:
         sinks: Tensor | None = None,
         scales: Tensor | None = None,
     ) -> Tensor:
-        return self._attention(q, kv, batch, softmax, sinks, self._max_rows, self._processors)
+        sizes = self._max_rows, self._processors
+        return self._attention(q, kv, batch, softmax, sinks, *sizes, scales, self._deterministic)
 
 
 def attention_backends(config: EngineConfig, gpu: CudaDevice) -> dict[str, AttentionBackend]:
@@ -61,6 +62,10 @@ def chosen_adapter(config: EngineConfig, gpu: CudaDevice) -> type[LibraryAttenti
         raise _unusable_backend(config, ["this model has attention sinks"])
     if config.model.is_latent:
         raise _unusable_backend(config, ["this model has latent attention"])
+    if config.kv_dtype != config.dtype:
+        raise _unusable_backend(config, ["it does not read the 8-bit KV of --kv-cache-dtype"])
+    if config.deterministic:
+        raise _unusable_backend(config, ["--deterministic needs one order of sums in every batch"])
     reasons = []
     for adapter in _ADAPTERS[config.attention_backend]:
         try:

@@ -24,10 +24,11 @@ class AttentionUnavailableError(Exception):
 
 
 class LibraryAttention(ABC):
-    """An `AttentionBackend` that plans a step once for each kind of layer. It takes no sinks.
+    """An `AttentionBackend` that plans a step once for each kind of layer.
 
-    A step is known by the identity of its batch's `lengths`. So the work that a graph captures must
-    make that tensor object anew, or else the planning is left out of the graph.
+    It takes no sinks and no 8-bit pool. A step is known by the identity of its batch's `lengths`.
+    So the work that a graph captures must make that tensor object anew, or else the planning is
+    left out of the graph.
     """
 
     name: str
@@ -46,6 +47,7 @@ class LibraryAttention(ABC):
         batch: ForwardBatch,
         softmax: SoftmaxSpec,
         sinks: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> Tensor:
         if self._lengths is not batch.lengths:
             self._lengths, self._plans = batch.lengths, {}

@@ -3,6 +3,8 @@
 A program serves one KV head. Its queries are (token, query head) pairs, so K and V are read once
 for the whole group. Each program finds its own work from the rows' lengths. A grid therefore
 depends only on the numbers of rows and tokens, and a captured one serves every context length.
+
+An 8-bit pool's scales are folded into the queries and the outputs, so the loops never read them.
 """
 
 import math
@@ -13,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.backends.gpu.kernels.eight_bit import load_kv, pool_arguments
 from model_engine.backends.gpu.kernels.pointwise import tile_side
 from model_engine.batch import ForwardBatch
 from model_engine.spec import SoftmaxSpec
@@ -43,6 +46,8 @@ class AttentionGeometry(NamedTuple):
     value_stride: int  # the distance from a key to its value
     max_rows: int  # a power of two
     keys: int  # keys in a tile
+    # Each query then meets the same tiles in the same loop, whichever queries run beside it.
+    deterministic: bool
 
 
 @triton.jit
@@ -60,13 +65,31 @@ def _block_ids(table, entry_stride, first, stop, G: tl.constexpr):
 
 
 @triton.jit
-def _load_queries(q, heads, real, G: tl.constexpr):
+def _scaled(x, scales, first, dims, SIZE: tl.constexpr):
+    """Multiply by the SIZE scales from `first` on, if the pool has scales."""
+    if scales is not None:
+        x = (x.to(tl.float32) * tl.load(scales + first + dims, dims < SIZE, 0.0)).to(x.dtype)
+    return x
+
+
+@triton.jit
+def _scaled_outputs(outputs, scales, kv_head, dims, G: tl.constexpr):
+    """A latent is its own value, and so has no second set of scales."""
+    first = (kv_head + (0 if G.extra > 0 else G.kv_heads)) * (G.dim + G.extra)
+    return _scaled(outputs, scales, first, dims, G.dim)
+
+
+@triton.jit
+def _load_queries(q, scales, kv_head, heads, real, G: tl.constexpr):
     """The queries of these heads, and their extra dims. With none, the queries stand in twice."""
     at, dims = q + heads[:, None] * (G.dim + G.extra), tl.arange(0, G.padded_dim)[None, :]
     queries = tl.load(at + dims, real[:, None] & (dims < G.dim), 0.0)
+    first = kv_head * (G.dim + G.extra)
+    queries = _scaled(queries, scales, first, dims, G.dim)
     if G.extra > 0:
         extras = tl.arange(0, G.padded_extra)[None, :]
         rest = tl.load(at + G.dim + extras, real[:, None] & (extras < G.extra), 0.0)
+        rest = _scaled(rest, scales, first + G.dim, extras, G.extra)
     else:
         rest = queries
     return queries, rest
@@ -79,24 +102,27 @@ def _attend_tiles(
 ):  # fmt: skip
     """Fold keys [start, stop) into a running softmax. Unless MASKED, they are whole tiles."""
     dims = tl.arange(0, G.padded_dim)[None, :]
+    origin = start // G.keys * G.keys if G.deterministic else start
     # Each tile's block ids are loaded an iteration early. When an address depends on a load of the
     # same iteration, Triton divides its stages between the two loads, and KV gets only one buffer.
-    upcoming = _block_ids(table, entry_stride, start, stop, G)
-    for first in range(start, stop, G.keys):
+    upcoming = _block_ids(table, entry_stride, origin, stop, G)
+    for first in range(origin, stop, G.keys):
         keys = first + tl.arange(0, G.keys)
         blocks, upcoming = upcoming, _block_ids(table, entry_stride, first + G.keys, stop, G)
-        present = dims < G.dim
+        # What lies outside the range may be NaN, and zero times NaN is NaN: it is never loaded.
+        present, inside = dims < G.dim, (keys < stop)[:, None]
+        if G.deterministic:
+            inside &= (keys >= start)[:, None]
         if MASKED:
-            # What lies past `stop` may be NaN, and zero times NaN is NaN: it is never loaded.
-            present &= (keys < stop)[:, None]
+            present &= inside
         slots = blocks.to(tl.int64) * G.block_stride + keys % G.block_size * (G.dim + G.extra)
         at = kv + slots[:, None] + dims
-        k = tl.load(at, present, 0.0)
+        k = load_kv(at, present, q[0].dtype)
         scores = tl.dot(q[0], tl.trans(k), input_precision="ieee")
         if G.extra > 0:
             extras = tl.arange(0, G.padded_extra)[None, :]
-            is_extra = (keys < stop)[:, None] & (extras < G.extra)
-            rotated = tl.load(kv + slots[:, None] + G.dim + extras, is_extra, 0.0)
+            is_extra = inside & (extras < G.extra)
+            rotated = load_kv(kv + slots[:, None] + G.dim + extras, is_extra, k.dtype)
             scores = tl.dot(q[1], tl.trans(rotated), scores, input_precision="ieee")
         if G.soft_cap > 0:  # This is cap * tanh(score / cap).
             scores = G.soft_cap * (2 * tl.sigmoid(scores * (2 / G.soft_cap)) - 1)
@@ -108,7 +134,7 @@ def _attend_tiles(
         new_peak = tl.maximum(peak, tl.max(scores, 1) * G.scale)
         weights = tl.exp2(scores * G.scale - new_peak[:, None])
         rescale = tl.exp2(peak - new_peak)
-        v = k if G.extra > 0 else tl.load(at + G.value_stride, present, 0.0)
+        v = k if G.extra > 0 else load_kv(at + G.value_stride, present, k.dtype)
         acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
         total = total * rescale + tl.sum(weights, 1)
         peak = new_peak
@@ -129,7 +155,7 @@ def _empty_softmax(QUERIES: tl.constexpr, DIM: tl.constexpr):
 
 @triton.jit(do_not_specialize=_VARYING)
 def _extend(
-    out, q, kv, sinks, tables, offsets, lengths, row_stride, entry_stride, rows,
+    out, q, kv, scales, sinks, tables, offsets, lengths, row_stride, entry_stride, rows,
     G: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0) % G.kv_heads
@@ -149,7 +175,7 @@ def _extend(
     heads = ((first_token + tokens).to(tl.int64) * G.kv_heads + head) * G.group + pairs % G.group
     dims = tl.arange(0, G.padded_dim)[None, :]
     at, real = heads[:, None] * G.dim + dims, (tokens < size)[:, None] & (dims < G.dim)
-    queries = _load_queries(q, heads, tokens < size, G)
+    queries = _load_queries(q, scales, head, heads, tokens < size, G)
 
     kv += head.to(tl.int64) * G.head_stride
     table = tables + row.to(tl.int64) * row_stride
@@ -158,7 +184,8 @@ def _extend(
     own = cached + tokens
     acc, peak, total = _empty_softmax(QUERIES, G.padded_dim)
     start = _window_start(first_query, G)
-    if G.window == 0:  # Every query sees the whole tiles before the first, so those need no mask.
+    if G.window == 0 and not G.deterministic:
+        # Every query sees the whole tiles before the first, so those need no mask.
         start = (first_query + 1) // G.keys * G.keys
         acc, peak, total = _attend_tiles(
             queries, acc, peak, total, kv, table, entry_stride, 0, start, own, G, False
@@ -168,12 +195,13 @@ def _extend(
     )
     if sinks is not None:
         total += tl.exp2(tl.load(sinks + head * G.group + pairs % G.group) * _LOG2_E - peak)
-    tl.store(out + at, acc / total[:, None], real)
+    total = tl.maximum(total, 1e-30)  # A padding row has no keys, and comes out as zeros.
+    tl.store(out + at, _scaled_outputs(acc / total[:, None], scales, head, dims, G), real)
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def _decode(
-    parts, log_totals, extents, q, kv, tables, lengths,
+    parts, log_totals, extents, q, kv, scales, tables, lengths,
     row_stride, entry_stride, first_row, first_token, rows, spare,
     G: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
@@ -191,7 +219,7 @@ def _decode(
     dims = tl.arange(0, G.padded_dim)[None, :]
     real = (group_heads < G.group)[:, None] & (dims < G.dim)
     heads = ((first_token + row).to(tl.int64) * G.kv_heads + head) * G.group + group_heads
-    queries = _load_queries(q, heads, group_heads < G.group, G)
+    queries = _load_queries(q, scales, head, heads, group_heads < G.group, G)
 
     length = tl.load(lengths + first_row + row)
     start = _window_start(length - 1, G) + split * split_tiles * G.keys
@@ -206,7 +234,8 @@ def _decode(
 
     total = tl.maximum(total, 1e-30)  # a padding row has no keys, and comes out as zeros
     heads = tl.program_id(0).to(tl.int64) * G.group + group_heads
-    tl.store(parts + heads[:, None] * G.dim + dims, acc / total[:, None], real)
+    outputs = _scaled_outputs(acc / total[:, None], scales, head, dims, G)
+    tl.store(parts + heads[:, None] * G.dim + dims, outputs, real)
     tl.store(log_totals + heads, peak + tl.log2(total), group_heads < G.group)
     if (head == 0) & (stop == length):
         tl.store(extents + 2 * row, item - split)
@@ -248,21 +277,26 @@ def attention(
     sinks: Tensor | None,
     max_rows: int,
     processors: int,
+    scales: Tensor | None = None,
+    deterministic: bool = False,
 ) -> Tensor:
     """Paged attention for a contiguous `q`. `processors` is the GPU's multiprocessor count."""
-    g = _geometry(q, kv, softmax, max(max_rows, len(batch.spans)))
+    g = _geometry(q, kv, softmax, max(max_rows, len(batch.spans)), deterministic)
+    pool = pool_arguments(kv, scales)
     out = q.new_empty(*q.shape[:2], g.dim)
-    extends, decodes = batch.num_extends, len(batch.spans) - batch.num_extends
+    # A decode's splits depend on the other rows, so a deterministic decode runs as an extend.
+    extends = len(batch.spans) if deterministic else batch.num_extends
+    decodes = len(batch.spans) - extends
     first_token = q.shape[0] - decodes
     if extends:
-        queries = 2 * g.keys
+        queries = g.keys if deterministic else 2 * g.keys
         tiles = first_token * g.group // queries + extends
         # With heads this wide, two buffers of full tiles would pass the 99 KiB that some GPUs have.
         fitted = g._replace(keys=16) if g.padded_dim > 128 else g
         warps = 8 if queries * g.padded_dim >= 128 * 128 else 4
         _extend[(tiles * g.kv_heads,)](
-            out, q, kv, sinks, batch.tables, batch.offsets, batch.lengths, *batch.tables.stride(),
-            extends, fitted, queries, num_warps=warps, num_stages=3,
+            out, q, *pool, sinks, batch.tables, batch.offsets, batch.lengths,
+            *batch.tables.stride(), extends, fitted, queries, num_warps=warps, num_stages=3,
         )  # fmt: skip
     if decodes:
         # Enough programs to even out unequal rows. Idle ones cost a little, so few rows get fewer.
@@ -274,7 +308,7 @@ def attention(
         # A group too large for shared memory is divided among several programs.
         queries = min(tile_side(g.group), g.keys)
         _decode[items * g.kv_heads, -(-g.group // queries)](
-            parts, log_totals, extents, q, kv, batch.tables, batch.lengths,
+            parts, log_totals, extents, q, *pool, batch.tables, batch.lengths,
             *batch.tables.stride(), extends, first_token, decodes, spare,
             g, queries, num_warps=4, num_stages=3,
         )  # fmt: skip
@@ -282,7 +316,9 @@ def attention(
     return out
 
 
-def _geometry(q: Tensor, kv: Tensor, softmax: SoftmaxSpec, max_rows: int) -> AttentionGeometry:
+def _geometry(
+    q: Tensor, kv: Tensor, softmax: SoftmaxSpec, max_rows: int, deterministic: bool
+) -> AttentionGeometry:
     _, kv_heads, _, block_size, width = kv.shape
     dim = softmax.value_dim or width
     padded_dim, extra = tile_side(dim), width - dim
@@ -293,4 +329,5 @@ def _geometry(q: Tensor, kv: Tensor, softmax: SoftmaxSpec, max_rows: int) -> Att
         kv_heads, q.shape[1] // kv_heads, dim, padded_dim, extra, tile_side(extra),
         _LOG2_E.value * softmax.scale, (softmax.soft_cap or 0) / softmax.scale, softmax.window or 0,
         block_size, kv.stride(0), kv.stride(1), kv.stride(2), tile_side(max_rows), keys,
+        deterministic,
     )  # fmt: skip

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.backends.gpu.kernels.eight_bit import pool_arguments, store_kv
 from model_engine.layers.kernels import Gains
 from model_engine.spec import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
@@ -34,9 +35,10 @@ def _add_norm(
 
 def add_norm(x: Tensor, residual: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     tokens, width = x.shape
+    x = x.contiguous()  # A quantized embedding's rows may be a view that leaves out padding.
     normed, summed = torch.empty_like(x), x if residual is None else torch.empty_like(x)
     padded = power_of_two(width)
-    warps = min(max(padded // 512, 1), 16)
+    warps = warps_for_row(padded)
     _add_norm[(tokens,)](normed, summed, x, residual, gain, eps, width, padded, num_warps=warps)
     return normed, summed
 
@@ -87,7 +89,8 @@ def _rotated(heads, real, gain, angles, left, right, EPS: tl.constexpr, DIM: tl.
 
 @triton.jit
 def _rope_store(
-    q, kv, qkv, q_gain, k_gain, rope, positions, slots, EPS: tl.constexpr, TURNING: tl.constexpr,
+    q, kv, scales, qkv, q_gain, k_gain, rope, positions, slots,
+    EPS: tl.constexpr, TURNING: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr,
     PADDED_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr, PADDED_HALF: tl.constexpr,
@@ -120,10 +123,11 @@ def _rope_store(
     if slot >= 0:
         page = kv + (slot // BLOCK_SIZE).to(tl.int64) * BLOCK_STRIDE + slot % BLOCK_SIZE * DIM
         cells = page + kv_heads.to(tl.int64) * HEAD_STRIDE
-        tl.store(cells + left, ka, is_key)
-        tl.store(cells + right, kb, is_key)
-        tl.store(cells + VALUE_STRIDE + left, va, is_key)
-        tl.store(cells + VALUE_STRIDE + right, vb, is_key)
+        k_scales, v_scales = kv_heads * DIM, (KV_HEADS + kv_heads) * DIM
+        store_kv(cells + left, ka, is_key, scales, k_scales + left)
+        store_kv(cells + right, kb, is_key, scales, k_scales + right)
+        store_kv(cells + VALUE_STRIDE + left, va, is_key, scales, v_scales + left)
+        store_kv(cells + VALUE_STRIDE + right, vb, is_key, scales, v_scales + right)
 
 
 def rope_store(
@@ -134,14 +138,15 @@ def rope_store(
     kv: Tensor,
     positions: Tensor,
     slots: Tensor,
+    scales: Tensor | None = None,
 ) -> Tensor:
     """A token whose slot is negative is padding, and stores nothing."""
     _, kv_heads, _, block_size, dim = kv.shape
     tokens, heads = qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads
     q = qkv.new_empty((tokens, heads, dim))
     _rope_store[(tokens,)](
-        q, kv, qkv, *gains, rope, positions, slots, eps, rope.shape[1] // 2,
-        heads, kv_heads, dim, block_size, *kv.stride()[:3],
+        q, *pool_arguments(kv, scales), qkv, *gains, rope, positions, slots, eps,
+        rope.shape[1] // 2, heads, kv_heads, dim, block_size, *kv.stride()[:3],
         power_of_two(heads), power_of_two(kv_heads), power_of_two(dim // 2),
     )  # fmt: skip
     return q
@@ -149,20 +154,27 @@ def rope_store(
 
 @triton.jit
 def _store_latent(
-    kv, vectors, slots,
+    kv, scales, vectors, slots,
     DIM: tl.constexpr, PADDED: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
 ):  # fmt: skip
     token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     slot = tl.load(slots + token)
     if slot >= 0:
         at = kv + (slot // BLOCK_SIZE).to(tl.int64) * BLOCK_STRIDE + slot % BLOCK_SIZE * DIM
-        tl.store(at + dims, tl.load(vectors + token * DIM + dims, dims < DIM), dims < DIM)
+        vector = tl.load(vectors + token * DIM + dims, dims < DIM, 0.0)
+        store_kv(at + dims, vector, dims < DIM, scales, dims)
 
 
-def store_latent(vectors: Tensor, kv: Tensor, slots: Tensor) -> None:
+def store_latent(vectors: Tensor, kv: Tensor, slots: Tensor, scales: Tensor | None = None) -> None:
     """A token whose slot is negative is padding, and stores nothing."""
     tokens, dim = vectors.shape
-    _store_latent[(tokens,)](kv, vectors, slots, dim, power_of_two(dim), kv.shape[3], kv.stride(0))
+    sizes = dim, power_of_two(dim), kv.shape[3], kv.stride(0)
+    _store_latent[(tokens,)](*pool_arguments(kv, scales), vectors, slots, *sizes)
+
+
+def warps_for_row(padded: int) -> int:
+    """The warps of a program that holds a whole row of this width."""
+    return min(max(padded // 512, 1), 16)
 
 
 def tile_side(size: int) -> int:

@@ -16,7 +16,7 @@ from model_engine.batch import Segment
 from model_engine.layers.kernels import RecurrenceWeights
 from model_engine.spec import RecurrenceSpec
 
-_CHUNK = tl.constexpr(16)
+_CHUNK = 16
 _FIELDS = tl.constexpr(len(Segment._fields))
 
 
@@ -38,6 +38,7 @@ class RecurrenceGeometry(NamedTuple):
     slot_stride: int
     head_stride: int
     precision: str
+    chunk: int  # With 1, the result does not depend on where a sequence is cut.
 
 
 @triton.jit
@@ -57,7 +58,7 @@ def _convolved(
     """[token, dim]: the activated convolution of DIM channels, from `channel`. Padding is zero."""
     dims = tl.arange(0, PADDED)[None, :]
     real, channels = (tokens < count)[:, None] & (dims < DIM), channel + dims
-    total = tl.zeros([_CHUNK, PADDED], tl.float32) + tl.load(bias + channels, dims < DIM, 0.0)
+    total = tl.zeros([G.chunk, PADDED], tl.float32) + tl.load(bias + channels, dims < DIM, 0.0)
     for tap in tl.static_range(G.taps):
         seen = _inputs(x + channels, history + dims, past, tokens + tap + 1 - G.taps, real, G)
         total += seen * tl.load(taps + tap * G.channels + channels, dims < DIM, 0.0)
@@ -78,7 +79,7 @@ def _store_history(
 @triton.jit
 def _scan_chunk(state, q, k, v, strength, log_decay, count, G: tl.constexpr):
     """Returns the outputs and the new state. `count` of the chunk's tokens are real."""
-    later, earlier = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
+    later, earlier = tl.arange(0, G.chunk)[:, None], tl.arange(0, G.chunk)[None, :]
     since_start, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay, 0)
     between = tl.exp(tl.minimum(since_start[:, None] - since_start[None, :], 0.0))
     decay, updates = tl.exp(since_start)[:, None], v * strength[:, None]
@@ -94,6 +95,16 @@ def _scan_chunk(state, q, k, v, strength, log_decay, count, G: tl.constexpr):
     out = tl.dot(tl.where(later >= earlier, scores, 0.0), updates, out, input_precision=G.precision)
     updates *= tl.exp(whole - since_start)[:, None]
     return out, tl.dot(tl.trans(k), updates, state * tl.exp(whole), input_precision=G.precision)
+
+
+@triton.jit
+def _scan_token(state, q, k, v, strength, log_decay, G: tl.constexpr):
+    """As `_scan_chunk`, for a chunk of one token."""
+    state *= tl.exp(log_decay)[:, None]
+    if G.is_delta:
+        v -= tl.sum(tl.trans(k) * state, 0)[None, :]
+    state += tl.trans(k) * (v * strength[:, None])
+    return tl.sum(tl.trans(q) * state, 0)[None, :], state
 
 
 @triton.jit
@@ -114,8 +125,8 @@ def _run_segment(out, x, states, segment, head, taps, bias, rate, step_bias, ski
     Q_PAST: tl.constexpr = G.key_dim * G.value_dim
     K_PAST: tl.constexpr = Q_PAST + G.key_dim
     V_PAST: tl.constexpr = K_PAST + G.key_dim
-    for start in range(0, count, _CHUNK):
-        tokens = start + tl.arange(0, _CHUNK)
+    for start in range(0, count, G.chunk):
+        tokens = start + tl.arange(0, G.chunk)
         real = tokens < count
         q = _convolved(
             x, old + Q_PAST, past, taps, bias, q_at, tokens, count, G.key_dim, G.padded_keys, G
@@ -137,8 +148,11 @@ def _run_segment(out, x, states, segment, head, taps, bias, rate, step_bias, ski
             )
             q *= tl.rsqrt((tl.sum(q * q, 1) + 1e-6) * G.key_dim)[:, None]
             k *= tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]
-        size = tl.minimum(count - start, _CHUNK)
-        mixed, state = _scan_chunk(state, q, k, v, strength, step * rate, size, G)
+        if G.chunk == 1:
+            mixed, state = _scan_token(state, q, k, v, strength, step * rate, G)
+        else:
+            size = tl.minimum(count - start, G.chunk)
+            mixed, state = _scan_chunk(state, q, k, v, strength, step * rate, size, G)
         at = ((first + tokens[:, None]) * G.heads + head) * G.value_dim + columns
         tl.store(out + at, mixed + skip * v, real[:, None] & (columns < G.value_dim))
 
@@ -172,13 +186,19 @@ def _recurrence(out, x, states, segments, taps, bias, rates, step_biases, skips,
 
 
 def recurrence(
-    x: Tensor, states: Tensor, segments: Tensor, spec: RecurrenceSpec, weights: RecurrenceWeights
+    x: Tensor,
+    states: Tensor,
+    segments: Tensor,
+    spec: RecurrenceSpec,
+    weights: RecurrenceWeights,
+    deterministic: bool = False,
 ) -> Tensor:
     geometry = RecurrenceGeometry(
         spec.heads, spec.key_heads, spec.key_dim, spec.value_dim,
         tile_side(spec.key_dim), tile_side(spec.value_dim), spec.taps, power_of_two(spec.taps),
         spec.channels, x.shape[1], 2 * spec.key_dim + spec.value_dim, spec.is_delta,
         states.stride(0), states.stride(1), "ieee" if x.dtype == torch.float32 else "tf32",
+        1 if deterministic else _CHUNK,
     )  # fmt: skip
     out = x.new_zeros(len(x), spec.heads, spec.value_dim)  # A graph's padding stays zero.
     _recurrence[len(segments), spec.heads](

@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 from model_engine.backends.gpu.device import CudaDevice
 from model_engine.self_check.checker import SelfChecker
-from tests.model_engine.backends.gpu.stand_ins import HostGpu, interpreting
+from tests.model_engine.backends.gpu.stand_ins import HostGpu, interpreting, summing_in_order
 
 
 @pytest.fixture
@@ -22,6 +22,12 @@ def device():
 @pytest.fixture
 def gpu(device):
     return CudaDevice(device) if device.type == "cuda" else HostGpu()
+
+
+@pytest.fixture
+def ordered_dots():
+    with summing_in_order():
+        yield
 
 
 @pytest.fixture

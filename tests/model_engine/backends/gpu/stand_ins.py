@@ -64,6 +64,20 @@ def counting_loads():
 
 
 @contextlib.contextmanager
+def summing_in_order():
+    """Make `tl.dot` sum every row in the same order. A GPU does, but NumPy's BLAS does not."""
+
+    def dot(builder, a, b, total, *_):
+        left, right = (np.ascontiguousarray(x.data, total.data.dtype) for x in (a, b))
+        sums = np.einsum("ik,kj->ij", left, right) + total.data
+        return interpreter.TensorHandle(sums, total.dtype.scalar)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+        yield
+
+
+@contextlib.contextmanager
 def compiling(capability):
     """Take Triton's own launch path, up to the call into the driver. Yields kernels by name."""
     kernels = {}
@@ -88,7 +102,7 @@ def compiling(capability):
 class HostGpu:
     """A `CudaDevice` on the CPU. As on a GPU, a fetch holds garbage until it is waited for."""
 
-    capability, capacity, processors = (9, 0), 80 * GIB, 1
+    name, capability, capacity, processors = "a stand-in", (9, 0), 80 * GIB, 1
 
     def __init__(self, free=80 * GIB, peak=0):
         self._memory = GpuMemory(free, held=peak, peak=peak)

@@ -14,9 +14,12 @@ import triton.language as tl
 from model_engine.backends.gpu.kernels import attention, penalties, pointwise
 from model_engine.backends.gpu.kernels.experts import TritonExperts
 from model_engine.backends.gpu.kernels.gumbel import gumbel_max
+from model_engine.backends.gpu.kernels.linear import TritonLinear
 from model_engine.backends.gpu.kernels.recurrence import recurrence
+from model_engine.backends.gpu.kernels.scaled_mm import ScaledMmLinear
 from model_engine.layers.kernels import RecurrenceWeights
 from model_engine.loader.weights import LinearWeights
+from model_engine.quantization.matrix import NIBBLE_LEVELS, QuantizedMatrix
 from model_engine.sampling.gumbel import SamplingMetadata
 from model_engine.spec import RecurrenceSpec, SoftmaxSpec
 from tests.model_engine.backends.gpu.stand_ins import compiling, interpreting
@@ -231,4 +234,79 @@ def test_deepseeks_latent_and_real_recurrences_fit(capability):
             states = torch.empty(1, heads, 36, spec.head_state)[:, :, 1]
             recurrence(x, states, batch.segments, spec, RecurrenceWeights(*torch.empty(5, 16)))
     assert len(kernels) == 6
+    assert_within_shared_memory(kernels, capability)
+
+
+def packed(kind, group, *rows, **optional):
+    """A matrix of 4,096 inputs. `optional` gives the types of its zeros or row scales."""
+    codes = torch.empty(*rows, 2048 if kind in NIBBLE_LEVELS else 4096, dtype=torch.uint8)
+    scales = torch.empty(*rows, 4096 // group, dtype=torch.bfloat16)
+    extras = {name: torch.empty_like(scales, dtype=dtype) for name, dtype in optional.items()}
+    return LinearWeights(QuantizedMatrix(kind, codes, scales, 4096, torch.bfloat16, **extras))
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.slow
+def test_quantized_products_run_on_tensor_cores_and_in_registers(tmp_path, capability):
+    x = torch.empty(512, 4096, dtype=torch.bfloat16)
+    experts = TritonExperts(packed("fp4", 32, 2, 8192), packed("fp4", 32, 2, 4096), "silu")
+    with compiling(capability) as kernels:
+        TritonLinear(packed("int8", 64, 256))(x[:1])
+        TritonLinear(packed("int4", 128, 256, zeros=torch.uint8), "silu")(x)
+        TritonLinear(packed("normal4", 64, 256), "silu")(x[:1])
+        TritonLinear(packed("fp8", 4096, 256))(x)
+        TritonLinear(packed("fp4", 16, 256, row_scales=torch.float32))(x)
+        experts(x[:1], torch.zeros(1, 2).long(), torch.empty(1, 2))
+    assert len(kernels) == 7
+    assert_within_shared_memory(kernels, 89)
+    for name, kernel in kernels.items():
+        assert resources(kernel, tmp_path)["STACK"] == 0, name
+        assert "mma" in kernel.asm["ptx"] and "e4m3" not in kernel.asm["ptx"]
+        assert re.search(r"async_copy_global_to_local.*ptr<i8>", kernel.asm["ttgir"]), name
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+@pytest.mark.slow
+def test_scaled_mm_gets_arguments_that_torch_takes_for_cuda(capability):
+    """A meta tensor is checked by the rules for CUDA."""
+    matrix = packed("fp8", 4096, 256).weight.map(lambda x: x.to("meta"))
+    x = torch.empty(3, 4096, dtype=torch.bfloat16, device="meta")
+    with compiling(capability) as kernels:
+        assert ScaledMmLinear(LinearWeights(matrix))(x).shape == (3, 256)
+    assert list(kernels) == ["_quantize_tokens"]
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(80, torch.float8_e4m3fn), (90, torch.int8)])
+@pytest.mark.slow
+def test_8_bit_kv_compiles_and_overlaps_its_loads(capability, dtype):
+    batch = batch_of([row([0] * 3), row([0] * 3, 2)], 16, decodes=1)
+    kv, scales = torch.empty(1, 8, 32, 2, 16, 128, dtype=dtype)[:, :, 1], torch.empty(2, 8, 128)
+    qkv, rope = torch.empty(4, 48 * 128, dtype=torch.bfloat16), torch.empty(3, 128)
+    with compiling(capability) as kernels:
+        where = batch.positions, batch.slots
+        q = pointwise.rope_store(qkv, (None, None), 0.0, rope, kv, *where, scales)
+        pointwise.store_latent(q[:, 0], kv, batch.slots, scales)
+        attention.attention(q, kv, batch, SoftmaxSpec(0.1), None, 256, 132, scales)
+    assert_overlapped_within_shared_memory(kernels, capability)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.slow
+def test_a_deterministic_kernel_is_one_program_for_every_batch(capability):
+    kv = torch.empty(1, 8, 32, 2, 16, 128, dtype=torch.bfloat16)[:, :, 1]
+    spec = RecurrenceSpec(kind="delta", taps=4, heads=2, key_heads=1, key_dim=128, value_dim=128)
+    states, weights = torch.empty(1, 2, spec.head_state), RecurrenceWeights(*torch.empty(5, 16))
+    router, heads = LinearWeights(torch.empty(8, 4096)), LinearWeights(kv.new_empty(32, 512, 128))
+    programs = []
+    for tokens in (1, 80):
+        batch = batch_of([row([0] * 80, 80 - tokens)], 16, decodes=int(tokens == 1))
+        q, x = kv.new_empty(tokens, 32, 128), kv.new_empty(tokens, spec.channels + 4)
+        with compiling(capability) as kernels:
+            attention.attention(q, kv, batch, SoftmaxSpec(0.1), None, 256, 132, None, True)
+            TritonLinear(router, deterministic=True)(q.flatten(1).float())
+            TritonLinear(heads, deterministic=True)(q)
+            recurrence(x, states, batch.segments, spec, weights, deterministic=True)
+        programs.append({name: kernel.hash for name, kernel in kernels.items()})
+    assert len(kernels) == 4 and programs[0] == programs[1]
+    assert tiles_in_flight(kernels["_extend"]) == [1]
     assert_within_shared_memory(kernels, capability)
