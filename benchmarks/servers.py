@@ -51,6 +51,12 @@ def llama_server(binary: Path, gguf: Path, *flags: str) -> AbstractContextManage
     return serving([str(binary), "--model", str(gguf), *address, *flags], port)
 
 
+def vllm(command: Path, model: Path, *flags: str) -> AbstractContextManager[Server]:
+    port = free_port()
+    address = ["--host", HOST, "--port", str(port)]
+    return serving([str(command), "serve", str(model), *address, *flags], port)
+
+
 @contextlib.contextmanager
 def serving(
     command: Sequence[str], port: int, env: Mapping[str, str] | None = None

@@ -111,8 +111,12 @@ def _check_engine(settings: Settings) -> None:
         raise SettingsError("--decode cannot be 0, unless every worker is an --attach server")
     if engine != "vllm":
         refuse(("engine_python", "engine_args"), "needs --engine vllm")
+    if engine == "simulated":
+        numerics = "quantization", "kv_cache_dtype", "deterministic"
+        refuse(numerics, "cannot go with --engine simulated, which runs no model")
     if model.attach:
         refuse(["planner"], "cannot go with --attach, as it cannot resize attached servers")
+        refuse(["deterministic"], "cannot go with --attach, as other servers give other bits")
         if engine == "simulated":
             raise SettingsError("--attach cannot go with simulated workers")
     if not model.decode:
@@ -133,6 +137,11 @@ def _check_engine(settings: Settings) -> None:
 def _check_combinations(settings: Settings) -> None:
     model, worker = settings.model, settings.worker
     checked_proposers(worker.speculative, worker.draft_model is not None)
+    if worker.deterministic and model.prefill_tp != model.decode_tp:
+        raise SettingsError(
+            "--deterministic needs --prefill-tp and --decode-tp to be equal, as each size rounds"
+            " in its own way"
+        )
     if worker.swap_dir is not None and not worker.swap_disk_mib:
         raise SettingsError("--swap-dir needs --swap-disk-mib, which says how much of it to use")
     total, (min_workers, max_workers) = model.prefill + model.decode, model.worker_bounds

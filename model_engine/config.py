@@ -153,7 +153,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         size = self.block_bytes // self.model.kv_heads * self.weights.model.kv_heads
         dtype = str(self.dtype).removeprefix("torch.")
         groups = self.layout.windows, self.state_bytes * self.collective.shard.ranks
-        kv_dtype = next((name for name in KV_DTYPES if KV_DTYPES[name] == self.kv_dtype), "auto")
+        kv_dtype = next((name for name in KV_DTYPES if KV_DTYPES[name] == self.kv_dtype), "")
         numbers = kv_dtype, self.kv_scales, self.numerics
         return KvFormat(self.revision, dtype, self.block_size, LAYOUT, size, *groups, *numbers)
 

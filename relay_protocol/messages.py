@@ -33,7 +33,7 @@ class KvFormat(Struct, frozen=True):
     # Each paged cache group's window in tokens. Full attention is 0, and comes first.
     windows: tuple[int, ...] = (0,)
     state_bytes: int = 0  # of a sequence's recurrent state, if the model has one
-    kv_dtype: str = "auto"
+    kv_dtype: str = ""  # if it is not `dtype`
     kv_scales: str = ""  # a fingerprint of an 8-bit pool's scales
     numerics: str = ""  # Under --deterministic, this names all else that decides a result's bits.
 

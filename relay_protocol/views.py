@@ -159,6 +159,7 @@ class ClusterView(Struct, frozen=True, kw_only=True):
     wanted_decode: int = 0
     levers: Levers | None = None
     starting: list[StartingWorker] = []
+    deterministic: bool = False
 
     @property
     def clean(self) -> bool:

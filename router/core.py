@@ -97,11 +97,12 @@ class RouterCore:
             in_flight=len(dispatcher.running) + len(dispatcher.waiting) + len(dispatcher.paused),
             max_context=registry.max_context,
             workers=[self._worker_view(worker, worker in resting, now) for worker in workers],
-            dtype=registry.format.dtype if registry.format else "",
+            dtype=(registry.format.kv_dtype or registry.format.dtype) if registry.format else "",
             wanted_prefill=self.reconciler.wanted.prefill,
             wanted_decode=self.reconciler.wanted.decode,
             levers=self.settings.levers,
             starting=self.reconciler.starting,
+            deterministic=self.settings.worker.deterministic,
         )
 
     # Requests

@@ -6,27 +6,32 @@
 #include <immintrin.h>
 #endif
 
+// A vector that is wider than the CPU's own would be kept in memory, and the loop would time that.
 #if defined(__AVX512F__)
-typedef float floats __attribute__((vector_size(64)));
+#define VECTOR __attribute__((vector_size(64)))
 #elif defined(__AVX2__)
-typedef float floats __attribute__((vector_size(32)));
+#define VECTOR __attribute__((vector_size(32)))
 #else
-typedef float floats __attribute__((vector_size(16)));
+#define VECTOR __attribute__((vector_size(16)))
 #endif
-typedef uint64_t line __attribute__((vector_size(64), aligned(1)));  // numpy promises no more
+typedef float floats VECTOR;
+typedef uint32_t words VECTOR;
+
+enum { LINE = 64 };
 
 volatile float sink;
 
-// Reads `streams` equal parts side by side, since one stream may not keep the memory busy.
-void read_memory(const line *data, size_t bytes, int streams) {
-    size_t length = bytes / sizeof(line) / streams;
-    line sum = {0};
-    for (size_t i = 0; i < length; i++)
-        for (int s = 0; s < streams; s++) {
-            __builtin_prefetch(data + s * length + i + 32);
-            sum ^= data[s * length + i];
+// Reads `streams` equal parts side by side, and prefetches `ahead` bytes on in each. CPUs differ in
+// which of these keeps the memory busiest. One load brings in a whole line.
+void read_memory(const char *data, size_t bytes, int streams, size_t ahead) {
+    size_t length = bytes / LINE / streams * LINE;
+    words sum = {0};
+    for (size_t at = 0; at < length; at += LINE)
+        for (const char *line = data + at; line < data + streams * length; line += length) {
+            __builtin_prefetch(line + ahead, 0, 2);
+            sum ^= *(const words *)line;
         }
-    for (int i = 0; i < 8; i++) sink += sum[i];
+    for (size_t i = 0; i < sizeof sum / sizeof sum[0]; i++) sink += sum[i];
 }
 
 // Returns how many operations it did: in bfloat16 if the CPU multiplies that, else in float32.

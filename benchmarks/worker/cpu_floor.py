@@ -3,12 +3,14 @@
     python -m benchmarks.worker.cpu_floor [MODEL ...]
 
 A step's floor is its bytes over the memory bandwidth or its operations over the peak rate,
-whichever is longer. Both rates are measured again beside every timing.
+whichever is longer. Bytes that the caches could hold do not count. Both rates are the best that
+any round measures, and the command fails if a step beats its floor.
 """
 
 import argparse
 import ctypes
 import functools
+import itertools
 import os
 import random
 import statistics
@@ -20,8 +22,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
+from benchmarks.figures import print_header, print_row, spread
+from model_engine.backends.cpu.library import builds
+from model_engine.backends.cpu.memory import huge_pages
+from model_engine.engine import load_engine
 from model_engine.loader.checkpoint import locate
 from model_engine.loader.config import load_spec
 from model_engine.spec import ModelSpec
@@ -40,6 +44,9 @@ class MachineRates(NamedTuple):
     bandwidth: float  # bytes a second
     peak: float  # operations a second: bfloat16 where the CPU has it, else float32
 
+    def __str__(self) -> str:
+        return f"{self.bandwidth / 1e9:.0f} GB/s, {self.peak / 1e9:.0f} GFLOP/s"
+
     def floor(self, config: ModelSpec, rows: list[Span]) -> float:
         """The minimum time, in seconds, of one bfloat16 step in which each row draws a token."""
         c = config
@@ -53,18 +60,18 @@ class MachineRates(NamedTuple):
         # Of the last layer, a token that draws nothing needs only its key and value.
         products = (layers - 1) * (tokens * layer + 2 * q * pairs)
         products += tokens * c.hidden_size * 2 * kv + len(rows) * (layer + head)
-        return max(read / self.bandwidth, 2 * products / self.peak)
+        return max((read - _cache_bytes()) / self.bandwidth, 2 * products / self.peak)
 
 
 def measure_machine(threads: int) -> MachineRates:
-    """The best of a few tries at each rate. It takes about half a second, and needs `cc`."""
+    """The best of a few tries at each rate. It takes about a second, and needs `cc`."""
     probe = _probe()
-    memory = np.ones(PROBE_BYTES, np.uint8)
+    memory = huge_pages(PROBE_BYTES).fill_(1)
     share = PROBE_BYTES // threads // 4096 * 4096
 
-    def read(streams: int, thread: int) -> float:
-        start = ctypes.c_void_p(memory.ctypes.data + thread * share)
-        probe.read_memory(start, ctypes.c_size_t(share), streams)
+    def read(streams: int, ahead: int, thread: int) -> float:
+        start = ctypes.c_void_p(memory.data_ptr() + thread * share)
+        probe.read_memory(start, ctypes.c_size_t(share), streams, ctypes.c_size_t(ahead))
         return share
 
     with ThreadPoolExecutor(threads) as pool:
@@ -73,15 +80,32 @@ def measure_machine(threads: int) -> MachineRates:
             began = time.perf_counter()
             return sum(pool.map(work, range(threads))) / (time.perf_counter() - began)
 
+        patterns = itertools.product((1, 2, 4, 8), (0, 2**11, 2**15))
         return MachineRates(
-            max(rate(functools.partial(read, streams)) for streams in (1, 2, 4, 8)),
+            max(rate(functools.partial(read, *pattern)) for pattern in patterns),
             max(rate(lambda _: probe.multiply(ctypes.c_long(10**7))) for _ in range(3)),
         )
 
 
+def best_of(machines: list[MachineRates]) -> MachineRates:
+    return MachineRates(*map(max, zip(*machines, strict=True)))
+
+
+@functools.cache
+def _cache_bytes() -> int:
+    """The sum of the caches of the cores that this process may use. A shared one counts once."""
+    sizes = {}
+    for core in os.sched_getaffinity(0):
+        for cache in Path(f"/sys/devices/system/cpu/cpu{core}/cache").glob("index*"):
+            sharers, size = ((cache / name).read_text() for name in ("shared_cpu_list", "size"))
+            sizes[cache.name, sharers] = int(size.strip().removesuffix("K")) * 1024
+    return sum(sizes.values())
+
+
 @functools.cache
 def _probe() -> ctypes.CDLL:
-    flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+    target = ["-mavx2", "-mfma"] if next(iter(builds())) == "avx2" else ["-march=native"]
+    flags = ["-O3", *target, "-ffp-contract=fast", "-shared", "-fPIC"]
     with tempfile.TemporaryDirectory() as folder:
         built = f"{folder}/probe.so"
         subprocess.run(["cc", *flags, Path(__file__).with_suffix(".c"), "-o", built], check=True)
@@ -90,9 +114,8 @@ def _probe() -> ctypes.CDLL:
     return probe
 
 
-def report(model: str, threads: int, rounds: int) -> None:
-    from model_engine.engine import load_engine  # importers of measure_machine need no torch
-
+def report(model: str, threads: int, rounds: int) -> bool:
+    """Returns whether every step took at least its floor."""
     path = locate(model)
     config = load_spec(path)
     blocks = 18 * CONTEXT // BLOCK
@@ -127,22 +150,23 @@ def report(model: str, threads: int, rounds: int) -> None:
         f"{LONG}-token prefill": (chunks, 1, greedy),
     }
     machines = []
-    timings: dict[str, list[tuple[float, float]]] = {name: [] for name in cases}
+    timings: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(rounds):
         machines.append(measure_machine(threads))
         for name, (steps, repeats, sampling) in cases.items():
             took = [sum(seconds(rows, sampling) for rows in steps) for _ in range(repeats)]
-            floor = sum(machines[-1].floor(config, rows) for rows in steps)
-            timings[name].append((statistics.median(took), floor))
+            timings[name].append(statistics.median(took))
 
-    bandwidth, peak = (statistics.median(rates) / 1e9 for rates in zip(*machines, strict=True))
-    print(f"\n{model}, bfloat16, {threads} threads: {bandwidth:.1f} GB/s, {peak:.0f} GFLOP/s\n")
-    print("| Step | ms | Floor, ms | Share of floor | Range |\n|---|---|---|---|---|")
-    for name, pairs in timings.items():
-        ms, floor = (1e3 * statistics.median(times) for times in zip(*pairs, strict=True))
-        shares = [bound / actual for actual, bound in pairs]
-        spread = f"{min(shares):.0%} to {max(shares):.0%}"
-        print(f"| {name} | {ms:.1f} | {floor:.1f} | {statistics.median(shares):.0%} | {spread} |")
+    machine = best_of([*machines, measure_machine(threads)])
+    floors = {name: sum(machine.floor(config, x) for x in cases[name][0]) for name in cases}
+    print_header("Step", "ms", "Floor, ms", "Share of the floor's speed")
+    for name, times in timings.items():
+        shares = spread((floors[name] / each for each in times), ".0%")
+        print_row(
+            name, f"{statistics.median(times) * 1e3:.1f}", f"{floors[name] * 1e3:.1f}", shares
+        )
+    print(f"\n{model}, bfloat16, {next(iter(builds()))}, {threads} threads: {machine}")
+    return all(min(timings[name]) >= floor for name, floor in floors.items())
 
 
 if __name__ == "__main__":
@@ -151,5 +175,6 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    for name in arguments.models:
-        report(name, arguments.threads, arguments.rounds)
+    held = [report(name, arguments.threads, arguments.rounds) for name in arguments.models]
+    if not all(held):
+        raise SystemExit("a step beat its floor, so a rate was measured too low")

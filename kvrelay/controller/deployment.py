@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import ray
+from msgspec.structs import replace
 from ray.exceptions import RayError
 
 from kv_cache.hashes import blocks_for
@@ -89,7 +91,7 @@ class ClusterController:
         totals, model = ray.cluster_resources(), settings.model
         cores = min(int(totals.get("CPU", 1)), psutil.cpu_count(logical=False) or 1)
         gpus = int(totals.get("GPU", 0))
-        share = rank_resources(settings, cores, gpus)
+        share = replace(rank_resources(settings, cores, gpus), cluster=secrets.token_hex(8))
         # The default bounds come from the starting counts, and must not move when those change.
         min_workers, max_workers = model.worker_bounds
         self.settings = settings.replace(min_workers=min_workers, max_workers=max_workers)

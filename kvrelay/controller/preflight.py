@@ -90,6 +90,7 @@ def checked_context(settings: Settings, model: Path) -> int | None:
     config = load_spec(model, settings.worker.model_impl)
     if config.impl == "transformers" and "self" in settings.worker.proposers:
         raise SettingsError("--speculative self needs a model of a native family")
+    config.check_options(settings.worker)
     context = config.context(settings.worker)
     for role in ("prefill", "decode"):
         config.check_ranks(settings.model.ranks(role), f"--{role}-tp")

@@ -32,7 +32,8 @@ def rank_resources(settings: Settings, cores: int, gpus: int) -> RankResources:
     if settings.worker.device == "cuda" and not gpus and private:
         raise SettingsError("--device is cuda, but this machine has no GPU that Ray can see")
     if not _uses_gpus(settings, gpus):
-        return RankResources(threads=threads)
+        borrows = settings.worker.threads is None
+        return RankResources(threads=threads, max_threads=cores if borrows else 0)
     ranks_per_gpu = math.ceil(ranks / gpus) if private else 1  # A joined Ray may get more GPUs.
     if ranks_per_gpu > 1 and _max_tp(settings.model) > 1:
         raise SettingsError(

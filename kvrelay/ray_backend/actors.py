@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import ray
 import uvloop
 from msgspec import Struct, structs
+from ray.experimental import internal_kv
 
 from kv_transfer.nixl.network import choose_devices
 from kvrelay.controller.preflight import ModelFiles
@@ -231,11 +232,17 @@ def _load_engine(spec: ReplicaSpec, shard: Shard, meeting: str | None) -> Engine
         return SimulatedEngine(model, settings)
     gpu = spec.resources.gpu
     collective = (
-        DistributedCollective(shard, meeting, gpu, settings.joining_timeout)
+        DistributedCollective(shard, meeting, gpu, settings.joining_timeout, settings.deterministic)
         if meeting
         else SINGLE_RANK
     )
-    return load_engine(model, settings, spec.resources, collective)
+    return load_engine(model, settings, spec.resources, collective, _agree)
+
+
+def _agree(key: str, offered: bytes) -> bytes:
+    """The first value that any worker offered. Ray's head keeps it, so it outlives them all."""
+    internal_kv._internal_kv_put(key, offered, overwrite=False, namespace="kvrelay")
+    return bytes(internal_kv._internal_kv_get(key, namespace="kvrelay"))
 
 
 def _load_draft_engine(spec: ReplicaSpec) -> Engine | None:

@@ -37,7 +37,7 @@ class InjectedFault(Struct, frozen=True):
 class ChaosReport(Struct, frozen=True):
     faults: list[InjectedFault]
     migrations: int
-    compared: int  # Outputs are not compared in 16-bit types, where batching changes rounding.
+    compared: int  # Outputs are not compared where batching may change their rounding.
     wrong: int  # the compared outputs that differ from a run without faults
     clean: bool  # whether the cluster was left with no block, transfer or booking in use
 
@@ -49,7 +49,7 @@ class ChaosReport(Struct, frozen=True):
         if self.compared:
             yield f"Of {self.compared:,} answers, {self.wrong:,} differ from one without faults."
         else:
-            yield "No answers were compared: that needs a cluster with --dtype float32."
+            yield "No answers were compared: that needs --deterministic, or --dtype float32."
         for kind in dict.fromkeys(_KINDS):
             if faults := [fault for fault in self.faults if fault.kind == kind]:
                 yield (
@@ -96,7 +96,7 @@ class FaultInjector:
     async def report(self, progress: Callable[[str], None]) -> ChaosReport:
         """Check the cluster and the recorded outputs. The load must have stopped."""
         view = await self._wait_for(lambda view: view.clean, _MAX_CLEANUP_S)
-        exact = view.dtype not in ("bfloat16", "float16")
+        exact = view.deterministic or view.dtype not in ("bfloat16", "float16", "fp8", "int8")
         compared, wrong = await self._client.replay(progress) if exact else (0, 0)
         return ChaosReport(self.faults, self._client.migrations, compared, wrong, view.clean)
 

@@ -97,7 +97,7 @@ class QuantizedMatrix(Struct, frozen=True, eq=False):
         if self.order is not None:
             unsorted = weights.new_empty(*self.shape[:-1], self.inputs + 1)
             weights = unsorted.index_copy_(-1, self.order, weights)
-        return (rotate(weights) if self.rotated else weights)[..., : self.inputs]
+        return (rotate(weights) if self.rotated else weights)[..., : self.inputs].contiguous()
 
     def take_inputs(self, kept: slice) -> "QuantizedMatrix":
         """One rank's part. Where that cuts through groups, it has smaller ones."""

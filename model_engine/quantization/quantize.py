@@ -14,7 +14,7 @@ from model_engine.quantization.matrix import (
     pad_columns,
     rotate,
 )
-from model_engine.quantization.schemes import Kind, WeightFormat
+from model_engine.quantization.schemes import LOAD_TIME_FORMATS, Kind, WeightFormat
 
 FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 _STRETCHES = (
@@ -30,7 +30,7 @@ def quantize(weights: Tensor, form: WeightFormat) -> QuantizedMatrix:
     on_cpu = weights.device.type == "cpu"
     # Only the CPU's bfloat16 products round their inputs to 8 bits. Rotation then halves the error
     # of int8, but it makes 4 bits worse, where nearly all the error is the weights'.
-    rotated = form.kind == "int8" and on_cpu and weights.dtype == torch.bfloat16
+    rotated = form == LOAD_TIME_FORMATS["int8"] and on_cpu and weights.dtype == torch.bfloat16
     rows = weights.flatten(0, -2)
     size = max(1, (_CPU_PIECE if on_cpu else _GPU_PIECE) // rows.shape[1])
     matrix = join([_quantize_rows(piece, form, rotated) for piece in torch.split(rows, size)])

@@ -1195,6 +1195,7 @@ class Cluster(_message.Message):
     WANTED_DECODE_FIELD_NUMBER: _builtins.int
     LEVERS_FIELD_NUMBER: _builtins.int
     STARTING_FIELD_NUMBER: _builtins.int
+    DETERMINISTIC_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     ready: _builtins.bool
     in_flight: _builtins.int
@@ -1205,6 +1206,8 @@ class Cluster(_message.Message):
     wanted_prefill: _builtins.int
     """the number of workers once any scaling is done"""
     wanted_decode: _builtins.int
+    deterministic: _builtins.bool
+    """whether the cluster was started with --deterministic"""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
     @_builtins.property
@@ -1224,10 +1227,11 @@ class Cluster(_message.Message):
         wanted_decode: _builtins.int = ...,
         levers: Global___Levers | None = ...,
         starting: _abc.Iterable[Global___StartingWorker] | None = ...,
+        deterministic: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["levers", b"levers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "in_flight", b"in_flight", "levers", b"levers", "max_context", b"max_context", "model", b"model", "ready", b"ready", "starting", b"starting", "wanted_decode", b"wanted_decode", "wanted_prefill", b"wanted_prefill", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deterministic", b"deterministic", "dtype", b"dtype", "in_flight", b"in_flight", "levers", b"levers", "max_context", b"max_context", "model", b"model", "ready", b"ready", "starting", b"starting", "wanted_decode", b"wanted_decode", "wanted_prefill", b"wanted_prefill", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

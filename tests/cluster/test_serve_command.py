@@ -189,8 +189,9 @@ def test_down_now_does_not_wait_for_open_requests(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_bench_chaos_injects_faults_and_compares_every_answer(tmp_path, tiny_model):
-    flags = "--dtype", "float32", "--decode", "2", "--worker-timeout", "2", *FREE_PORTS
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16 --deterministic"])
+def test_bench_chaos_injects_faults_and_compares_every_answer(tmp_path, tiny_model, dtype):
+    flags = "--dtype", *dtype.split(), "--decode", "2", "--worker-timeout", "2", *FREE_PORTS
     with serving(tmp_path, *flags, model=tiny_model) as serve:
         serve.wait_to_print("Ctrl-C stops it")
         load = "--length-scale 0.1 --requests 12 --concurrency 3 --ttft-target 1000"

@@ -25,6 +25,12 @@ def backend(request):
     return partial(native_engine, build=BUILDS[request.param])
 
 
+@pytest.fixture
+def backends():
+    """Every `backend`, for a test whose set-up costs more than its runs."""
+    return [reference_engine, *(partial(native_engine, build=file) for file in BUILDS.values())]
+
+
 @pytest.fixture(params=["torch", *BUILDS])
 def pick(request):
     return (

@@ -58,7 +58,7 @@ def config_of(folder, threads=2, **options):
 def load(folder, build=reference_engine, **options):
     """An engine whose pool starts as NaN, so that any read of a stale slot shows."""
     engine = build(config_of(folder, **options))
-    engine.pool.fill_(torch.nan)
+    engine.pool.fill_(torch.nan if engine.pool.is_floating_point() else -128)
     engine.states.fill_(torch.nan)
     return engine
 

@@ -4,6 +4,7 @@ It is called through ctypes, which releases the GIL, and it links to neither Pyt
 """
 
 import ctypes
+import os
 import weakref
 from collections.abc import Callable
 from ctypes import POINTER, Structure, c_bool, c_float, c_int, c_size_t, c_uint8, c_void_p
@@ -18,7 +19,10 @@ from model_engine.batch import ForwardBatch
 from model_engine.layers.kernels import Gains
 from model_engine.sampling.gumbel import SamplingMetadata
 from model_engine.spec import Activation, SoftmaxSpec
+from relay_protocol.errors import SettingsError
 
+BUILD_VARIABLE = "KVRELAY_CPU_BUILD"  # It names the widest build that may be used.
+_BUILDS = "avx512", "avx2", "portable"
 DTYPES = {torch.bfloat16: "bfloat16", torch.float32: "float32"}
 MAX_HEAD_DIM = 576  # Attention works on its threads' stacks. This is the size of DeepSeek's latent.
 STATE_DIM_MULTIPLE = 16  # the widest vector's lanes
@@ -172,7 +176,10 @@ _SIGNATURES: dict[str, list[Any]] = {
 
 def builds() -> dict[str, str]:
     """The files of the builds that this CPU can run, by instruction set, fastest first."""
-    specs = {name: find_spec(f"{__package__}._{name}") for name in ("avx512", "avx2", "portable")}
+    widest = os.environ.get(BUILD_VARIABLE, "").lower() or _BUILDS[0]
+    if widest not in _BUILDS:
+        raise SettingsError(f"{BUILD_VARIABLE} cannot be {widest!r:.80}: use {', '.join(_BUILDS)}")
+    specs = {name: find_spec(f"{__package__}._{name}") for name in _BUILDS[_BUILDS.index(widest) :]}
     files = {name: spec.origin for name, spec in specs.items() if spec and spec.origin}
     if "portable" not in files:
         return {}

@@ -28,10 +28,10 @@ FAULTS = {
     "rope": ("forward", "(size_t)r->positions[token]", "(size_t)token"),
     "attention's scale": ("forward", "a->softmax.scale * LOG2_E", "a->softmax.scale"),
     "the block table": ("forward", "*block++", "*block"),
-    "long decodes": ("forward", "exp2f(partial[dim] - peak)", "(float)(s == 0)"),
+    "long decodes": ("forward", "t < p->tiles", "t < 1"),
     "the stored value": ("forward", "x + kv->heads * dim", "x"),
     "activation": ("forward", "sigmoid(gate, BFLOAT16)", "sigmoid(-gate, BFLOAT16)"),
-    "NaN": ("forward", "rescale * partial[dim + 1]", "NAN"),
+    "NaN": ("forward", "splat(partial[dim + 1])", "splat(NAN)"),
     "temperature": ("sampling", "(logits[t] - peak) / temperature", "logits[t] - peak"),
     "top-k": ("sampling", "d->top_k[i] < row.vocab", "false"),
     "top-p": ("sampling", "d->top_p[i] < 1", "false"),
@@ -41,8 +41,12 @@ FAULTS = {
 # Only a model such as gpt-oss runs the code that has these.
 SPECIAL_FAULTS = {
     "the window": ("forward", "(age >= s->window)", "(age > s->window)"),
-    "sinks": ("forward", "exp2f(sink - peak)", "0"),
-    "an expert's bias": ("forward", "m.bias += m.outputs", "m.bias"),
+    "sinks": ("forward", "splat(sink_of(a, p, q))", "splat(LOWEST)"),
+    "an expert's bias": (
+        "forward",
+        "2 * ((size_t)p->first_panel + panel) + v",
+        "2 * (size_t)panel + v",
+    ),
     "a third expert": (
         "experts",
         "s->starts[e + 1] - first",
@@ -55,9 +59,23 @@ STATE_FAULTS = {
     "the skip": ("granite 4", "skip * value", "value"),
     "the history": ("granite 4", "c->inputs + chunk->tokens * size", "c->inputs"),
     "a chain of drafts": ("qwen3.5", "segments[at].next", "-1"),
-    "a head's own matrix": ("deepseek", "head * m.inputs / PACK * m.outputs", "0"),
+    "a head's own matrix": (
+        "deepseek",
+        "plan_product(&in, head, head * rows, rows, WRITE, out)",
+        "plan_product(&in, 0, head * rows, rows, WRITE, out)",
+    ),
 }
-ALL_FAULTS = FAULTS | SPECIAL_FAULTS | STATE_FAULTS
+# Each of these names the options that run it.
+INT4, INT8, FP8 = ({"quantization": name} for name in ("int4", "int8", "fp8"))
+QUANTIZED_FAULTS = {
+    "the nibbles' order": (INT4, "w >> 4 * odd", "w"),
+    "a group's scale": (INT4, "group += PANEL", "group"),
+    "the rotation": (INT8, "span == MAX_SPAN && m->is_rotated", "false"),
+    "a panel's scales": (FP8, "grid_at(m, panel, group, 1)", "grid_at(m, panel, group, 0)"),
+    "a head's KV scales": ({"kv_cache_dtype": "int8"}, "p->head * dim + i", "i"),
+    "a sign in FP8": ({"kv_cache_dtype": "fp8"}, "(ints)x >> 31 & ~0x7f", "(ints){0}"),
+}
+ALL_FAULTS = FAULTS | SPECIAL_FAULTS | STATE_FAULTS | QUANTIZED_FAULTS
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +149,16 @@ def test_faults_in_recurrences_and_latents_are_caught(tmp_path, plant, fault, dt
     assert reason.startswith(
         f"{'forward' if case == 'deepseek' else 'recurrence'} (planted) failed"
     )
+    assert set(check.paths.values()) == {"portable"}
+
+
+@pytest.mark.parametrize("fault", QUANTIZED_FAULTS)
+def test_faults_in_quantized_weights_and_kv_are_caught(llama, plant, fault):
+    options = QUANTIZED_FAULTS[fault][0]
+    plant(fault, "portable")
+    check = cpu.cpu_engine(config_of(llama[0], dtype="bfloat16", **options)).self_check
+    [reason] = check.fallbacks
+    assert reason.startswith(f"{'linear' if 'quantization' in options else 'forward'} (planted)")
     assert set(check.paths.values()) == {"portable"}
 
 

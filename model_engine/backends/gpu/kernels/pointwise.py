@@ -35,7 +35,6 @@ def _add_norm(
 
 def add_norm(x: Tensor, residual: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     tokens, width = x.shape
-    x = x.contiguous()  # A quantized embedding's rows may be a view that leaves out padding.
     normed, summed = torch.empty_like(x), x if residual is None else torch.empty_like(x)
     padded = power_of_two(width)
     warps = warps_for_row(padded)

@@ -26,6 +26,13 @@ for name, shape in SHAPES.items():
         played = play(folder / name, partial(engine.native_engine, build=build), shape, dtype=dtype)
         assert played.logits.isfinite().all()
 
+QUANTIZED = [("int8", "fp8", "bfloat16"), ("int4", "int8", "bfloat16"), ("fp8", "int8", "float32")]
+for name in "groups of 1", "heads of 22", "sinks", "a latent":
+    for values in QUANTIZED:
+        options = dict(zip(("quantization", "kv_cache_dtype", "dtype"), values, strict=True))
+        native = partial(engine.native_engine, build=build)
+        assert play(folder / name, native, SHAPES[name], **options).logits.isfinite().all()
+
 pick = NativeLibrary(build, 2).gumbel_max
 filters = [{"temperature": 0.0}, {}, {"top_k": 5}, {"top_p": 0.5}, {"min_p": 0.2}]
 draws = [(replace(GREEDY, **{"temperature": 1.0} | each), 0, 0) for each in filters]

@@ -13,6 +13,7 @@ from model_engine.backends.cpu import library
 from model_engine.backends.cpu.engine import native_engine
 from model_engine.backends.cpu.whole_pass import WholePass
 from model_engine.backends.reference.kernels import TORCH_KERNELS
+from relay_protocol.errors import SettingsError
 from tests.model_engine.models.cases import write_case
 from tests.model_engine.shapes import SHAPES, play
 from tests.model_engine.tiny import (
@@ -124,6 +125,14 @@ def test_the_builds_on_offer_are_those_that_the_kernel_says_this_cpu_runs():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {"avx512": {"avx512_bf16"}, "avx2": {"avx2", "fma"}, "portable": set()}
     assert list(library.builds()) == [name for name in needs if needs[name] <= flags]
+
+
+def test_a_variable_rules_out_the_wider_builds(monkeypatch):
+    monkeypatch.setenv("KVRELAY_CPU_BUILD", "Portable")
+    assert list(library.builds()) == ["portable"]
+    monkeypatch.setenv("KVRELAY_CPU_BUILD", "sse")
+    with pytest.raises(SettingsError, match="KVRELAY_CPU_BUILD cannot be 'sse'"):
+        library.builds()
 
 
 def assert_torch_serves(config, caplog, reason):

@@ -1,6 +1,6 @@
-"""kvrelay beside llama.cpp's server on the CPU, through one OpenAI streaming client.
+"""kvrelay beside llama.cpp and vLLM on the CPU, through one OpenAI streaming client.
 
-    python -m benchmarks.worker.llama_cpp MODEL --llama-server PATH --gguf PATH
+    python -m benchmarks.worker.cpu_peers MODEL --llama-server PATH --gguf PATH ... [--vllm PATH]
 
 A round sends the same fresh prompts to each server in turn, while the others are paused.
 Ratios are taken within a round. Every figure is the median of the rounds, with their range.
@@ -22,15 +22,15 @@ import aiohttp
 
 from benchmarks import servers
 from benchmarks.figures import print_header, print_row, spread
-from benchmarks.worker.cpu_floor import MachineRates, measure_machine
+from benchmarks.worker.cpu_floor import best_of, measure_machine
 from model_engine.loader.checkpoint import locate
 from model_engine.loader.config import load_spec
-from model_engine.spec import ModelSpec
 
-PEER = "llama.cpp"
 OUTPUT_TOKENS = 64
 PEER_SLOTS, PEER_CONTEXT = 16, 16384
 SETTLE_SECONDS = 0.5  # for a resumed server's overdue timers
+
+Starting = contextlib.AbstractContextManager[servers.Server]
 
 
 class RunTimes(NamedTuple):
@@ -74,95 +74,92 @@ async def burst(url: str, prompts: list[list[int]]) -> RunTimes:
     )
 
 
-def floor(machine: MachineRates, config: ModelSpec, streams: int, length: int) -> RunTimes:
-    """One step for all the prompts, then one for each further token, each at its floor."""
-    prefill = machine.floor(config, [(0, length)] * streams)
-    positions = range(length, length + OUTPUT_TOKENS - 1)
-    decodes = [machine.floor(config, [(at, at + 1)] * streams) for at in positions]
-    return RunTimes(prefill + sum(decodes), prefill, statistics.mean(decodes))
+def report(streams: int, timings: dict[str, list[RunTimes]], peers: list[str]) -> None:
+    """Each peer is represented by its fastest server."""
 
+    def median(name: str, figure: str) -> float:
+        return statistics.median(getattr(each, figure) for each in timings[name])
 
-def report(streams: int, timings: dict[str, list[RunTimes]], floors: list[RunTimes]) -> None:
+    fastest = [
+        min((name for name in timings if name.startswith(peer)), key=lambda x: median(x, "total"))
+        for peer in peers
+    ]
     for name, rounds in timings.items():
-        beside_peer = list(zip(rounds, timings[PEER], strict=True))
-        beside_floor = list(zip(rounds, floors, strict=True))
-        shares = [
-            f"{statistics.median(least[i] / ours[i] for ours, least in beside_floor):.0%}"
-            for i in range(3 if streams == 1 else 1)  # among many, latency has no one floor
-        ]
+        pairs = (zip(timings[peer], rounds, strict=True) for peer in fastest)
         print_row(
             streams,
             name,
             spread((streams * OUTPUT_TOKENS / each.total for each in rounds), ".1f"),
-            spread((peer.total / ours.total for ours, peer in beside_peer), ".2f"),
-            f"{statistics.median(each.first_token for each in rounds):.2f}",
-            f"{statistics.median(each.gap for each in rounds) * 1e3:.1f}",
-            spread((ours.gap / peer.gap for ours, peer in beside_peer), ".2f"),
-            " / ".join(shares),
+            *(spread((theirs.total / ours.total for theirs, ours in x), ".2f") for x in pairs),
+            f"{median(name, 'first_token'):.2f}",
+            f"{median(name, 'gap') * 1e3:.1f}",
         )
 
 
+def contenders(args: argparse.Namespace, threads: int) -> dict[str, Starting]:
+    # llama.cpp divides its context among its slots, so long prompts leave room for fewer.
+    slots = min(PEER_SLOTS, PEER_CONTEXT // (args.prompt_tokens + OUTPUT_TOKENS))
+    flags = shlex.split(f"-t {threads} -np {slots} -c {PEER_CONTEXT} {args.llama_flags}")
+    found = {
+        f"llama.cpp {gguf.stem}": servers.llama_server(args.llama_server, gguf, *flags)
+        for gguf in args.gguf
+    }
+    for dtype in args.vllm_dtypes if args.vllm else ():
+        flags = shlex.split(f"--dtype {dtype} {args.vllm_flags}")
+        found[f"vLLM {dtype}"] = servers.vllm(args.vllm, locate(args.model), *flags)
+    for more in args.kvrelay or [""]:
+        flags = ["--device", "cpu", *shlex.split(more)]
+        found[f"kvrelay {more}".strip()] = servers.kvrelay(args.model, *flags)
+    return found
+
+
 def main(args: argparse.Namespace) -> None:
-    config = load_spec(locate(args.model))
+    vocab_size = load_spec(locate(args.model)).vocab_size
     threads = len(os.sched_getaffinity(0))
     rng = random.Random(0)
 
     def prompts(count: int, length: int) -> list[list[int]]:
-        ordinary = range(config.vocab_size // 50, config.vocab_size // 2)  # no special token
+        ordinary = range(vocab_size // 50, vocab_size // 2)  # no special token
         return [rng.choices(ordinary, k=length) for _ in range(count)]
 
-    # llama.cpp divides its context among its slots, so long prompts leave room for fewer.
-    slots = min(PEER_SLOTS, PEER_CONTEXT // (args.prompt_tokens + OUTPUT_TOKENS))
-    peer_flags = shlex.split(f"-t {threads} -np {slots} -c {PEER_CONTEXT} {args.llama_flags}")
-    flags = shlex.split("--device cpu --dtype bfloat16 --decode 1 --disagg always")
-    contenders = {PEER: servers.llama_server(args.llama_server, args.gguf, *peer_flags)} | {
-        f"kvrelay {count} + 1": servers.kvrelay(args.model, "--prefill", str(count), *flags)
-        for count in args.prefill
-    }
-    for more in args.also:
-        aggregated = "--prefill", "0", *flags, *shlex.split(more)
-        contenders[f"kvrelay 0 + 1, {more}"] = servers.kvrelay(args.model, *aggregated)
     with contextlib.ExitStack() as stack:
         running = {}
-        for name, contender in contenders.items():
+        for name, contender in contenders(args, threads).items():
             running[name] = server = stack.enter_context(contender)
             asyncio.run(burst(server.url, prompts(1, 128)))
             server.pause()
 
-        machines = []
-        print_header(
-            *("Streams", "Server", "Output tokens/s", f"Over {PEER}", "First token, s"),
-            *("Gap, ms", f"Gap over {PEER}", "Share of floor: all / first token / gap"),
-        )
+        machines, peers = [], [peer for peer in ("llama.cpp", "vLLM") if peer in " ".join(running)]
+        ratios = (f"Over {peer}'s best" for peer in peers)
+        print_header("Streams", "Server", "Output tokens/s", *ratios, "First token, s", "Gap, ms")
         for streams in args.streams:
             timings: dict[str, list[RunTimes]] = {name: [] for name in running}
-            floors = []
+            machines.append(measure_machine(threads))
             for turn in range(args.rounds):
-                machines.append(measure_machine(threads))
-                floors.append(floor(machines[-1], config, streams, args.prompt_tokens))
                 fresh = prompts(streams, args.prompt_tokens)
                 for name, server in list(running.items())[:: -1 if turn % 2 else 1]:
                     server.resume()
                     time.sleep(SETTLE_SECONDS)
                     timings[name].append(asyncio.run(burst(server.url, fresh)))
                     server.pause()
-            report(streams, timings, floors)
-    bandwidth, peak = (
-        spread((rate / 1e9 for rate in rates), ".0f") for rates in zip(*machines, strict=True)
-    )
+            report(streams, timings, peers)
     print(f"\n{args.model}, {args.prompt_tokens}-token prompts, {args.rounds} rounds")
-    print(f"{threads} cores: {bandwidth} GB/s, {peak} GFLOP/s")
+    print(f"{threads} cores: {best_of(machines)}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
-    parser.add_argument("--llama-server", type=Path, required=True, help="a native build")
-    parser.add_argument("--gguf", type=Path, required=True, help="the same model, in bfloat16")
+    parser.add_argument("--llama-server", type=Path, help="built for this CPU")
+    parser.add_argument("--gguf", type=Path, nargs="+", default=[], help="a row for each")
+    parser.add_argument("--llama-flags", default="")
+    parser.add_argument("--vllm", type=Path, help="the `vllm` command of a CPU build")
+    parser.add_argument("--vllm-dtypes", nargs="+", default=["bfloat16"])
+    parser.add_argument("--vllm-flags", default="")
+    parser.add_argument(
+        "--kvrelay", action="append", help="a row with these flags, as --kvrelay='--prefill 0'"
+    )
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--prefill", type=int, nargs="+", default=[0, 1], help="a row for each")
-    parser.add_argument("--also", action="append", default=[], help="as --also='--scheduler fifo'")
-    parser.add_argument("--llama-flags", default="")
     main(parser.parse_args())
