@@ -22,6 +22,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from benchmarks.figures import print_header, print_row, spread
 from model_engine.backends.cpu.library import builds
 from model_engine.backends.cpu.memory import huge_pages
@@ -66,7 +68,8 @@ class MachineRates(NamedTuple):
 def measure_machine(threads: int) -> MachineRates:
     """The best of a few tries at each rate. It takes about a second, and needs `cc`."""
     probe = _probe()
-    memory = huge_pages(PROBE_BYTES).fill_(1)
+    memory = huge_pages(PROBE_BYTES).view(torch.int64)
+    torch.arange(len(memory), out=memory)  # A host may merge pages that are equal.
     share = PROBE_BYTES // threads // 4096 * 4096
 
     def read(streams: int, ahead: int, thread: int) -> float:

@@ -109,6 +109,10 @@ INLINE words interleave(Coding coding, const char *const rows[PACK], int at) {
 INLINE floats dot(floats sum, words a, words b) {
 #if PACK == 2
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+    // A tile needs all sixteen registers. Left to itself, GCC moves the sums around, and spills one.
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
 #else
     return fused((floats)a, (floats)b, sum);
 #endif

@@ -9,21 +9,35 @@ enum { PIECES_PER_JOIN = 96 };
 
 INLINE bool suits_decode(const Kv *kv) { return kv->dim % PANEL == 0 && kv->dim % (LANES * per_word(kv->coding)) == 0; }
 
-// A piece's keys in whole panels. Whatever reads a row prefetches the one that is KEY_TILE further on.
+// A piece's keys, in whole panels.
 typedef struct {
     int first, count;
-    const char *rows[3 * KEY_TILE];  // its keys, its values, and then the next piece's keys
+    const char *keys[KEY_TILE];
+    size_t to_value;
 } Tile;
 
+// Prefetches the next piece's keys or values. It keeps pace with the reading of this piece's, because
+// a burst would stall, but it goes in the order of the memory, which is faster than theirs.
+typedef struct {
+    const char *const *row;
+    size_t start, at, end;  // from a key
+} Prefetcher;
+
+INLINE void prefetch_more(Prefetcher *p, size_t size) {
+    UNROLL for (size_t line = 0; line < size; line += CACHE_LINE) __builtin_prefetch(*p->row + p->at + line, 0, 2);
+    if ((p->at += size) == p->end) p->at = p->start, p->row++;
+}
+
 // Lays a PANEL of keys out as the columns of a matrix: [word of the head][half of the panel].
-INLINE void transpose_keys(Coding coding, const char *const *keys, int dim, words (*columns)[2]) {
+INLINE void transpose_keys(Coding coding, const char *const *keys, int dim, words (*columns)[2],
+                           Prefetcher *next) {
     int spread = per_word(coding) / PACK;
     for (int v = 0; v < 2; v++, keys += LANES)
         for (int k = 0; k < dim / per_word(coding); k += LANES) {
             floats square[LANES];
             UNROLL for (int t = 0; t < LANES; t++) {
                 square[t] = *(const floats *)(keys[t] + k * sizeof(word));
-                if (k * sizeof(word) % CACHE_LINE == 0) __builtin_prefetch(keys[t + KEY_TILE] + k * sizeof(word), 0, 2);
+                prefetch_more(next, sizeof(floats));
             }
             transpose(square);
             UNROLL for (int n = 0; n < LANES; n++)
@@ -58,14 +72,15 @@ static float weigh_keys(const Attention *a, const Piece *p, const Tile *tile, fl
 
 // Sums a PANEL of the values' dims, from `d`. The first panel also sums the weights.
 INLINE void add_panel(Coding coding, int queries, const Tile *tile, const word *weights, int dim, int d,
-                      bool is_first, float *partial) {
-    const char *const *values = tile->rows + KEY_TILE;
+                      bool is_first, float *partial, Prefetcher *next) {
     floats sum[MAX_QUERIES][2] = {0}, total[MAX_QUERIES] = {0};
     for (int t = 0; t < tile->count; t += PACK, weights++) {
-        UNROLL for (int i = 0; i < PACK; i++)
-            UNROLL for (size_t at = 0; at < bytes_of(coding, PANEL); at += CACHE_LINE)
-                __builtin_prefetch(values[t + i + KEY_TILE] + bytes_of(coding, d) + at, 0, 2);
-        words step[] = {interleave(coding, values + t, d), interleave(coding, values + t, d + LANES)};
+        const char *values[PACK];
+        UNROLL for (int i = 0; i < PACK; i++) {
+            values[i] = tile->keys[t + i] + tile->to_value;
+            prefetch_more(next, bytes_of(coding, PANEL));
+        }
+        words step[] = {interleave(coding, values, d), interleave(coding, values, d + LANES)};
         tile_step(sum, queries, weights, KEY_TILE / PACK, step);
         UNROLL for (int q = 0; q < queries * is_first; q++)
             total[q] = dot(total[q], weights[q * KEY_TILE / PACK] + (words){0}, ones());
@@ -76,9 +91,10 @@ INLINE void add_panel(Coding coding, int queries, const Tile *tile, const word *
     }
 }
 
-INLINE void add_values(Coding coding, int queries, const Tile *tile, const word *weights, int dim, float *partial) {
-    add_panel(coding, queries, tile, weights, dim, 0, true, partial);
-    for (int d = PANEL; d < dim; d += PANEL) add_panel(coding, queries, tile, weights, dim, d, false, partial);
+INLINE void add_values(Coding coding, int queries, const Tile *tile, const word *weights, int dim, float *partial,
+                       Prefetcher next) {
+    add_panel(coding, queries, tile, weights, dim, 0, true, partial, &next);
+    for (int d = PANEL; d < dim; d += PANEL) add_panel(coding, queries, tile, weights, dim, d, false, partial, &next);
 }
 
 // Runs `body` for each run of at most MAX_QUERIES heads, with `queries` as a constant.
@@ -93,21 +109,25 @@ static void decode_task(const void *job, int index) {
     int dim = a->kv.dim;
     Tile tile;
     tile.first = p->key / PANEL * PANEL, tile.count = round_up(p->key_end - tile.first, PANEL);
-    find_keys(a, p, tile.first, tile.count, tile.rows);
-    for (int t = 0; t < tile.count; t++) tile.rows[KEY_TILE + t] = tile.rows[t] + a->kv.value_offset;
-    find_keys(a, next, next->key / PANEL * PANEL, tile.count, tile.rows + 2 * KEY_TILE);
+    tile.to_value = a->kv.value_offset;
+    const char *upcoming[KEY_TILE];
+    find_keys(a, p, tile.first, tile.count, tile.keys);
+    find_keys(a, next, next->key / PANEL * PANEL, tile.count, upcoming);
+    size_t size = bytes_of(a->kv.coding, dim);
+    Prefetcher keys = {upcoming, 0, 0, size}, values = {upcoming, tile.to_value, tile.to_value, tile.to_value + size};
 
     _Alignas(CACHE_LINE) word query[a->group][dim / PACK], weights[a->group][KEY_TILE / PACK];
     _Alignas(CACHE_LINE) float scores[a->group][KEY_TILE];
     _Alignas(CACHE_LINE) words columns[dim / PACK][2];
     for (int q = 0; q < a->group; q++) load_query(a, p, q, dim, query[q]);
     for (int t = 0; t < tile.count; t += PANEL) {
-        FOR_CODING(a, transpose_keys, tile.rows + t, dim, columns)
+        FOR_CODING(a, transpose_keys, tile.keys + t, dim, columns, &keys)
         FOR_QUERIES(a, q, queries, score_keys(queries, query[q], dim, columns, scores[q] + t))
     }
     for (int q = 0; q < a->group; q++)
         p->partial[q * (dim + 2) + dim] = weigh_keys(a, p, &tile, (floats *)scores[q], (operand *)weights[q]);
-    FOR_QUERIES(a, q, queries, FOR_CODING(a, add_values, queries, &tile, weights[q], dim, p->partial + q * (dim + 2)))
+    FOR_QUERIES(a, q, queries,
+                FOR_CODING(a, add_values, queries, &tile, weights[q], dim, p->partial + q * (dim + 2), values))
 }
 
 // Merges the tiles of one row and KV head, given the first.

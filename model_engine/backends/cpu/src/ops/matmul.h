@@ -22,7 +22,7 @@ typedef struct {
 } Product;
 
 // The activation of the gates, times the up projections. The constants are those of spec.py.
-static floats activate(Epilogue activation, floats gate, floats up) {
+INLINE floats activate(Epilogue activation, floats gate, floats up) {
     switch (activation) {
         case GELU_TANH:
             return gate * sigmoid(1.59576912f * (gate + 0.044715f * gate * gate * gate), BFLOAT16) * up;
@@ -39,16 +39,23 @@ INLINE floats bias_of(const Product *p, int panel, int v) {
     return bias ? ((const floats *)bias)[2 * ((size_t)p->first_panel + panel) + v] : splat(0);
 }
 
+static __attribute__((noinline)) void store_activated(Epilogue activation, const floats sum[][2], int rows,
+                                                      operand *out, size_t stride) {
+    for (int r = 0; r < rows; r++) store_operands(out + r * stride, activate(activation, sum[r][0], sum[r][1]));
+}
+
 INLINE void finish_tile(const Product *p, floats sum[][2], int rows, size_t row, int panel) {
-    UNROLL for (int r = 0; r < rows; r++) {
-        size_t at = (row + r) * p->in->rows.matrix->outputs + panel * PANEL;
-        if (p->epilogue >= SILU) {
-            store_operands((operand *)p->out + at / 2, activate(p->epilogue, sum[r][0], sum[r][1]));
-            continue;
-        }
-        floats *out = (floats *)((float *)p->out + at);
-        UNROLL for (int v = 0; v < 2; v++) out[v] = p->epilogue == ADD ? out[v] + sum[r][v] : sum[r][v];
+    size_t stride = p->in->rows.matrix->outputs, at = row * stride + panel * PANEL;
+    if (p->epilogue >= SILU) {
+        floats copy[TILE_ROWS][2];  // The sums could not stay in registers if their address left.
+        UNROLL for (int r = 0; r < rows; r++) copy[r][0] = sum[r][0], copy[r][1] = sum[r][1];
+        store_activated(p->epilogue, copy, rows, (operand *)p->out + at / 2, stride / 2);
+        return;
     }
+    bool adds = p->epilogue == ADD;
+    float *out = (float *)p->out + at;
+    UNROLL for (int r = 0; r < rows; r++, out += stride)
+        UNROLL for (int v = 0; v < 2; v++) ((floats *)out)[v] = adds ? ((floats *)out)[v] + sum[r][v] : sum[r][v];
 }
 
 // A panel's weights, and the memory to prefetch meanwhile: from `ahead` on, `pace` bytes a step.
