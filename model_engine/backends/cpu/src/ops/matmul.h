@@ -4,7 +4,7 @@
 #include "quantized.h"
 
 enum { BLOCK_BYTES = 400 << 10 };  // A block of activations stays in L2 while weights stream by.
-enum { NEAR_STEPS = 8 };           // a panel outgrows L1, so it is fetched from L2 this far ahead
+enum { NEAR_BYTES = 4096 };        // Weights are prefetched into L1 this far ahead.
 enum { INTEGER_ROWS = LANES == 16 ? 8 : 4 };  // An integer tile needs more spare registers.
 
 // The activations that some products with one matrix read.
@@ -65,6 +65,12 @@ typedef struct {
     int pace;
 } Stream;
 
+INLINE void prefetch_step(const words *step, Stream s) {
+    __builtin_prefetch((const void *)s.ahead, 0, 2);
+    UNROLL for (size_t at = 0; at < 2 * sizeof *step; at += CACHE_LINE)
+        __builtin_prefetch((const char *)step + NEAR_BYTES + at);
+}
+
 INLINE void float_tile(const Product *p, int rows, size_t row, int panel, Stream s) {
     const Quantizing *in = &p->in->rows;
     size_t stride = in->matrix->inputs / PACK;
@@ -75,10 +81,7 @@ INLINE void float_tile(const Product *p, int rows, size_t row, int panel, Stream
 
     const word *end = a + stride;
     for (const words *b = s.weights; a < end; b += 2, s.ahead += s.pace) {
-        __builtin_prefetch((const void *)s.ahead, 0, 2);
-        if (rows == TILE_ROWS)
-            UNROLL for (size_t at = 0; at < 2 * sizeof *b; at += CACHE_LINE)
-                __builtin_prefetch((const char *)(b + 2 * NEAR_STEPS) + at);
+        prefetch_step(b, s);
         UNROLL for (int i = 0; i < per_word(ELEMENTS) / PACK; i++) {
             if (i) __asm__ volatile("" ::: "memory");  // No register is free, so `b` is loaded again.
             words step[] = {operands_in(ELEMENTS, b[0], i), operands_in(ELEMENTS, b[1], i)};
@@ -107,7 +110,7 @@ INLINE void integer_tile(const Product *p, Coding coding, int rows, size_t row, 
                 UNROLL for (int v = 0; v < 2; v++) dots[r][v] *= zeros_at(m, group + v * LANES) - level_shift(coding);
 
         for (const word *end = a + m->span / 4; a < end; b += 2, s.ahead += s.pace) {
-            __builtin_prefetch((const void *)s.ahead, 0, 2);
+            prefetch_step(b, s);
             UNROLL for (int odd = 0; odd < per_word(coding) / 4; odd++, a++) {
                 words levels[2];
                 UNROLL for (int v = 0; v < 2; v++) levels[v] = coding == NIBBLES ? levels_of(table, b[v], odd) : b[v];
@@ -136,7 +139,8 @@ INLINE void integer_tile(const Product *p, Coding coding, int rows, size_t row, 
 INLINE void run_tiles(const Product *p, Coding coding, int row, int end, int panel, Stream s) {
     int height = coding == ELEMENTS ? TILE_ROWS : INTEGER_ROWS;
     size_t depth = p->in->rows.matrix->inputs / per_word(coding);
-    s.pace = ceil_div(s.pace, ceil_div(end - row, height));
+    int tiles = ceil_div(end - row, height);
+    s.pace = tiles > 1 ? ceil_div(s.pace, tiles) : 0;  // A lone tile streams fastest with the near prefetch alone.
     for (; row < end; row += height, s.ahead += s.pace * depth) {
         // Unrolling makes a copy of the tile for each height, with its sums in registers.
         UNROLL for (int rows = 1; rows <= height; rows++) {
