@@ -24,7 +24,7 @@ typedef struct {
 } Prefetcher;
 
 INLINE void prefetch_more(Prefetcher *p, size_t size) {
-    UNROLL for (size_t line = 0; line < size; line += CACHE_LINE) __builtin_prefetch(*p->row + p->at + line, 0, 2);
+    UNROLL for (size_t line = 0; line < size; line += CACHE_LINE) __builtin_prefetch(*p->row + p->at + line);
     if ((p->at += size) == p->end) p->at = p->start, p->row++;
 }
 
