@@ -13,6 +13,7 @@ from model_engine.layers.decoder import Decoder
 from model_engine.quantization.kv import fit_scales
 from model_engine.self_check.checker import batch_of, row
 from model_engine.spec import AttentionSpec
+from relay_protocol.errors import SettingsError
 from relay_protocol.shard import Shard
 
 _PROMPTS, _TOKENS = 4, 128
@@ -27,7 +28,9 @@ def calibrate(config: EngineConfig, model: Decoder) -> EngineConfig:
     if config.kv_dtype == config.dtype:
         return config
     offered = _of_all_ranks(config, _measure(config, model)).cpu()
-    key = f"kv-scales/{config.revision}/{config.kv_dtype}/{tuple(offered.shape)}"
+    if not offered.isfinite().all():
+        raise SettingsError("--kv-cache-dtype found keys or values that are not finite")
+    key = f"kv-scales/{config.resources.cluster}/{config.revision}"
     agreed = config.agree(key, offered.numpy().tobytes())
     scales = torch.frombuffer(bytearray(agreed), dtype=torch.float32).view_as(offered)
     heads = config.collective.shard.part(scales.shape[2])

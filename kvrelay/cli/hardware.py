@@ -44,6 +44,12 @@ def load(args: argparse.Namespace) -> tuple[Settings, dict[str, Profile]]:
     given = config.from_file_and_flags(args)
     if given.get("engine") == "vllm" or "attach" in given:
         raise SettingsError("the simulator models neither --engine vllm nor --attach")
+    numerics = given.get("quantization"), given.get("deterministic")
+    if any(numerics) or given.get("kv_cache_dtype", "auto") != "auto":
+        raise SettingsError(
+            "the simulator takes --quantization, --kv-cache-dtype and --deterministic only as part"
+            " of a real --profile: leave the flag out"
+        )
     settings = config.make_settings({"model": _DEFAULT_MODEL} | given | {"engine": "simulated"})
     model, is_plan = settings.model, "gpus" in args
     if max(model.prefill_tp, model.decode_tp) > 1 and (is_plan or not args.profile):
@@ -57,6 +63,8 @@ def load(args: argparse.Namespace) -> tuple[Settings, dict[str, Profile]]:
         return settings, load_profiles(args.profile)
     dimensions = ModelDimensions()
     if model.name_or_path != _DEFAULT_MODEL:
-        folder = locate(model.name_or_path, weights=False)
-        dimensions = ModelDimensions.of(load_spec(folder, "native"), settings)
+        spec = load_spec(locate(model.name_or_path, weights=False), "native")
+        if spec.quantization:
+            raise SettingsError("the simulator takes a quantized model only from a real --profile")
+        dimensions = ModelDimensions.of(spec, settings)
     return settings, {"any": estimate_profile(dimensions, GpuSpec(**gpu))}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from model_engine.batch import ForwardBatch
+from model_engine.layers.fused import fused_linear
 from model_engine.layers.kernels import LayerKernels
 from model_engine.loader.weights import Dim, WeightLoader
 from model_engine.quantization.matrix import dense
@@ -32,7 +33,8 @@ class LatentAttention:
         queries = weights.split(model.heads, latent.plain_dim + latent.rotary_dim)
         first = {"q_a_proj": Dim(latent.q_rank)} if latent.q_rank else {"q_proj": queries}
         first |= {"kv_a_proj_with_mqa": Dim(model.head_dim)}
-        self.input_proj = kernels.linear(weights.linear(weights.hidden, first))
+        matrices = [weights.matrix(name, rows, weights.hidden) for name, rows in first.items()]
+        self.input_proj = fused_linear(kernels, matrices)
         if latent.q_rank:
             self.q_a_norm = weights.gain("q_a_layernorm", latent.q_rank)
             self.q_b_proj = kernels.linear(
@@ -41,7 +43,7 @@ class LatentAttention:
         self.kv_a_norm = weights.gain("kv_a_layernorm", rank)
         width = latent.plain_dim + latent.value_dim
         # Folding it into the queries transposes this matrix, so it cannot stay quantized.
-        exact = weights._replace(quantize_to=None)
+        exact = weights.unquantized()
         up = dense(exact.matrix("kv_b_proj", weights.split(model.heads, width), Dim(rank)))
         keys, values = up.view(-1, width, rank).tensor_split([latent.plain_dim], dim=1)
         self.absorb_keys = kernels.head_linear(keys.mT.contiguous())

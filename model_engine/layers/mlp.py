@@ -11,7 +11,8 @@ from model_engine.spec import MlpSpec
 class Mlp:
     def __init__(self, weights: WeightLoader, spec: MlpSpec, kernels: LayerKernels) -> None:
         """`weights` are those of the whole layer."""
-        weights, inner, hidden = weights.module(spec.name), weights.split(spec.size), weights.hidden
+        weights = weights.module(spec.name)
+        inner, hidden = weights.split_mlp(spec.size), weights.hidden
         if spec.fused:
             halves = weights.matrix_parts("input_linear", [inner, inner], hidden)
             gate_up, down = LinearWeights(join(halves)), "output_linear"

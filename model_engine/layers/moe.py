@@ -35,7 +35,7 @@ class Moe:
         self.shared_experts = spec.shared and Mlp(weights, spec.shared, kernels)
         self.shared_gate = None
         if spec.shared_gate:
-            gate = weights.linear(weights.hidden, {"mlp.shared_expert_gate": Dim(1)})
+            gate = weights.unquantized().linear(weights.hidden, {"mlp.shared_expert_gate": Dim(1)})
             self.shared_gate = kernels.linear(gate)
         self._sigmoid = kernels.sigmoid
 
@@ -115,7 +115,7 @@ def read_experts(weights: WeightLoader, spec: MoeSpec) -> tuple[LinearWeights, L
 def _read_separate(
     weights: WeightLoader, spec: MoeSpec, names: SeparateExperts
 ) -> tuple[LinearWeights, LinearWeights]:
-    inner = weights.split(spec.expert.size)
+    inner = weights.split_mlp(spec.expert.size)
 
     def stack(inputs: Dim, outputs: Dim, *projections: str) -> LinearWeights:
         experts = ({name.format(i): outputs for name in projections} for i in range(spec.experts))
@@ -131,7 +131,7 @@ def _read_separate(
 def _read_stacked(
     weights: WeightLoader, spec: MoeSpec, names: StackedExperts
 ) -> tuple[LinearWeights, LinearWeights]:
-    experts, hidden, inner = Dim(spec.experts), weights.hidden, weights.split(spec.expert.size)
+    experts, hidden, inner = Dim(spec.experts), weights.hidden, weights.split_mlp(spec.expert.size)
     suffix = _WEIGHT if names.down.endswith(_WEIGHT) else ""
     halves = [
         weights.matrix(names.gate_up.removesuffix(_WEIGHT), experts, half, hidden, suffix=suffix)
@@ -145,7 +145,7 @@ def _read_interleaved(
     weights: WeightLoader, spec: MoeSpec, names: InterleavedExperts
 ) -> tuple[LinearWeights, LinearWeights]:
     experts, hidden = Dim(spec.experts), weights.hidden
-    inner, pairs = weights.split(spec.expert.size), weights.split(spec.expert.size, 2)
+    inner, pairs = weights.split_mlp(spec.expert.size), weights.split_mlp(spec.expert.size, 2)
 
     def gates_first(outputs: Tensor) -> Tensor:
         return torch.cat([outputs[:, 0::2], outputs[:, 1::2]], 1).contiguous()

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from model_engine.batch import ForwardBatch
 from model_engine.layers.collective import Collective
+from model_engine.layers.fused import fused_linear
 from model_engine.layers.kernels import LayerKernels, RecurrenceWeights
 from model_engine.loader.weights import Dim, LinearWeights, WeightLoader
-from model_engine.quantization.matrix import Matrix, can_join, join
+from model_engine.quantization.matrix import Matrix
 from model_engine.spec import RecurrenceSpec
 
 
@@ -22,20 +23,20 @@ class RecurrentMixer(ABC):
         weights: WeightLoader,
         spec: RecurrenceSpec,
         kernels: LayerKernels,
-        inputs: list[LinearWeights],
+        inputs: list[Matrix],
         gate: LinearWeights,
         recurrence: RecurrenceWeights,
+        bias: Tensor | None = None,
     ) -> None:
-        self.in_projs, self.gate_proj = list(map(kernels.linear, inputs)), kernels.linear(gate)
+        self.in_proj, self.gate_proj = fused_linear(kernels, inputs, bias), kernels.linear(gate)
         values = weights.split(spec.heads, spec.value_dim)
         self.out_proj = kernels.linear(weights.reduced_linear(values, "out_proj", spec.bias))
         self._spec, self._recurrence, self._kernels = spec.of(weights.shard), recurrence, kernels
         self._eps = weights.model.norm_eps
-        self.shapes = (sum(len(x.weight) for x in inputs),), (self._spec.heads, spec.value_dim)
+        self.shapes = (sum(map(len, inputs)),), (self._spec.heads, spec.value_dim)
 
     def project(self, x: Tensor, cache: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-        parts = [in_proj(x) for in_proj in self.in_projs]
-        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+        return self.in_proj(x)
 
     def mix(self, projected: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
         assert batch.segments is not None
@@ -63,10 +64,7 @@ class GatedDeltaNet(RecurrentMixer):
             z = weights.matrix("in_proj_z", values, weights.hidden)
             a, b = (weights.matrix(f"in_proj_{x}", heads, weights.hidden) for x in "ab")
         recurrence = _read_recurrence(weights, spec, [keys, keys, values], order=[0, 1, 2])
-        # Quantized checkpoints usually leave the two small projections as they were.
-        products = [[q, k, v, a, b]] if can_join([q, a]) else [[q, k, v], [a, b]]
-        inputs = [LinearWeights(join(matrices)) for matrices in products]
-        super().__init__(weights, spec, kernels, inputs, LinearWeights(z), recurrence)
+        super().__init__(weights, spec, kernels, [q, k, v, a, b], LinearWeights(z), recurrence)
         self.norm = weights.in_float32().read("norm.weight", Dim(spec.value_dim))
 
     def gated_norm(self, mixed: Tensor, gate: Tensor) -> Tensor:
@@ -89,12 +87,12 @@ class Mamba2(RecurrentMixer):
         parts = [values, values, keys, keys, heads]
 
         z, x, b, c, dt = weights.matrix_parts("in_proj", parts, weights.hidden)
-        inputs, gate = LinearWeights(join([c, b, x, dt])), LinearWeights(z)
+        inputs, bias, gate = [c, b, x, dt], None, LinearWeights(z)
         if spec.bias:
             z, x, b, c, dt = weights.parts("in_proj.bias", parts)
-            inputs, gate = inputs._replace(bias=torch.cat([c, b, x, dt])), gate._replace(bias=z)
+            bias, gate = torch.cat([c, b, x, dt]), gate._replace(bias=z)
         recurrence = _read_recurrence(weights, spec, [values, keys, keys], order=[2, 1, 0])
-        super().__init__(weights, spec, kernels, [inputs], gate, recurrence)
+        super().__init__(weights, spec, kernels, inputs, gate, recurrence, bias)
         self.norm = weights.in_float32().read("norm.weight", values)
         self._collective, self._groups = collective, spec.key_heads
         self._group_size = spec.heads * spec.value_dim // spec.key_heads

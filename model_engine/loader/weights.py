@@ -12,7 +12,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model_engine.loader.checkpoint import weight_files
-from model_engine.quantization.matrix import Matrix, QuantizedMatrix, change_rows, join
+from model_engine.quantization.matrix import (
+    MIN_GROUP,
+    Matrix,
+    QuantizedMatrix,
+    can_join,
+    change_rows,
+    join,
+)
 from model_engine.quantization.quantize import quantize
 from model_engine.quantization.readers import StoredModule, read_matrix
 from model_engine.quantization.schemes import WeightFormat
@@ -53,9 +60,12 @@ class WeightLoader(NamedTuple):
     def module(self, name: str) -> "WeightLoader":
         return self._replace(prefix=f"{self.prefix}{name}.")
 
+    def unquantized(self) -> "WeightLoader":
+        """A loader that ignores `--quantization`."""
+        return self._replace(quantize_to=None)
+
     def in_float32(self) -> "WeightLoader":
-        """A loader for what must be exact. It does not quantize."""
-        return self._replace(dtype=torch.float32, quantize_to=None)
+        return self.unquantized()._replace(dtype=torch.float32)
 
     @property
     def hidden(self) -> Dim:
@@ -65,6 +75,13 @@ class WeightLoader(NamedTuple):
         """A dimension that ranks divide: `count` items, such as heads, that are `width` wide."""
         part = self.shard.part(count)
         return Dim(count * width, slice(part.start * width, part.stop * width))
+
+    def split_mlp(self, size: int, width: int = 1) -> Dim:
+        """As `split`. Quantized weights are cut only where their groups can be."""
+        step = self.quantize_to.group if self.quantize_to else 0
+        step = step or (MIN_GROUP if self.quantize_to or self.model.quantization else 1)
+        step = 1 if size % step or size < step * self.shard.ranks else step
+        return self.split(size // step, step * width)
 
     def has(self, name: str) -> bool:
         return self.model.prefix + self.prefix + name in self.stored
@@ -119,6 +136,9 @@ class WeightLoader(NamedTuple):
         """The named projections of one input, fused in order."""
         weights = [self.matrix(name, dim, inputs) for name, dim in outputs.items()]
         biases = [self.read(f"{name}.bias", dim) for name, dim in outputs.items() if bias]
+        if not can_join(weights):
+            names = f"{self.prefix}{' and '.join(outputs)}"
+            raise SettingsError(f"{names} run as one product, but differ in their quantization")
         return LinearWeights(join(weights), torch.cat(biases) if bias else None)
 
     def reduced_linear(self, inputs: Dim, name: str, bias: bool = False) -> LinearWeights:

@@ -160,7 +160,7 @@ def can_join(matrices: Sequence[Matrix]) -> bool:
 def join(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor] = torch.cat) -> Matrix:
     """Make several matrices of one input into one. `how` joins the tensors that have their rows."""
     if not can_join(matrices):
-        raise SettingsError("projections that run as one product are quantized in different ways")
+        raise SettingsError("a layer's experts, or parts of one projection, differ in quantization")
     quantized = [each for each in matrices if isinstance(each, QuantizedMatrix)]
     if not quantized:
         return how(list(map(dense, matrices)))
@@ -196,13 +196,14 @@ def rotate(x: Tensor) -> Tensor:
     Rotating both the weights and their input leaves a product as it was. It spreads the input's
     few large channels over their neighbours, and the input then loses less to 8 bits.
     """
-    return (torch.unflatten(x, -1, (-1, ROTATION)) @ _hadamard(x.device)).flatten(-2)
+    runs = torch.unflatten(x, -1, (-1, ROTATION)).double()  # Any CPU then gets the same sums.
+    return (runs @ _hadamard(x.device)).flatten(-2).float()
 
 
 @cache
 def _hadamard(device: torch.device) -> Tensor:
     signs = [[(-1) ** (i & j).bit_count() for j in range(ROTATION)] for i in range(ROTATION)]
-    return torch.tensor(signs, device=device) / math.sqrt(ROTATION)
+    return torch.tensor(signs, dtype=torch.float64, device=device) / math.sqrt(ROTATION)
 
 
 @cache

@@ -17,11 +17,8 @@ from model_engine.quantization.matrix import (
 from model_engine.quantization.schemes import LOAD_TIME_FORMATS, Kind, WeightFormat
 
 FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
-_STRETCHES = (
-    0.92,
-    1.0,
-    1.08,
-)  # A 4-bit group tries its largest weight at each of these times its end.
+# A 4-bit group's largest weight is first put on the furthest level. These stretch that scale.
+_STRETCHES = 0.92, 1.0, 1.08
 _CPU_PIECE, _GPU_PIECE = 2**17, 2**26  # weights at a time, which bounds the temporaries
 
 

@@ -44,6 +44,10 @@ def read_matrix(module: StoredModule) -> QuantizedMatrix:
         return (_awq if module.scheme.method == "awq" else _gptq)(module, qweight)
     if (blocks := module.find("_blocks")) is not None:
         return _matrix(module, "fp4", blocks.flatten(-2), module.need("_scales"))
+    return _sorted_by_group(module, _by_type(module), module.find(".weight_g_idx"))
+
+
+def _by_type(module: StoredModule) -> QuantizedMatrix:
     codes = module.need(".weight_packed", ".weight")
     scales = module.need(".weight_scale", ".weight_scale_inv")
     match codes.dtype:
@@ -88,8 +92,7 @@ def _packed_integers(module: StoredModule, packed: Tensor, scales: Tensor) -> Qu
         zeros = (zeros + (1 << bits - 1)).to(torch.uint8)
     elif zeros is not None:
         zeros = unpack(zeros.T, bits)[:, :outputs].T
-    matrix = _matrix(module, "int8" if bits == 8 else "int4", unpack(packed, 8), scales, zeros)
-    return _sorted_by_group(module, matrix, module.find(".weight_g_idx"))
+    return _matrix(module, "int8" if bits == 8 else "int4", unpack(packed, 8), scales, zeros)
 
 
 def _fp4(module: StoredModule, codes: Tensor, scales: Tensor) -> QuantizedMatrix:

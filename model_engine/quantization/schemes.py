@@ -100,7 +100,8 @@ def _gptq(options: _Options) -> Scheme:
     _one_of(options, "rotation", None)
     if any(msgspec.convert(options.get("dynamic") or {}, _Options).values()):
         raise SettingsError("dynamic settings for some modules are not supported")
-    method = _one_of(options, "checkpoint_format", "gptq", "gptq_v2")
+    key = "checkpoint_format" if options.get("checkpoint_format") else "format"
+    method = _one_of(options, key, "gptq", "gptq_v2")
     kind: Kind = "int4" if _one_of(options, "bits", 4, 8) == 4 else "int8"
     group = _group(options.get("group_size", 128))
     formats = (WeightFormat(kind, group, not options.get("sym", True)),)

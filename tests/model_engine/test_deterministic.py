@@ -1,6 +1,7 @@
 """Under --deterministic, a token's logits have the same bits however its steps were made up."""
 
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -91,7 +92,9 @@ def test_ranks_add_in_one_order_wherever_a_number_lies(tmp_path):
 def test_other_builds_and_plain_torch_cannot_serve_under_the_flag(llama):
     config = config_of(llama[0], deterministic=True)
     formats = [cpu.native_engine(config, file).format for file in cpu.builds().values()]
-    assert formats[-1].numerics == "portable at tensor-parallel size 1"
+    assert re.fullmatch(
+        r"portable with torch's \w+ at tensor-parallel size 1", formats[-1].numerics
+    )
     assert all("numerics differs" in each.mismatch(formats[-1]) for each in formats[:-1])
     with pytest.raises(SettingsError, match=r"--deterministic needs the C code.*float16"):
         cpu.cpu_engine(config_of(llama[0], deterministic=True, dtype="float16"))

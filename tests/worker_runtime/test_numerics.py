@@ -48,14 +48,14 @@ def test_no_path_batch_cache_draft_or_failover_changes_a_bit(tmp_path, case, opt
         assert cluster.view().deterministic
 
     options |= {"speculative": "self", "adaptive_drafts": False, "overlap": True}
-    options |= {"max_prefill_tokens": 21, "kv_blocks": 20, "swap_host_mib": 8}
+    options |= {"max_prefill_tokens": 21, "kv_blocks": 12, "swap_host_mib": 8}
     with serve(tmp_path, **options) as cluster, cluster.client() as client:
         for path, pins in PATHS.items():
             for _ in "cold", "warm":
                 asked = SAMPLED | pins | {"cache_salt": path, "decode_worker": "decode-1"}
                 assert list(map(bits, client.generate_batch(prompts, **asked))) == alone
         decode = cluster.view().workers[2]
-        assert decode.accepted and cluster.view().workers[0].sent_bytes
+        assert decode.accepted and decode.restored and cluster.view().workers[0].sent_bytes
 
     with serve(tmp_path, **options | {"speculative": "off"}) as cluster, cluster.client() as client:
         cut_link_in_mid_reply(cluster.workers["decode-0"], len(prompts[0]) + 9)

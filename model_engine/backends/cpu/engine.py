@@ -18,7 +18,7 @@ from model_engine.backends.cpu.library import (
     builds,
 )
 from model_engine.backends.cpu.memory import WeightStore, huge_pages
-from model_engine.backends.cpu.sharing import SharedWeightStore, claim_rank_row
+from model_engine.backends.cpu.sharing import SharedWeightStore, claim_rank_row, unless_unshared
 from model_engine.backends.cpu.whole_pass import WholePass, suits_whole_pass
 from model_engine.backends.reference.kernels import TORCH_KERNELS
 from model_engine.calibration import calibrate
@@ -70,7 +70,7 @@ def native_engine(config: EngineConfig, build: str) -> ModelRunner:
     """`build` is one of the files that `builds()` lists."""
     library = _open_library(build, config)
     decoder = _load_decoder(library, build, config)
-    config = calibrate(config, decoder).computed_by(Path(build).name.partition(".")[0].lstrip("_"))
+    config = calibrate(config, decoder).computed_by(_instruction_sets(build))
     model = _fastest_form(library, suits_whole_pass(config), decoder, config.dtype)
     torch.set_num_threads(1)  # Torch has little work left, and its idle threads spin.
     pool, states = map(_on_huge_pages, (config.allocate_pool(), config.allocate_states()))
@@ -83,14 +83,22 @@ def _on_huge_pages(like: Tensor) -> Tensor:
     return huge_pages(like.nbytes).view(like.dtype).view(like.shape) if like.nbytes else like
 
 
+def _instruction_sets(build: str) -> str:
+    """Torch computes logprobs and routes tokens to experts, so its own choice counts too."""
+    name = Path(build).name.partition(".")[0].lstrip("_")
+    return f"{name} with torch's {torch.backends.cpu.get_cpu_capability().lower()}"
+
+
 def _open_library(build: str, config: EngineConfig) -> NativeLibrary:
     own = config.resources
-    if not (own.cluster and own.max_threads):
-        return NativeLibrary(build, own.threads)
-    most = max(own.threads, min(own.max_threads, len(os.sched_getaffinity(0))))
-    library = NativeLibrary(build, most)
-    library.join_neighbours(claim_rank_row(own.cluster, own.threads))
-    return library
+    if own.cluster and own.max_threads:
+        with unless_unshared("cores"):
+            row = claim_rank_row(own.cluster, own.threads)
+            most = min(own.max_threads, len(os.sched_getaffinity(0)))
+            library = NativeLibrary(build, max(own.threads, most))
+            library.join_neighbours(row)
+            return library
+    return NativeLibrary(build, own.threads)
 
 
 def _load_decoder(library: NativeLibrary, build: str, config: EngineConfig) -> Decoder:

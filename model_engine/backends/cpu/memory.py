@@ -10,9 +10,10 @@ SLAB_BYTES = 256 * 2**20  # Only the part that is written takes memory.
 CACHE_LINE = 64
 
 
-def huge_pages(size: int) -> Tensor:
-    """Zeroed bytes, on huge pages if the system has them: streaming then misses the TLB less."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+def huge_pages(size: int, file: int = -1, offset: int = 0) -> Tensor:
+    """Zeros, or part of a file. They are on huge pages if the system allows, to spare the TLB."""
+    flags = mmap.MAP_PRIVATE if file < 0 else mmap.MAP_SHARED
+    memory = mmap.mmap(file, size, flags=flags, offset=offset)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)

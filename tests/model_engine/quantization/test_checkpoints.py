@@ -12,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from kvrelay.cli.main import main
 from model_engine.backends.cpu.engine import cpu_engine, reference_engine
 from model_engine.config import EngineConfig
 from model_engine.layers.collective import DistributedCollective
@@ -111,7 +112,7 @@ def test_families_load_from_fp8_blocks(tmp_path, case):
     packed = shutil.copytree(plain, tmp_path / "packed")
     tensors, stored = load_file(plain / "model.safetensors"), {}
     for name, weight in tensors.items():
-        is_small = name.endswith(("_a.weight", "_b.weight", "_ba.weight"))
+        is_small = name.endswith(("_a.weight", "_b.weight", "_ba.weight", "_mqa.weight"))
         if weight.dim() == 2 and ("proj" in name or "_linear" in name) and not is_small:
             scales = (torch.rand([-(-size // 32) for size in weight.shape]) + 1) / 200
             each = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)
@@ -143,6 +144,25 @@ def copy_of(tmp_path):
 def test_an_older_modelopt_export_is_known_by_its_own_file(copy_of):
     edit_config(folder := copy_of("modelopt_nvfp4"), None)
     assert load_spec(folder).quantization == load_spec(SAMPLES / "modelopt_nvfp4").quantization
+
+
+def test_gptq_may_name_its_version_by_format_alone(copy_of):
+    edit_config(folder := copy_of("gptq_v2_int4"), {"checkpoint_format": None})
+    assert load_spec(folder).quantization.method == "gptq_v2"
+
+
+def test_eight_ranks_cut_gpt_oss_experts_only_where_groups_can_be_cut():
+    weights = config_of(SAMPLES / "gpt_oss_mxfp4").weights
+    parts = [weights._replace(shard=Shard(rank, 8)).split_mlp(2880).kept for rank in range(8)]
+    assert [part.start for part in parts] + [2880] == [0] + [part.stop for part in parts]
+    assert {part.stop - part.start for part in parts} == {352, 368}
+
+
+@pytest.mark.parametrize("line", [f"model: {SAMPLES / 'awq_gemm'}", "quantization: int8"])
+def test_the_simulator_does_not_take_quantized_weights_for_bfloat16(tmp_path, capsys, line):
+    (file := tmp_path / "config.yaml").write_text(line)
+    assert main(["simulate", "--config", str(file)]) != 0
+    assert "real --profile" in capsys.readouterr().err
 
 
 def weights(**options):

@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -60,6 +61,27 @@ def test_a_copy_that_a_crash_left_unfinished_is_written_again(name):
         half_written = crashed._take(64 + 400)
         half_written[64:200] = 7
         assert kept(name, torch.ones(100))[0].eq(1).all()
+
+
+def test_a_damaged_copy_is_not_taken(name):
+    [damaged] = kept(name, torch.ones(100))
+    damaged[70] = 2
+    assert kept(name, torch.ones(100))[0].eq(1).all()
+
+
+def test_a_frozen_holder_of_the_lock_costs_one_wait_and_a_private_copy(name, monkeypatch, caplog):
+    monkeypatch.setattr(sharing, "_LOCK_SECONDS", 0.5)
+    with os.fdopen(file := sharing.open_shared(name)), sharing._locked(file):
+        assert [each.tolist() for each in kept(name, *torch.eye(2))] == [[1, 0], [0, 1]]
+    assert caplog.text.count("cannot share weights") == 1
+
+
+def test_where_memory_files_are_forbidden_a_worker_serves_alone(llama, name, monkeypatch, caplog):
+    monkeypatch.setattr(os, "memfd_create", Mock(side_effect=PermissionError()))
+    resources, settings = RankResources(cluster=name, max_threads=2), WorkerSettings(kv_blocks=96)
+    engine = cpu_engine(EngineConfig.of(llama[0], settings, resources))
+    assert generate(engine, [1, 2, 3], 8) == generate(load(llama[0]), [1, 2, 3], 8)
+    assert "cannot share weights" in caplog.text and "cannot share cores" in caplog.text
 
 
 def test_the_file_outlives_its_maker_and_ends_with_its_last_user(name):
