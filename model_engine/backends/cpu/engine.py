@@ -74,6 +74,8 @@ def native_engine(config: EngineConfig, build: str) -> ModelRunner:
     model = _fastest_form(library, suits_whole_pass(config), decoder, config.dtype)
     torch.set_num_threads(1)  # Torch has little work left, and its idle threads spin.
     pool, states = map(_on_huge_pages, (config.allocate_pool(), config.allocate_states()))
+    if config.resources.cluster:  # Otherwise new pages stall its steps until the pool has filled.
+        pool.view(torch.uint8).zero_()
     sampling = SamplingKernels(library.gumbel_max, penalize_sparsely)
     return ModelRunner(config, model, pool, sampling, states)
 
