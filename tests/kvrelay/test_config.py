@@ -157,9 +157,9 @@ def test_help_imports_neither_torch_nor_ray():
 @pytest.mark.parametrize(
     ("workers", "cores", "gpus", "resources"),
     [
-        (1, 2, 0, RankResources(threads=2)),
-        (2, 2, 0, RankResources(threads=1)),
-        (4, 2, 0, RankResources(threads=1)),
+        (1, 2, 0, RankResources(threads=2, max_threads=2)),
+        (2, 2, 0, RankResources(threads=1, max_threads=2)),
+        (4, 2, 0, RankResources(threads=1, max_threads=2)),
         (2, 16, 8, RankResources(0, 1.0, 8)),
         (3, 16, 2, RankResources(0, 0.5, 5)),
         (3, 16, 1, RankResources(0, 0.3333, 5)),
@@ -168,6 +168,12 @@ def test_help_imports_neither_torch_nor_ray():
 def test_workers_split_the_machine(workers, cores, gpus, resources):
     assert (
         rank_resources(Settings.from_flat(model="m", prefill=workers - 1), cores, gpus) == resources
+    )
+
+
+def test_ranks_with_a_given_number_of_threads_borrow_no_cores():
+    assert rank_resources(Settings.from_flat(model="m", threads=3), 16, 0) == RankResources(
+        threads=3
     )
 
 
