@@ -1,5 +1,6 @@
 """Builds a CPU engine on the fastest C build that passes the self-check, or on plain torch."""
 
+import ctypes
 import os
 from contextlib import closing
 from functools import partial
@@ -72,6 +73,8 @@ def native_engine(config: EngineConfig, build: str) -> ModelRunner:
     decoder = _load_decoder(library, build, config)
     config = calibrate(config, decoder).computed_by(_instruction_sets(build))
     model = _fastest_form(library, suits_whole_pass(config), decoder, config.dtype)
+    # `malloc` would otherwise keep what packing has freed, which can be half the weights' size.
+    ctypes.CDLL(None).malloc_trim(0)
     torch.set_num_threads(1)  # Torch has little work left, and its idle threads spin.
     pool, states = map(_on_huge_pages, (config.allocate_pool(), config.allocate_states()))
     if config.resources.cluster:  # Otherwise new pages stall its steps until the pool has filled.

@@ -24,6 +24,7 @@ from model_engine.loader.weights import LinearWeights
 from model_engine.step import RankResources
 from relay_protocol.settings import WorkerSettings
 from tests.model_engine.tiny import generate, load
+from tests.support.models import model_path
 from tests.support.waiting import wait_for
 
 
@@ -107,6 +108,20 @@ def test_a_second_engine_adds_nothing_to_the_file_and_gives_the_same_tokens(llam
     assert generate(first, [1, 2, 3], 8) == generate(second, [1, 2, 3], 8) == expected
     other = start(quantization="int8")
     assert len(shared_files(name)) == 2 and other.format != first.format
+
+
+@pytest.mark.slow
+def test_loading_a_trained_model_again_adds_under_a_tenth_of_its_weights(name):
+    def private_bytes():
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    settings = WorkerSettings(quantization="int4", kv_blocks=1)
+    config = EngineConfig.of(model_path(), settings, RankResources(cluster=name))
+    engines = [cpu_engine(config)]
+    before, [size] = private_bytes(), shared_files(name)
+    engines.append(cpu_engine(config))
+    assert shared_files(name) == [size] and private_bytes() - before < size / 10
 
 
 def test_a_dead_ranks_row_goes_to_the_next_rank(name):
