@@ -16,7 +16,13 @@ from msgspec import inspect
 from engine_adapter.urls import checked_urls
 from engine_adapter.vllm.command import split_engine_args
 from relay_protocol.errors import SettingsError
-from relay_protocol.settings import FIELDS, OWN_ENGINE_ONLY, Settings, checked_proposers
+from relay_protocol.settings import (
+    FIELDS,
+    NUMERIC_SETTINGS,
+    OWN_ENGINE_ONLY,
+    Settings,
+    checked_proposers,
+)
 
 MAX_CONFIG_BYTES = 2**16
 API_KEY_VARIABLE = "KVRELAY_API_KEY"
@@ -112,8 +118,7 @@ def _check_engine(settings: Settings) -> None:
     if engine != "vllm":
         refuse(("engine_python", "engine_args"), "needs --engine vllm")
     if engine == "simulated":
-        numerics = "quantization", "kv_cache_dtype", "deterministic"
-        refuse(numerics, "cannot go with --engine simulated, which runs no model")
+        refuse(NUMERIC_SETTINGS, "cannot go with --engine simulated, which runs no model")
     if model.attach:
         refuse(["planner"], "cannot go with --attach, as it cannot resize attached servers")
         refuse(["deterministic"], "cannot go with --attach, as other servers give other bits")

@@ -14,10 +14,12 @@ def _doc(text: str) -> Meta:
 
 MAX_WORKERS = 1024  # in a role
 PROPOSERS = ("ngram", "prompt-lookup", "shared-lookup", "self", "draft")
+# These change how a real model computes, so nothing that simulates one can follow them.
+NUMERIC_SETTINGS = ("quantization", "kv_cache_dtype", "deterministic")
 # Other engines cannot follow these settings, so a cluster without kvrelay's own refuses them.
 OWN_ENGINE_ONLY = (
     *("model_impl", "attention_backend", "state_slots"),
-    *("quantization", "kv_cache_dtype", "deterministic"),
+    *NUMERIC_SETTINGS,
     *("scheduler", "always_mixed", "mixed_slice_tokens", "overlap", "two_phase_prefill"),
     *("speculative", "draft_model", "num_drafts", "adaptive_drafts", "shared_lookup_mib"),
     *("swap_host_mib", "swap_disk_mib", "verify_transfers", "require_rdma"),

@@ -9,7 +9,7 @@ from load_test.simulator.hardware import GpuSpec, ModelDimensions, estimate_prof
 from model_engine.loader.checkpoint import locate
 from model_engine.loader.config import load_spec
 from relay_protocol.errors import SettingsError
-from relay_protocol.settings import Settings
+from relay_protocol.settings import FIELDS, NUMERIC_SETTINGS, Settings
 from relay_protocol.views import Profile
 
 _DEFAULT_MODEL = "an 8B model"
@@ -44,8 +44,7 @@ def load(args: argparse.Namespace) -> tuple[Settings, dict[str, Profile]]:
     given = config.from_file_and_flags(args)
     if given.get("engine") == "vllm" or "attach" in given:
         raise SettingsError("the simulator models neither --engine vllm nor --attach")
-    numerics = given.get("quantization"), given.get("deterministic")
-    if any(numerics) or given.get("kv_cache_dtype", "auto") != "auto":
+    if any(given[key] != FIELDS[key].default for key in NUMERIC_SETTINGS if key in given):
         raise SettingsError(
             "the simulator takes --quantization, --kv-cache-dtype and --deterministic only as part"
             " of a real --profile: leave the flag out"
