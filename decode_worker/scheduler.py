@@ -141,11 +141,12 @@ class DecodeScheduler:
     def _add_chunks(
         self, output: _Output, prompts: _Sequences, decodes: _Sequences, now: float
     ) -> None:
-        """A prompt is sliced only for the sake of sequences that are at least as urgent as it."""
+        """A prompt is sliced for sequences that are at least as urgent, and for other ranks'."""
         first, limits = prompts[0], self._limits
         room = limits.max_batch_tokens - padded_rows(output.work.rows)
         budget = min(limits.max_prefill_tokens, room)
-        if decodes:
+        has_peer_decodes = self._in_flight.peers_are_decoding
+        if decodes or has_peer_decodes:
             budget = min(budget, self._settings.mixed_slice_tokens or budget)
         if budget <= 0:
             return
@@ -154,7 +155,7 @@ class DecodeScheduler:
             # This step will miss the gap target, so only prompts as urgent as the first may join.
             kind = first.priority, first.interrupted
             prompts = [seq for seq in prompts if (seq.priority, seq.interrupted) == kind]
-        if protected or first.interrupted:
+        if protected or has_peer_decodes or first.interrupted:
             self._add_slice(output, prompts, budget, self._gap(output, first, protected, now))
             return
         lengths = [seq.chunk_length(budget, self._block_size) for seq in prompts]

@@ -91,8 +91,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         else:
             checkpoint, identity = Checkpoint(path), revision(path)
             weights = weights._replace(source=checkpoint.read, stored=checkpoint)
+        own = model.of(collective.shard, whole_experts=collective.experts is not None)
         return cls(
-            model=model.of(collective.shard),
+            model=own,
             path=path,
             load_format=settings.load_format,
             weights=weights._replace(quantize_to=form),
@@ -109,10 +110,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             kv_blocks=settings.kv_blocks,
             state_slots=settings.state_slots,
             gpu_memory_utilization=settings.gpu_memory_utilization,
-            enforce_eager=settings.enforce_eager,
+            enforce_eager=settings.enforce_eager or collective.experts is not None,
             attention_backend=settings.attention_backend,
             agree=agree,
-            spare_bytes=_spare_bytes(model.of(collective.shard), settings, dtype, path),
+            spare_bytes=_spare_bytes(own, settings, dtype, path),
         )
 
     @property
@@ -166,6 +167,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     def computed_by(self, hardware: str) -> "EngineConfig":
         """Under --deterministic, workers serve together only if they would give the same bits."""
         numerics = f"{hardware} at tensor-parallel size {self.collective.shard.ranks}"
+        numerics += " with expert parallelism" if self.collective.experts else ""
         return replace(self, numerics=numerics) if self.deterministic else self
 
     def pool_blocks(self, budget: int = DEFAULT_POOL_BYTES) -> int:

@@ -17,7 +17,7 @@ from model_engine.sampling.sampler import LogprobsTensors, SamplingKernels, entr
 from model_engine.step import LaunchedStep, Row, Step, StepResult
 from model_engine.upload import upload_ints
 from relay_protocol.requests import Adapter, Logprobs
-from relay_protocol.views import SelfCheck
+from relay_protocol.views import ExpertLoad, SelfCheck
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +109,7 @@ class ModelRunner:
         self._counts = TokenCounts(sequences, config.model.vocab_size, config.device)
         self._drawn = torch.empty(0, dtype=torch.int64, device=config.device)
         self._deferred: _DeferredDraw | None = None  # the previous step's draws, if deferred
+        self._expert_parallel = model.expert_parallel if isinstance(model, Decoder) else None
 
     def launch(self, step: Step) -> LaunchedStep:
         deferred, self._deferred = self._deferred, None
@@ -118,6 +119,8 @@ class ModelRunner:
             for source, destination in step.copies:
                 self.pool[destination] = self.pool[source]
             head = self._run_head(step.rows, self.compute(step)) if step.rows else _HeadOutput()
+            if self._expert_parallel and not step.rows:
+                self._expert_parallel.serve_other_ranks()
         if not step.defers_draws:
             return self._draw(step.rows, head)
         self._deferred = _DeferredDraw(partial(self._draw, step.rows, head))
@@ -126,6 +129,9 @@ class ModelRunner:
     def load_adapter(self, adapter: Adapter, evicted: int | None = None) -> None:
         assert self.model.adapters is not None
         self.model.adapters.load(adapter, evicted)
+
+    def expert_load(self) -> ExpertLoad | None:
+        return self._expert_parallel.load() if self._expert_parallel else None
 
     def compute(self, step: Step) -> Tensor:
         """The final hidden states that the step's rows want."""

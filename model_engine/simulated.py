@@ -58,6 +58,9 @@ class SimulatedEngine:
     def load_adapter(self, adapter: Adapter, evicted: int | None = None) -> None:
         """No adapter changes an invented token."""
 
+    def expert_load(self) -> None:
+        """It has no experts."""
+
     def _draw(self, step: Step) -> StepResult:
         result = StepResult([])
         for index, row in enumerate(step.rows):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from model_engine.quantization.schemes import Scheme
 from relay_protocol.errors import SettingsError
-from relay_protocol.settings import Count, WorkerSettings
+from relay_protocol.settings import Count, ModelSettings, WorkerSettings
 from relay_protocol.shard import Shard
 
 Positive = Annotated[float, Meta(gt=0)]
@@ -217,19 +217,21 @@ class MoeSpec(Struct, frozen=True, kw_only=True):
         idle = self.experts * (1 - self.top_k / self.experts) ** tokens
         return self.total_rows() - idle * self.expert.total_rows()
 
-    def of(self, shard: Shard) -> "MoeSpec":
-        """Every rank has a part of every expert."""
-        shared = self.shared and self.shared.of(shard)
-        return replace(self, expert=self.expert.of(shard), shared=shared)
+    def of(self, shard: Shard, whole_experts: bool = False) -> "MoeSpec":
+        expert = self.expert if whole_experts else self.expert.of(shard)
+        return replace(self, expert=expert, shared=self.shared and self.shared.of(shard))
 
 
 class LayerSpec(Struct, frozen=True):
     mixer: AttentionSpec | RecurrenceSpec
     mlp: MlpSpec | MoeSpec
 
-    def of(self, shard: Shard) -> "LayerSpec":
-        mixer = self.mixer.of(shard) if isinstance(self.mixer, RecurrenceSpec) else self.mixer
-        return LayerSpec(mixer, self.mlp.of(shard))
+    def of(self, shard: Shard, whole_experts: bool = False) -> "LayerSpec":
+        mixer, mlp = self.mixer, self.mlp
+        return LayerSpec(
+            mixer.of(shard) if isinstance(mixer, RecurrenceSpec) else mixer,
+            mlp.of(shard, whole_experts) if isinstance(mlp, MoeSpec) else mlp.of(shard),
+        )
 
 
 class Scales(Struct, frozen=True):
@@ -344,13 +346,18 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
                 f" KV heads split among {', '.join(map(str, sizes))} ranks"
             )
 
-    def of(self, shard: Shard) -> "ModelSpec":
+    def shares_experts(self, settings: ModelSettings) -> bool:
+        """Whether `--enable-expert-parallel` is given, and each rank would get an expert."""
+        experts = min((moe.experts for moe in self.moes if self.impl == "native"), default=0)
+        return settings.enable_expert_parallel and 1 < settings.most_ranks <= experts
+
+    def of(self, shard: Shard, whole_experts: bool = False) -> "ModelSpec":
         """The spec of one rank's shard, which is the same model with fewer heads and less MLP."""
         return replace(
             self,
             heads=len(shard.part(self.heads)),
             kv_heads=len(shard.part(self.kv_heads)),
-            layers=tuple(layer.of(shard) for layer in self.layers),
+            layers=tuple(layer.of(shard, whole_experts) for layer in self.layers),
         )
 
     def _mixer_weights(self, mixer: AttentionSpec | RecurrenceSpec) -> int:

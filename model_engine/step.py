@@ -11,7 +11,7 @@ from relay_protocol.messages import KvFormat
 from relay_protocol.requests import Adapter, Image, Logprobs, SamplingParams
 from relay_protocol.settings import StepLimits
 from relay_protocol.step_time import StepWork
-from relay_protocol.views import SelfCheck
+from relay_protocol.views import ExpertLoad, SelfCheck
 
 if TYPE_CHECKING:
     import torch
@@ -122,6 +122,9 @@ class Engine(Protocol):
 
     def load_adapter(self, adapter: Adapter, evicted: int | None = None) -> None:
         """Drop the adapter whose key is `evicted`, and load another. Steps may run meanwhile."""
+
+    def expert_load(self) -> ExpertLoad | None:
+        """The load on its experts since it started, under expert parallelism."""
 
 
 # It turns an image's file into its features: [placeholder, hidden].

@@ -16,7 +16,7 @@ from msgspec import Struct, structs
 from relay_protocol.requests import Logprobs, Request, Token
 from relay_protocol.settings import Levers, StepLimits
 from relay_protocol.step_time import MeasuredSpeeds
-from relay_protocol.views import Capabilities, Machine, Role, SelfCheck, WorkerLoad
+from relay_protocol.views import Capabilities, ExpertLoad, Machine, Role, SelfCheck, WorkerLoad
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
@@ -79,7 +79,10 @@ class Hello(Message, frozen=True):
     machine: Machine = Machine()
     self_check: SelfCheck = SelfCheck()
     capabilities: Capabilities = Capabilities()
-    ranks: int = 1
+    ranks: int = 1  # tensor-parallel
+    # Each of a worker's data-parallel ranks joins by itself, with its id in `worker`.
+    dp_ranks: int = 1
+    in_lockstep: bool = False  # Those ranks share experts, so they all enter every step.
 
     def bytes_of(self, ids: list[int]) -> int:
         """The size of some of the worker's blocks and state slots."""
@@ -211,9 +214,14 @@ class CacheCleared(Message, frozen=True):
     pass
 
 
+class ExpertTokens(Message, frozen=True):
+    load: ExpertLoad
+
+
 AttemptEvent = Manifest | Prefilled | Promoted | PromptLogprobs | CachedTokens | Refused | Failed
 LinkEvent = LinkPassed | LinkFailed | LinkSpeed | Pulled
-PeerEvent = Hello | AgentClosed | Quarantined | SendingStopped | CacheCleared | LinkEvent
+OwnEvent = CacheCleared | ExpertTokens
+PeerEvent = Hello | AgentClosed | Quarantined | SendingStopped | OwnEvent | LinkEvent
 Event = AttemptEvent | PeerEvent
 
 

@@ -174,3 +174,5 @@ class Receipt(Struct, kw_only=True):
     model: str = ""
     revision: str = ""  # of the weights that made every token
     adapter: str | None = None
+    prefill_dp_rank: int | None = None
+    decode_dp_rank: int = 0

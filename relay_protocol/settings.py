@@ -19,12 +19,16 @@ PROPOSERS = ("ngram", "prompt-lookup", "shared-lookup", "self", "draft")
 NUMERIC_SETTINGS = ("quantization", "kv_cache_dtype", "deterministic")
 # Other engines cannot follow these settings, so a cluster without kvrelay's own refuses them.
 OWN_ENGINE_ONLY = (
-    *("model_impl", "attention_backend", "state_slots"),
+    *("model_impl", "attention_backend", "state_slots", "prefill_dp", "decode_dp"),
     *NUMERIC_SETTINGS,
     *("scheduler", "always_mixed", "mixed_slice_tokens", "overlap", "two_phase_prefill"),
     *("speculative", "draft_model", "num_drafts", "adaptive_drafts", "shared_lookup_mib"),
     *("lora_modules", "enable_lora", "max_loras", "max_lora_rank"),
     *("swap_host_mib", "swap_disk_mib", "verify_transfers", "require_rdma"),
+)
+IN_LOCKSTEP = (
+    "cannot go with --enable-expert-parallel over data-parallel ranks, which must all run the same"
+    " passes through the model"
 )
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -128,8 +132,17 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         str | None,
         _doc("use the OpenAI-compatible server at this URL as a decode worker; may be repeated"),
     ] = None
-    prefill_tp: Annotated[Ranks, _doc("ranks in a prefill worker")] = 1
-    decode_tp: Annotated[Ranks, _doc("ranks in a decode worker")] = 1
+    prefill_tp: Annotated[Ranks, _doc("a prefill worker's tensor-parallel size")] = 1
+    decode_tp: Annotated[Ranks, _doc("a decode worker's tensor-parallel size")] = 1
+    prefill_dp: Annotated[
+        Ranks, _doc("a prefill worker's data-parallel ranks, each with its own KV pool")
+    ] = 1
+    decode_dp: Annotated[
+        Ranks, _doc("a decode worker's data-parallel ranks, each with its own KV pool")
+    ] = 1
+    enable_expert_parallel: Annotated[
+        bool, _doc("divide a model's experts among all of a worker's ranks")
+    ] = False
     planner: Annotated[bool, _doc("follow the traffic: change roles, add and drain workers")] = (
         False
     )
@@ -217,7 +230,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         return (
             self.counts_given
             or self.planner
-            or self.prefill_tp > 1
+            or self.ranks("prefill") > 1
             or self.disagg not in ("auto", "never")
             or max(self.min_workers or 1, self.max_workers or 1) > 1
         )
@@ -229,12 +242,34 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         fewest, most = (total, total) if self.planner or not total else (1, 2 * MAX_WORKERS)
         return self.min_workers or fewest, self.max_workers or most
 
-    def ranks(self, role: str) -> int:
+    @property
+    def can_change_roles(self) -> bool:
+        """A worker's data-parallel ranks could not all change at the same moment."""
+        return self.prefill_tp == self.decode_tp and self.prefill_dp == self.decode_dp == 1
+
+    @property
+    def most_ranks(self) -> int:
+        """The ranks in a worker of the role that has more."""
+        return max(self.ranks("prefill"), self.ranks("decode"))
+
+    @property
+    def may_keep_step(self) -> bool:
+        """Whether a worker's data-parallel ranks share the experts, if the model has any."""
+        return self.enable_expert_parallel and max(self.prefill_dp, self.decode_dp) > 1
+
+    def tp(self, role: str) -> int:
         return self.prefill_tp if role == "prefill" else self.decode_tp
+
+    def dp(self, role: str) -> int:
+        return self.prefill_dp if role == "prefill" else self.decode_dp
+
+    def ranks(self, role: str) -> int:
+        """The processes in one worker."""
+        return self.tp(role) * self.dp(role)
 
     def ranks_of(self, counts: tuple[int, int]) -> int:
         """The ranks in this many prefill and decode workers."""
-        return counts[0] * self.prefill_tp + counts[1] * self.decode_tp
+        return counts[0] * self.ranks("prefill") + counts[1] * self.ranks("decode")
 
 
 class WorkerSettings(Struct, frozen=True, kw_only=True):

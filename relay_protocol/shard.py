@@ -1,4 +1,4 @@
-"""Which part of a model each of a worker's ranks holds."""
+"""A worker's ranks: which part of a model each holds, and what each is called."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -29,3 +29,20 @@ class Shard(NamedTuple):
 
 
 WHOLE = Shard()
+_DP = ".dp"
+
+
+def rank_ids(worker: str, ranks: int) -> list[str]:
+    """The ids of a worker's data-parallel ranks, such as decode-0.dp1. A lone rank has its id.
+
+    The ranks' incarnations are made from the worker's in the same way.
+    """
+    return [f"{worker}{_DP}{rank}" for rank in range(ranks)] if ranks > 1 else [worker]
+
+
+def worker_of(rank_id: str) -> str:
+    return rank_id.partition(_DP)[0]
+
+
+def dp_rank_of(rank_id: str) -> int:
+    return int(rank_id.partition(_DP)[2] or 0)

@@ -48,6 +48,17 @@ class WorkerLoad(Struct, frozen=True):
     encode_seconds: float = 0.0
 
 
+class ExpertLayer(Struct, frozen=True):
+    tokens: list[int]  # by expert, since the worker started
+
+
+class ExpertLoad(Struct, frozen=True):
+    """How many tokens were routed to each of the experts that a data-parallel rank holds."""
+
+    first: int  # the number of the first of those experts
+    layers: list[ExpertLayer]
+
+
 class Profile(Struct, frozen=True, kw_only=True):
     """All that the simulator needs to stand in for a worker."""
 
@@ -150,6 +161,9 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     encoded_images: int = 0
     encoded_tokens: int = 0
     encode_seconds: float = 0.0
+    dp_rank: int = 0  # Each of a worker's data-parallel ranks has a view of its own.
+    dp_ranks: int = 1
+    experts: ExpertLoad | None = None  # under expert parallelism
 
 
 class StartingWorker(Struct, frozen=True):
@@ -260,6 +274,7 @@ class Candidate(Struct, frozen=True, kw_only=True):
     cost: float  # the lowest wins: in ms under `auto` routing, and otherwise in blocks
     host_blocks: int = 0  # swapped blocks that continue the overlap
     disk_blocks: int = 0
+    dp_rank: int = 0
 
 
 class Route(Struct, frozen=True, kw_only=True):
@@ -276,6 +291,8 @@ class Route(Struct, frozen=True, kw_only=True):
     remote_cost_ms: float | None = None
     predicted_ttft_ms: float | None = None
     explanation: str = ""
+    prefill_dp_rank: int | None = None
+    decode_dp_rank: int = 0
 
 
 class Reservation(Struct, frozen=True):

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec import structs
 
-from relay_protocol.control import PoolStatus, PoolTargets, PoolUpdate, WorkerPresence
+from relay_protocol.control import PoolStatus, PoolTargets, PoolUpdate
 from relay_protocol.errors import (
     InvalidRequestError,
     KvRelayError,
@@ -303,7 +303,8 @@ class AsyncRouter:
             self._core.reconciler.check_can_drain(worker)
         if worker.state == "ready":  # That may have changed during the check.
             self.start_worker_drain(worker.incarnation)
-        while worker.state != "lost":
+        ranks = worker.ranks[:]
+        while any(rank.state != "lost" for rank in ranks):
             await asyncio.sleep(POLL_SECONDS)
 
     async def clear_caches(self) -> None:
@@ -317,7 +318,7 @@ class AsyncRouter:
         worker = self._core.registry.connected[incarnation]
         if worker.state == "ready":
             if self._core.reconciler.leads:
-                log.warning("%s is draining", worker.name)
+                log.warning("%s is draining", worker.replica)
             self._core.drain_worker(worker, time.monotonic(), drain or DrainRequest())
             self.flush()
 
@@ -337,9 +338,8 @@ class AsyncRouter:
         self.flush()
 
     def status(self) -> PoolStatus:
-        workers = self._core.registry.by_name.values()
         return PoolStatus(
-            presence={w.incarnation: WorkerPresence(w.name, w.state != "lost") for w in workers},
+            presence=self._core.presence(),
             replicas=self._core.reconciler.replicas,
             targets=self.targets,
             is_settled=self.is_settled,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from relay_protocol import messages as m
-from relay_protocol.control import PoolTargets, PoolUpdate
+from relay_protocol.control import PoolTargets, PoolUpdate, WorkerPresence
 from relay_protocol.errors import (
     InvalidRequestError,
     OverloadedError,
@@ -15,6 +15,7 @@ from relay_protocol.errors import (
 )
 from relay_protocol.requests import Placement, Receipt, Request, Resumption, revision_with
 from relay_protocol.settings import Levers, Settings
+from relay_protocol.shard import worker_of
 from relay_protocol.views import Blocks, ClusterView, Route, WorkerLoad, WorkerView
 from router.autoscaling.demand import DemandMeter
 from router.autoscaling.draining import WorkerDrainer
@@ -69,7 +70,8 @@ class RouterCore:
         self.is_draining = self.is_rolling = False
         self._index, self._revision = index, revision
         self._commands = defaultdict[str, list[m.Command]](list)
-        expected = model.prefill + model.decode + len(model.attached)
+        expected = model.prefill * model.prefill_dp + model.decode * model.decode_dp
+        expected += len(model.attached)
         self.registry = registry = WorkerRegistry(1 if restarted else expected)
         self.kv_index, self.tenants = KvIndex(), TenantLedger()
         self._bookings = bookings = Bookings()
@@ -101,7 +103,7 @@ class RouterCore:
         self.reconciler = Reconciler(
             settings, registry, self._drainer, index == 0 and not restarted
         )
-        self._meter, self._planner = DemandMeter(registry, bookings, speeds), Planner(model)
+        self._meter, self._planner = DemandMeter(model, registry, bookings, speeds), Planner(model)
         self.requests, self.abort = dispatcher.requests, dispatcher.abort
         self.end_choice = dispatcher.end_choice
         self.pause, self.unpause = dispatcher.pause, dispatcher.unpause
@@ -190,7 +192,7 @@ class RouterCore:
     # Workers
 
     def add_worker(self, hello: m.Hello, now: float) -> None:
-        if hello.incarnation in self._links.dead:
+        if self._links.is_dead(hello.incarnation):
             raise SettingsError("it has been given up for dead, with its machine")
         is_first = self.registry.format is None
         worker = self.registry.add(hello)
@@ -228,6 +230,15 @@ class RouterCore:
             self._dispatcher.handle_report(worker, report, now)
 
     # Operators and the controller
+
+    def presence(self) -> dict[str, WorkerPresence]:
+        """The workers whose ranks have all joined at some time, by incarnation."""
+        presence = {}
+        for replica, ranks in self.registry.by_replica.items():
+            incarnation, *others = {worker_of(rank.incarnation) for rank in ranks}
+            if not others and len(ranks) == ranks[0].hello.dp_ranks:
+                presence[incarnation] = WorkerPresence(replica, ranks[0].is_whole)
+        return presence
 
     def handle_update(self, update: PoolUpdate, now: float) -> None:
         self._links.mark_dead(update.dead)
@@ -356,9 +367,12 @@ class RouterCore:
             restarts=worker.restarts,
             self_check=hello.self_check,
             capabilities=worker.capabilities,
+            dp_rank=worker.dp_rank,
+            dp_ranks=hello.dp_ranks,
+            experts=worker.experts,
             **structs.asdict(load),
         )
 
 
-def _prefill_first(worker: WorkerInfo) -> tuple[bool, int, str]:
-    return worker.role == "decode", len(worker.name), worker.name
+def _prefill_first(worker: WorkerInfo) -> tuple[bool, int, str, int]:
+    return worker.role == "decode", len(worker.replica), worker.replica, worker.dp_rank

@@ -1,8 +1,8 @@
 """A worker with no threads, sockets or tensors: events and the time go in, actions come out."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
@@ -14,19 +14,20 @@ from kv_transfer.receiver import Receiver
 from model_engine.step import Step, StepResult
 from relay_protocol import messages as m
 from relay_protocol.settings import WorkerSettings
-from relay_protocol.step_time import TYPICAL_ON_CPU, TYPICAL_ON_GPU, MeasuredSpeeds
-from relay_protocol.views import Blocks, WorkerLoad
+from relay_protocol.step_time import TYPICAL_ON_CPU, TYPICAL_ON_GPU, MeasuredSpeeds, StepWork
+from relay_protocol.views import Blocks, ExpertLoad, WorkerLoad
 from worker_runtime.packing import paged
 from worker_runtime.scheduling.adapter_queue import AdapterQueue
 from worker_runtime.scheduling.encoder_cache import EncoderCache
 from worker_runtime.scheduling.grammar_queue import GrammarQueue
 from worker_runtime.scheduling.interface import Outbox, Roles, SchedulerArgs
-from worker_runtime.scheduling.output import StepsInFlight
+from worker_runtime.scheduling.output import SchedulerOutput, StepsInFlight
 from worker_runtime.scheduling.timing import BandwidthFit, StepTimeFit
 from worker_runtime.spec_decode.proposer import DraftRequest, Proposer
 from worker_runtime.transfers.prefix_fetch import PrefixFetcher
 
 POLL_SECONDS = 0.1  # between checks of stalled and quarantined transfers
+_EXPERT_LOAD_SECONDS = 1.0  # between reports of it
 _NO_STATES = Blocks()
 
 Inbound = list[m.Command] | t.TransferEvent | SwapDone
@@ -56,6 +57,7 @@ class WorkerCore:
         swap: Sequence[SwapSizes] = (),
         adapters: AdapterQueue | None = None,
         encoder: EncoderCache | None = None,
+        expert_load: Callable[[], ExpertLoad | None] = lambda: None,
     ) -> None:
         self.hello = hello
         sizes = hello.blocks, hello.endpoint.states, hello.limits.max_prefill_tokens
@@ -75,6 +77,7 @@ class WorkerCore:
         self._closed_agents = deque[m.AgentClosed](maxlen=_CLOSED_AGENTS_KEPT)
         self._bandwidth = BandwidthFit()  # to all receivers together
         self._bandwidths = defaultdict[str, BandwidthFit](BandwidthFit)  # by receiver
+        self._expert_load, self._next_expert_load = expert_load, 0.0
         self._busy_since = self._next_poll = self._send_seconds = 0.0
         self._steps = self._sent_bytes = self._mismatches = 0
         self._generated = self._drafted = self._accepted = 0
@@ -150,6 +153,8 @@ class WorkerCore:
         """
         if now >= self._next_poll:
             self._poll_transfers(now)
+        if now >= self._next_expert_load:
+            self._report_expert_load(now)
         if self._role_change:
             self._change_role(self._role_change)
         if self._adapters.is_busy:
@@ -160,12 +165,17 @@ class WorkerCore:
             if isinstance(action, DraftRequest):
                 yield action
             elif action.sequences:
-                if not self.in_flight:
-                    self._busy_since = now + action.draft_seconds
-                if self.cache.groups.state:
-                    action.assign_states()
-                self.in_flight.append(action)
-                yield action.step
+                yield self._begin_step(action, now)
+
+    def schedule_empty(self, now: float) -> Step:
+        """A rank that shares experts must enter the other ranks' steps, even with no rows."""
+        return self._begin_step(SchedulerOutput(), now)
+
+    def record_peer_work(self, others: Sequence[StepWork]) -> None:
+        """The newest step will last as long as its slowest rank's, so that is the work to time."""
+        output = self.in_flight[-1]
+        output.work = max(output.work, *others, key=self.step_time.model.predict)
+        self.in_flight.peers_are_decoding = any(work.rows for work in others)
 
     def update_from_output(self, result: StepResult, now: float) -> None:
         output = self.in_flight.finish_oldest()
@@ -190,6 +200,19 @@ class WorkerCore:
             self._outbox.transfers.append(t.ExpectWrites(self._expects_writes))
         transfers, self._outbox.transfers = self._outbox.transfers, []
         return WorkerActions(transfers, self.cache.take_swap_jobs(), self._take_report())
+
+    def _begin_step(self, output: SchedulerOutput[Any], now: float) -> Step:
+        if not self.in_flight:
+            self._busy_since = now + output.draft_seconds
+        if self.cache.groups.state:
+            output.assign_states()
+        self.in_flight.append(output)
+        return output.step
+
+    def _report_expert_load(self, now: float) -> None:
+        self._next_expert_load = now + _EXPERT_LOAD_SECONDS
+        if load := self._expert_load():
+            self._outbox.events.append(m.ExpertTokens(load))
 
     def _start(self, command: m.NewRequest, now: float) -> None:
         if command.request.guidance:

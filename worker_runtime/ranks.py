@@ -104,7 +104,7 @@ class TensorParallelEngine:
         self.pool, self.states, self.format = own.pool, own.states, own.format
         self.kv_heads, self.state_heads = own.kv_heads, own.state_heads
         self.limits, self.max_context = own.limits, own.max_context
-        self.self_check = own.self_check
+        self.self_check, self.expert_load = own.self_check, own.expert_load
         self._tables = ListTracker(own.limits.max_batch_size)
 
     def launch(self, step: Step) -> LaunchedStep:

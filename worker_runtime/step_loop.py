@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from model_engine.step import Engine, EngineLostError, LaunchedStep, Step
 from worker_runtime.core import POLL_SECONDS, Inbound, WorkerActions, WorkerCore, is_urgent
+from worker_runtime.peer_ranks import PeerRanks
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +20,11 @@ class StepLoop:
     message hands the whole inbox to the core itself, while the engine computes.
     """
 
-    def __init__(self, core: WorkerCore, engine: Engine, overlap: bool) -> None:
-        self.core, self.engine = core, engine
+    def __init__(
+        self, core: WorkerCore, engine: Engine, overlap: bool, lockstep: PeerRanks | None = None
+    ) -> None:
+        """`lockstep` has the other ranks that must enter each step."""
+        self.core, self.engine, self._lockstep = core, engine, lockstep
         self._steps_ahead = int(overlap)
         self._launched: deque[LaunchedStep] = deque()
         self._inbox: deque[Inbound] = deque()
@@ -47,6 +51,8 @@ class StepLoop:
         self._flush = lambda: execute(self.core.take_actions())
         while not self._closed:
             step = self._schedule()
+            if self._lockstep:
+                step = self._join_peers(step, self._lockstep)
             is_idle = step is None and not self._launched
             if step is not None:
                 self._launch(step)
@@ -73,6 +79,20 @@ class StepLoop:
                 action.seconds = time.monotonic() - started
         return None
 
+    def _join_peers(self, step: Step | None, peers: PeerRanks) -> Step | None:
+        """A rank with a step in flight reads that first, as it may then have rows of its own."""
+        if step is None:
+            if self._launched or not peers.are_stepping:
+                return None
+            with self._core_lock:
+                step = self.core.schedule_empty(time.monotonic())
+        if (others := peers.join_step(self.core.in_flight[-1].work)) is None:
+            self.close()
+            return None
+        with self._core_lock:
+            self.core.record_peer_work(others)
+        return step
+
     def _read_inbox(self) -> None:
         # This reads only what is already here, so that a flood of commands cannot hold steps up.
         for _ in range(len(self._inbox)):
@@ -98,6 +118,8 @@ class StepLoop:
     def _fail(self, error: Exception) -> None:
         if isinstance(error, EngineLostError):
             raise error
+        if self._lockstep:  # The other ranks may be waiting in the middle of the step.
+            raise EngineLostError(f"the ranks are out of step: {error!r}") from error
         log.error("a step failed", exc_info=error)
         # A CUDA fault is permanent, so this read raises it again, and the worker ends.
         self.engine.pool.view(-1)[:1].cpu()

@@ -12,13 +12,14 @@ from kv_transfer.data_plane import IDLE_POLL_S, DataPlane
 from kv_transfer.nixl.agent import NixlAgent, Region
 from kv_transfer.nixl.agents import AgentGroup
 from model_engine.offload import RankSwap, swap_sizes
-from model_engine.step import EncodeImage, Engine, Step
+from model_engine.step import EncodeImage, Engine, EngineLostError, Step
 from relay_protocol.messages import Hello
 from relay_protocol.settings import WorkerSettings
 from relay_protocol.shard import Shard
 from relay_protocol.views import Machine, Role, SelfCheck
 from worker_runtime.core import WorkerActions, WorkerCore
 from worker_runtime.link import FindRouter, RouterLink
+from worker_runtime.peer_ranks import PeerRanks
 from worker_runtime.ranks import FollowerGroup, TensorParallelEngine
 from worker_runtime.scheduling.adapter_queue import AdapterQueue
 from worker_runtime.scheduling.background import Submit
@@ -48,7 +49,9 @@ def open_agent(
     )
 
 
-def _time_step(engine: Engine, step: Step) -> float:
+def _time_step(engine: Engine, lockstep: PeerRanks | None, step: Step) -> float:
+    if lockstep and lockstep.join_step(step.work) is None:
+        raise EngineLostError("another rank ended while this one was starting")
     started = time.perf_counter()
     engine.launch(step).result()
     return time.perf_counter() - started
@@ -76,7 +79,10 @@ class Worker:
         grammar_backend: GrammarBackend | None = None,
         draft_engine: Engine | None = None,
         encode_image: EncodeImage | None = None,
+        peers: PeerRanks | None = None,
     ) -> None:
+        """If there are `peers`, this is one of a worker's data-parallel ranks."""
+        self._peers, lockstep = peers, peers if peers and peers.in_lockstep else None
         self._followers, self._timeout = followers, settings.worker_timeout
         self._step_timeout = settings.step_timeout
         planes = followers.planes if followers else []
@@ -98,6 +104,8 @@ class Worker:
             machine=me.machine,
             self_check=_self_check(engine, draft_engine),
             ranks=1 + len(planes),
+            dp_ranks=peers.dp.ranks if peers else 1,
+            in_lockstep=lockstep is not None,
         )
         all_ranks = TensorParallelEngine(engine, followers) if followers else engine
         drafters: dict[str, Proposer] = {"self": SelfDraftProposer(all_ranks)}
@@ -112,10 +120,11 @@ class Worker:
             engine.limits.max_prefill_tokens, encode_image, self._helper("images")
         )
         sizes = swap_sizes(settings, engine.format)
-        core = WorkerCore(self.hello, settings, roles, grammars, drafters, sizes, adapters, encoder)
-        calibrate(core.step_time, self.hello, partial(_time_step, all_ranks))
+        parts = grammars, drafters, sizes, adapters, encoder, engine.expert_load
+        core = WorkerCore(self.hello, settings, roles, *parts)
+        calibrate(core.step_time, self.hello, partial(_time_step, all_ranks, lockstep))
         overlap = engine.pool.is_cuda if settings.overlap is None else settings.overlap
-        self.loop = StepLoop(core, all_ranks, overlap)
+        self.loop = StepLoop(core, all_ranks, overlap, lockstep)
         self.plane = DataPlane(agents, self.hello, self.loop.submit, settings.verify_transfers)
         self.swap: SwapThread | None = None
         if any(sizes):
@@ -126,7 +135,9 @@ class Worker:
 
     def serve(self, *routers: FindRouter) -> None:
         """Serve until drained. If one thread fails, all stop, and its error is raised."""
-        followers = self._followers
+        followers, peers = self._followers, self._peers
+        if peers:
+            peers.start_serving(partial(self.loop.submit, []))
         with futures.ThreadPoolExecutor(5, self.hello.worker) as threads:
             parts = [
                 threads.submit(self._step),
@@ -134,8 +145,11 @@ class Worker:
                 threads.submit(self.link.run, routers),
                 *([threads.submit(self.swap.run)] if self.swap else []),
                 *([threads.submit(followers.watch, self._timeout)] if followers else []),
+                *([peers.ended] if peers else []),
             ]
             first = futures.wait(parts, return_when=futures.FIRST_COMPLETED).done
+            if peers:
+                peers.close(is_drained=not any(part.exception() for part in first))
             self.link.close()
             self.loop.close()
             self.plane.close()

@@ -17,7 +17,7 @@ _SERVE_FLAGS = (
     "model max_model_len block_size kv_blocks prefill_tp decode_tp disagg routing ttft_target"
     " itl_target bypass_tokens bypass_ratio prefill_busy_threshold decode_busy_threshold scheduler"
     " always_mixed mixed_slice_tokens max_batch_size max_prefill_tokens max_batch_tokens"
-    " max_requests speculative state_slots routers"
+    " max_requests speculative state_slots routers prefill_dp decode_dp enable_expert_parallel"
 )
 _GPU_FLAGS = {
     "bandwidth": "memory bandwidth, in GB/s",
@@ -55,6 +55,10 @@ def load(args: argparse.Namespace) -> tuple[Settings, dict[str, Profile]]:
     model, is_plan = settings.model, "gpus" in args
     if max(model.prefill_tp, model.decode_tp) > 1 and (is_plan or not args.profile):
         raise SettingsError("only simulate takes tensor parallelism, and from a real --profile")
+    if max(model.prefill_dp, model.decode_dp) > 1 and is_plan:
+        raise SettingsError("only simulate takes --prefill-dp and --decode-dp")
+    if model.may_keep_step and not args.profile:
+        raise SettingsError("simulate takes expert parallelism only from a real --profile")
     if settings.worker.proposers or settings.worker.swap_host_mib or settings.worker.swap_disk_mib:
         raise SettingsError("the simulator models neither --speculative nor a swap")
     gpu = {name: value for name in _GPU_FLAGS if (value := getattr(args, f"gpu_{name}"))}

@@ -1,5 +1,6 @@
 """Makes each model's `Settings` from its values, and refuses those that cannot go together."""
 
+import logging
 from collections.abc import Iterable, Mapping
 
 from engine_adapter.vllm.command import split_engine_args
@@ -9,12 +10,15 @@ from kvrelay.tables import errors_in
 from relay_protocol.errors import SettingsError
 from relay_protocol.settings import (
     FIELDS,
+    IN_LOCKSTEP,
     NUMERIC_SETTINGS,
     OWN_ENGINE_ONLY,
     ServerSettings,
     Settings,
     checked_proposers,
 )
+
+log = logging.getLogger(__name__)
 
 MAX_MODELS = 64
 
@@ -128,6 +132,8 @@ def _check_engine(settings: Settings) -> None:
             "cannot go with --engine vllm. If vLLM has such a flag, give it in --engine-args",
         )
         split_engine_args(settings.worker.engine_args)
+        if model.enable_expert_parallel:
+            log.warning("--enable-expert-parallel has no effect on vLLM: give it in --engine-args")
     if model.attach or engine == "vllm":
         refuse(["adaptive_sampling"], "cannot go with --engine vllm or --attach")
 
@@ -140,6 +146,10 @@ def _check_combinations(settings: Settings) -> None:
             "--deterministic needs --prefill-tp and --decode-tp to be equal, as each size rounds"
             " in its own way"
         )
+    if model.may_keep_step and "self" in worker.proposers:
+        raise SettingsError(f"--speculative self {IN_LOCKSTEP}")
+    if model.may_keep_step and worker.two_phase_prefill:
+        raise SettingsError(f"--two-phase-prefill {IN_LOCKSTEP}")
     if model.name in model.names[1:]:
         raise SettingsError(f"--aliases repeats the model's own name, {model.name!r}")
     if name := next((name for name in model.names if name in model.adapters), None):

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from kvrelay.config import vllm_tables as tables
 from kvrelay.config.values import SETTINGS, as_switch, convert, flag
@@ -21,6 +22,7 @@ _SWITCHES = {*tables.ALWAYS_ON, *tables.IGNORED_SWITCHES, "async_scheduling", "e
 NESTING_KEYS = {"speculative_config", *tables.IGNORED_OPTIONS, *tables.ADVICE}
 # vLLM runs these on exactly tp x dp GPUs, which leaves none for a prefill worker.
 _LAYOUT_KEYS = ("tensor_parallel_size", "data_parallel_size")
+_NEED_SEPARATE_WORKERS = ("decode", "planner", "min_workers", "max_workers", "two_phase_prefill")
 _OPPOSITES = {"no_": "", "enable_": "disable_", "disable_": "enable_"}
 
 
@@ -36,6 +38,8 @@ def overlay(under: Mapping[str, object], given: Mapping[str, object]) -> Values:
     for key, value in foreign.items():
         try:
             for setting, meant in _translate(key, value).items():
+                if setting == "decode" and _shares_experts({**under, **values}):
+                    setting = "decode_dp"  # Ranks that share experts must be one worker.
                 if values.get(setting) is not None and convert(setting, values[setting]) != meant:
                     raise SettingsError(_describe_conflict(key, set_by[setting], setting))
                 values[setting], set_by[setting] = meant, key
@@ -49,6 +53,17 @@ def overlay(under: Mapping[str, object], given: Mapping[str, object]) -> Values:
     if merged.get("prefill") is None and any(given.get(key) is not None for key in _LAYOUT_KEYS):
         merged["prefill"] = 0
     return merged
+
+
+def _shares_experts(values: Values) -> bool:
+    """Whether -dp gives the ranks of one worker. Some settings need it to count workers."""
+
+    def read(key: str) -> Any:
+        return convert(key, values.get(key))
+
+    is_excluded = read("engine") == "vllm" or "self" in read("speculative").split(",")
+    is_excluded |= any(values.get(key) is not None for key in _NEED_SEPARATE_WORKERS)
+    return bool(read("enable_expert_parallel")) and not is_excluded
 
 
 def count_values(key: str) -> float | None:

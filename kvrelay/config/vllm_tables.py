@@ -125,7 +125,7 @@ def _keys(flags: str) -> list[str]:
 IGNORED_SWITCHES = _keys("""
     aggregate-engine-logging disable-cascade-attn disable-custom-all-reduce disable-fastapi-docs
     disable-frontend-multiprocessing disable-log-stats disable-mm-preprocessor-cache
-    disable-uvicorn-access-log enable-expert-parallel enable-flashinfer-autotune
+    disable-uvicorn-access-log enable-flashinfer-autotune
     fully-sharded-loras log-error-stack skip-mm-profiling trust-remote-code
     use-tqdm-on-load use-v2-block-manager
 """)
@@ -165,18 +165,18 @@ _FLAGS_BY_ADVICE = {
         enable-cumem-allocator enable-nccl-comm-suspend enable-sleep-mode sleep-mode-backend
         sleep-mode-offload-cudagraph sleep-preserve-parameter-names weight-transfer-config""",
     # Workers
-    "a worker is split only by tensor parallelism: use -tp": """
+    "a worker is not split by layer or by context: use -tp, or -dp with -ep": """
         cp-kv-cache-interleave-size dcp-comm-backend dcp-kv-cache-interleave-size dcp-q-replicate
         decode-context-parallel-size pipeline-parallel-size pp-microbatch-min-tokens
         prefill-context-parallel-size""",
-    "run one command, with --address to join a Ray cluster and -dp for the number of workers": """
+    "run one command, with --address to join a Ray cluster and -dp for the number of ranks": """
         data-parallel-address data-parallel-backend data-parallel-external-lb
         data-parallel-coordinator-startup-timeout-seconds data-parallel-hybrid-lb
         data-parallel-multi-port-external-lb data-parallel-rank data-parallel-rpc-port
         data-parallel-size-local data-parallel-start-rank data-parallel-supervisor-port
         distributed-executor-backend headless headless-client-handshake-address master-addr
         master-port nnodes node-rank""",
-    "experts are split by -tp, like every other layer: leave it out": """
+    "experts are divided evenly, and reached by torch's all-to-all: leave it out": """
         all2all-backend all2all-timeout-seconds dbo-decode-token-threshold
         dbo-prefill-token-threshold dbo-schedule elastic-ep-max-dp-size enable-dbo
         enable-elastic-ep enable-ep-weight-filter enable-eplb eplb-config

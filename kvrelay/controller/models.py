@@ -129,7 +129,7 @@ class ModelChanges:
         new.spec = structs.replace(new.spec, is_rolling=True)
         new.targets = new.targets.with_counts(NO_WORKERS, new.targets.grace, BY_CONTROLLER)
         ranks = old.ranks_of(old.counts) + self._spare_ranks(new)
-        if ranks < 2 * settings.model.decode_tp:
+        if ranks < 2 * settings.model.ranks("decode"):
             raise SettingsError(NO_ROOM)
         old.set_rolling(True)
         ids = old.record.spec.id, new.spec.id

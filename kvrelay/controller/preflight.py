@@ -1,5 +1,6 @@
 """Checks of a model's files, made before a worker is started from them."""
 
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,9 +12,12 @@ from model_engine.loader.checkpoint import loads_weights, locate, revision
 from model_engine.loader.config import load_spec
 from model_engine.loader.summary import ModelSummary
 from model_engine.lora.peft import check_adapter
+from model_engine.spec import ModelSpec
 from relay_protocol.errors import SettingsError
 from relay_protocol.requests import Adapter
 from relay_protocol.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _REVISION_DIGITS = 12
 
@@ -152,14 +156,24 @@ def checked_context(settings: Settings, model: Path) -> int | None:
         raise SettingsError("--speculative self needs a model of a native family")
     config.check_options(settings.worker)
     context = config.context(settings.worker)
+    _check_ranks(settings, config)
+    return context
+
+
+def _check_ranks(settings: Settings, config: ModelSpec) -> None:
+    model, worker = settings.model, settings.worker
     for role in ("prefill", "decode"):
-        config.check_ranks(settings.model.ranks(role), f"--{role}-tp")
-        if settings.worker.two_phase_prefill and settings.model.ranks(role) > 1:
+        config.check_ranks(model.tp(role), f"--{role}-tp")
+        if worker.two_phase_prefill and model.tp(role) > 1:
             # One rank that ran out of memory could not start again while the others went on.
             raise SettingsError(f"--two-phase-prefill cannot go with --{role}-tp")
-        if settings.worker.engine == "simulated" and settings.model.ranks(role) > 1:
+        if worker.engine == "simulated" and model.tp(role) > 1:
             raise SettingsError(f"--engine simulated has no ranks, so --{role}-tp must be 1")
-    return context
+    if model.enable_expert_parallel and not config.shares_experts(model):
+        log.warning(
+            "--enable-expert-parallel has no effect: it needs workers of several ranks, and a model"
+            " of a native family that has at least as many experts"
+        )
 
 
 def _digest(file: Path) -> str | None:

@@ -49,11 +49,10 @@ def rank_resources(
         borrows = settings.worker.threads is None
         return RankResources(threads=threads, max_threads=cores if borrows else 0)
     ranks_per_gpu = math.ceil(ranks / gpus) if private else 1  # A joined Ray may get more GPUs.
-    if ranks_per_gpu > 1 and _max_tp(settings.model) > 1:
+    if ranks_per_gpu > 1 and (parallelism := _needs_nccl(settings.model)):
         advice = ". --prefill 0 starts no prefill worker" if settings.model.prefill else ""
         raise SettingsError(
-            f"with tensor parallelism each rank needs its own GPU: there are {gpus} for {ranks}"
-            + advice
+            f"with {parallelism} each rank needs its own GPU: there are {gpus} for {ranks}" + advice
         )
     # The share is rounded down to Ray's precision, so that all the shares still fit one device.
     return RankResources(gpu=0, gpu_share=10_000 // ranks_per_gpu / 10_000, threads=threads)
@@ -81,7 +80,7 @@ def max_ranks(
     if resources.gpu is not None:
         return gpus * int(1 / resources.gpu_share)
     models = [each.model for each in (settings, *others)]
-    asked_for = sum(max(_planned_ranks(x), (x.max_workers or 0) * _max_tp(x)) for x in models)
+    asked_for = sum(max(_planned_ranks(x), (x.max_workers or 0) * x.most_ranks) for x in models)
     return max(asked_for, cores, _RANKS_ALWAYS_ALLOWED)
 
 
@@ -90,8 +89,10 @@ def spare_ranks(settings: Settings, resources: RankResources) -> float:
     [(kind, per_rank)] = (bundle := ray_bundle(resources, settings)).items()
     if bundle is _MINIMAL_BUNDLE:
         return math.inf
-    ranks = _max_tp(settings.model)
-    return ranks * sum(int(free / (per_rank * ranks) + 1e-6) for free in free_on_each_node(kind))
+    model = settings.model
+    tp = max(model.prefill_tp, model.decode_tp)
+    ranks = tp * sum(int(free / (per_rank * tp) + 1e-6) for free in free_on_each_node(kind))
+    return ranks - ranks % model.most_ranks
 
 
 def explain_placement_wait(spec: ReplicaSpec, waited_s: float) -> str | None:
@@ -105,11 +106,12 @@ def explain_placement_wait(spec: ReplicaSpec, waited_s: float) -> str | None:
     if spec.url:
         return f"{spec.label} is waiting for Ray to start it"
     [(kind, per_rank)] = ray_bundle(spec.resources, spec.settings).items()
-    needed, largest = f"{per_rank * spec.ranks:g} {kind}", largest_node(kind)
-    if per_rank * spec.ranks <= largest:
-        return f"{spec.label} is waiting for Ray to start it, on a machine with {needed} free"
+    needed, largest = f"{per_rank * spec.tp:g} {kind}", largest_node(kind)
+    if per_rank * spec.tp <= largest:
+        each = f" for each of its {spec.dp} data-parallel ranks" if spec.dp > 1 else ""
+        return f"{spec.label} is waiting for Ray to start it, on a machine with {needed} free{each}"
     cause = f"it needs {needed} on one machine, and the most that any has is {largest:g}"
-    remedy = "Add such a machine" + (f", or lower --{spec.role}-tp" if spec.ranks > 1 else "")
+    remedy = "Add such a machine" + (f", or lower --{spec.role}-tp" if spec.tp > 1 else "")
     limit = spec.settings.worker.joining_timeout
     if waited_s < limit:
         return f"{spec.label} is waiting up to {limit:g} s for a machine: {cause}. {remedy}"
@@ -124,11 +126,16 @@ def _uses_gpus(settings: Settings, gpus: int) -> bool:
 def _planned_ranks(model: ModelSettings) -> int:
     """How many ranks a machine is divided among.
 
-    Tensor-parallel ranks cannot share a GPU, so for them `--max-workers` sets no room aside.
+    Ranks that use NCCL cannot share a GPU, so for them `--max-workers` sets no room aside.
     """
     at_start = model.ranks_of((model.prefill, model.decode))
-    return at_start if _max_tp(model) > 1 else model.max_workers or at_start
+    if _needs_nccl(model) or not model.max_workers:
+        return at_start
+    return model.max_workers * model.most_ranks
 
 
-def _max_tp(model: ModelSettings) -> int:
-    return max(model.prefill_tp, model.decode_tp)
+def _needs_nccl(model: ModelSettings) -> str | None:
+    """The kind of parallelism for which a worker's ranks need collectives, if they do."""
+    if max(model.prefill_tp, model.decode_tp) > 1:
+        return "tensor parallelism"
+    return "expert parallelism" if model.enable_expert_parallel and model.most_ranks > 1 else None

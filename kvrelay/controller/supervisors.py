@@ -195,12 +195,12 @@ class WorkerSupervisor(Supervisor):
             return ActorGroup([adapter])
         if spec.settings.worker.engine == "vllm":  # vLLM starts its own ranks.
             whole = {kind: amount * spec.ranks for kind, amount in bundle.items()}
-            group = ActorGroup.on_one_machine(AdapterActor, name, 1, whole, **_THREADS)
+            group = ActorGroup.place(AdapterActor, name, 1, 1, whole, **_THREADS)
             self._rank_calls = [
                 group.actor.run_vllm.remote(spec, name, group.processes[0].location)
             ]
             return group
-        group = ActorGroup.on_one_machine(RankActor, name, spec.ranks, bundle, **_THREADS)
+        group = ActorGroup.place(RankActor, name, spec.dp, spec.tp, bundle, **_THREADS)
         self._rank_calls = [
             each.actor.run_rank.remote(spec, name, each.location, rank)
             for rank, each in enumerate(group.processes)

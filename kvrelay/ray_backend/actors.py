@@ -8,7 +8,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import ray
 import uvloop
@@ -21,14 +21,16 @@ from kvrelay.diagnostics.software import software_versions, unusable_gpu_message
 from kvrelay.pids import ProcessHandle
 from kvrelay.ray_backend import store
 from kvrelay.ray_backend.processes import own_address, own_node
+from kvrelay.ray_backend.rendezvous import StoreRendezvous
 from model_engine.loader.checkpoint import locate
+from model_engine.loader.config import load_spec
 from model_engine.loader.summary import ModelSummary
 from model_engine.step import EncodeImage, Engine, RankResources
 from relay_protocol import logs
 from relay_protocol.errors import SettingsError
 from relay_protocol.link import FIRST_POOL, LinkAddress
 from relay_protocol.settings import Settings
-from relay_protocol.shard import Shard
+from relay_protocol.shard import Shard, rank_ids, worker_of
 from relay_protocol.views import Machine, Role
 from worker_runtime.marks import mark
 
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from engine_adapter.adapter import Adapter
     from engine_adapter.config import AdapterConfig
     from worker_runtime.link import FindRouter, RouterLink
+    from worker_runtime.peer_ranks import PeerRanks
     from worker_runtime.scheduling.interface import Roles
 
 NEVER_RAN = "the controller that started it ended before it could run"
@@ -66,9 +69,32 @@ class ReplicaSpec(Struct, frozen=True):
         return self.settings.model.ranks(self.role)
 
     @property
+    def tp(self) -> int:
+        return self.settings.model.tp(self.role)
+
+    @property
+    def dp(self) -> int:
+        return self.settings.model.dp(self.role)
+
+    @property
     def url(self) -> str | None:
         """The address of the replica's server, if it is an attached one."""
         return self.settings.model.attached.get(self.name)
+
+
+class RankPlace(NamedTuple):
+    """Where one process is among its worker's ranks."""
+
+    tp: Shard
+    dp: Shard
+    name: str  # This and `incarnation` are those of its data-parallel rank.
+    incarnation: str
+
+    @classmethod
+    def of(cls, spec: ReplicaSpec, incarnation: str, rank: int) -> "RankPlace":
+        dp = Shard(rank // spec.tp, spec.dp)
+        ids = (rank_ids(each, dp.ranks)[dp.rank] for each in (spec.name, incarnation))
+        return cls(Shard(rank % spec.tp, spec.tp), dp, *ids)
 
 
 class LocatableActor:
@@ -118,7 +144,7 @@ class AdapterActor(DrainableActor):
         from engine_adapter.vllm.startup import start_vllm
 
         with self._running():
-            config = _adapter_config(spec, incarnation, _join_network(spec, Shard(0, spec.ranks)))
+            config = _adapter_config(spec, incarnation, _join_network(spec, 0))
             self._serve(start_vllm(config, *spec.model, spec.resources), spec)
 
     def run_attached(
@@ -151,12 +177,17 @@ class RankActor(DrainableActor):
     def run_rank(self, spec: ReplicaSpec, incarnation: str, _location: object, rank: int) -> None:
         """Return only when this worker is finished."""
         with self._running():
-            logs.configure(spec.settings, f"{spec.label}/{rank}" if rank else spec.label)
+            place = RankPlace.of(spec, incarnation, rank)
+            label = rank_ids(spec.label, spec.dp)[place.dp.rank]
+            logs.configure(spec.settings, label if place.tp.leads else f"{label}/{place.tp.rank}")
             _check_gpu(spec.resources)
-            run = self._follow if rank else self._lead
-            run(spec, incarnation, Shard(rank, spec.ranks))
+            machine = _join_network(spec, rank)
+            if place.tp.leads:
+                self._lead(spec, place, machine)
+            else:
+                self._follow(spec, place)
 
-    def _lead(self, spec: ReplicaSpec, incarnation: str, shard: Shard) -> None:
+    def _lead(self, spec: ReplicaSpec, place: RankPlace, machine: Machine) -> None:
         """Load the model, and join the routers."""
         from decode_worker.scheduler import DecodeScheduler
         from guided_decoding.backend import load_grammar_backend
@@ -164,32 +195,31 @@ class RankActor(DrainableActor):
         from worker_runtime.ranks import FollowerGroup
         from worker_runtime.worker import Worker, WorkerIdentity
 
-        mark(incarnation)
-        identity = WorkerIdentity(spec.name, incarnation, spec.role, _join_network(spec, shard))
-        followers = (
-            FollowerGroup(incarnation, shard.ranks, spec.secret) if shard.ranks > 1 else None
-        )
+        mark(place.incarnation)
+        identity = WorkerIdentity(place.name, place.incarnation, spec.role, machine)
+        followers = FollowerGroup(place.incarnation, spec.tp, spec.secret) if spec.tp > 1 else None
+        peers = _join_peers(spec, place) if spec.dp > 1 else None
         model, settings = spec.model.find(spec.settings), spec.settings.worker
         grammars = load_grammar_backend(model, ModelSummary.load(model).vocab_size)
         draft, encoder = _load_draft_engine(spec), _load_encoder(spec)
-        engine = _load_engine(spec, shard, followers.meeting if followers else None)
+        engine = _load_engine(spec, place, followers.meeting if followers else None)
         roles: Roles = {"prefill": PrefillScheduler, "decode": DecodeScheduler}
-        self.worker = Worker(identity, roles, engine, settings, followers, grammars, draft, encoder)
+        parts = followers, grammars, draft, encoder, peers
+        self.worker = Worker(identity, roles, engine, settings, *parts)
         self.link = self.worker.link
         gc.freeze()
         self.worker.serve(*_routers(spec))
 
-    def _follow(self, spec: ReplicaSpec, incarnation: str, shard: Shard) -> None:
+    def _follow(self, spec: ReplicaSpec, place: RankPlace) -> None:
         """Load this rank's shard of the model, and run the steps that the first rank sends."""
         from worker_runtime.ranks import FollowerRank
         from worker_runtime.worker import open_agent
 
         settings = spec.settings.worker
-        _join_network(spec, shard)
-        follower = FollowerRank(incarnation, shard.rank, spec.secret)
-        engine = _load_engine(spec, shard, follower.meeting)
+        follower = FollowerRank(place.incarnation, place.tp.rank, spec.secret)
+        engine = _load_engine(spec, place, follower.meeting)
         gc.freeze()
-        follower.serve(engine, open_agent(incarnation, engine, shard, settings), settings)
+        follower.serve(engine, open_agent(place.incarnation, engine, place.tp, settings), settings)
 
 
 def router_key(index: int) -> str:
@@ -220,10 +250,10 @@ def _adapter_config(spec: ReplicaSpec, incarnation: str, machine: Machine) -> "A
     return AdapterConfig(spec.name, incarnation, spec.role, machine, spec.settings, folder)
 
 
-def _join_network(spec: ReplicaSpec, shard: Shard) -> Machine:
+def _join_network(spec: ReplicaSpec, rank: int) -> Machine:
     """Choose network devices for this process's GPUs. Call this before NIXL starts."""
     gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
-    slots = [int(gpu) for gpu in gpus if gpu.isdigit()] or [shard.rank]
+    slots = [int(gpu) for gpu in gpus if gpu.isdigit()] or [rank]
     address, asked_for = own_address(), spec.settings.worker.net_devices
     devices = dict.fromkeys(d for slot in slots for d in choose_devices(asked_for, slot, address))
     if asked_for or "UCX_NET_DEVICES" not in os.environ:  # Only the flag overrides the variable.
@@ -237,19 +267,27 @@ def _join_network(spec: ReplicaSpec, shard: Shard) -> Machine:
     )
 
 
-def _load_engine(spec: ReplicaSpec, shard: Shard, meeting: str | None) -> Engine:
+def _join_peers(spec: ReplicaSpec, place: RankPlace) -> "PeerRanks":
+    from worker_runtime.peer_ranks import PeerRanks
+
+    settings, rendezvous = spec.settings, StoreRendezvous(worker_of(place.incarnation))
+    model = load_spec(spec.model.find(settings), settings.worker.model_impl)
+    in_lockstep, timeout = model.shares_experts(settings.model), settings.worker.worker_timeout
+    return PeerRanks(place.dp, in_lockstep, rendezvous, spec.secret, timeout)
+
+
+def _load_engine(spec: ReplicaSpec, place: RankPlace, meeting: str | None) -> Engine:
     from model_engine.engine import load_engine
-    from model_engine.layers.collective import SINGLE_RANK, DistributedCollective
     from model_engine.simulated import SimulatedEngine
+    from worker_runtime.collectives import join_collectives
 
     model, settings = spec.model.find(spec.settings), spec.settings.worker
     if settings.engine == "simulated":
         return SimulatedEngine(model, settings)
-    gpu = spec.resources.gpu
-    collective = (
-        DistributedCollective(shard, meeting, gpu, settings.joining_timeout, settings.deterministic)
-        if meeting
-        else SINGLE_RANK
+    shares_experts = load_spec(model, settings.model_impl).shares_experts(spec.settings.model)
+    rendezvous = StoreRendezvous(worker_of(place.incarnation))
+    collective = join_collectives(
+        settings, place.tp, place.dp, shares_experts, spec.resources.gpu, meeting, rendezvous
     )
     return load_engine(model, settings, spec.resources, collective, partial(_agree, spec.pool))
 
@@ -265,7 +303,7 @@ def _load_draft_engine(spec: ReplicaSpec) -> Engine | None:
     from model_engine.engine import load_draft_engine
 
     settings = spec.settings
-    if spec.draft_model is None or spec.ranks != settings.model.decode_tp:
+    if spec.draft_model is None or spec.tp != settings.model.decode_tp:
         return None
     return load_draft_engine(spec.draft_model.find(settings), settings.worker, spec.resources)
 

@@ -103,13 +103,19 @@ class ActorGroup:
         self.actor = processes[0].actor
 
     @classmethod
-    def on_one_machine(
-        cls, kind: type, name: str, size: int, bundle: dict[str, float], **options: object
+    def place(
+        cls, kind: type, name: str, dp: int, tp: int, share: dict[str, float], **options: object
     ) -> "ActorGroup":
-        """Start `size` actors with a `bundle` each. Ray's autoscaler sees any unmet demand."""
-        group = ray.util.placement_group([bundle] * size, "STRICT_PACK", name, "detached")
-        options["num_gpus"] = bundle.get("GPU", 0)
-        slots = {rank: PlacementGroupSchedulingStrategy(group, rank) for rank in range(size)}
+        """Start `dp` sets of `tp` actors, each with this `share`. A set stays on one machine.
+
+        Ray uses as few machines as it can, and its autoscaler sees any unmet demand.
+        """
+        bundle = {resource: amount * tp for resource, amount in share.items()}
+        group = ray.util.placement_group([bundle] * dp, "PACK", name, "detached")
+        options["num_gpus"] = share.get("GPU", 0)
+        slots = {
+            rank: PlacementGroupSchedulingStrategy(group, rank // tp) for rank in range(dp * tp)
+        }
         processes = [
             ActorProcess.start(kind, f"{name}/{rank}", scheduling_strategy=slot, **options)
             for rank, slot in slots.items()

@@ -7,12 +7,18 @@ from functools import partial
 from load_test.outcomes import LatencyTargets, RequestOutcome
 from load_test.search import allowed_misses
 from load_test.simulator.virtual_routers import VirtualRouters
-from load_test.simulator.virtual_worker import VirtualClock, VirtualWorker, hello_of
+from load_test.simulator.virtual_worker import (
+    VirtualClock,
+    VirtualLockstep,
+    VirtualWorker,
+    hello_of,
+)
 from load_test.workloads.traffic import PromptBuilder, SampleRequest
 from relay_protocol.errors import InvalidRequestError, KvRelayError, OverloadedError
 from relay_protocol.link import BEAT_SECONDS
 from relay_protocol.requests import Placement, Request, SamplingParams
 from relay_protocol.settings import Settings
+from relay_protocol.shard import rank_ids
 from relay_protocol.views import Profile, Role
 from router.requests.state import RequestState
 
@@ -54,18 +60,22 @@ class Simulation:
         self.targets = targets_of(settings, profiles)
 
     def add_worker(self, name: str, role: Role, profile: Profile) -> None:
-        incarnation = f"{name}/{len(self.workers)}" if name in self.workers else name
-        hello = hello_of(name, incarnation, role, profile, self._settings)
-        self.workers[incarnation] = VirtualWorker(
-            hello,
-            profile,
-            self._settings,
-            self.clock,
-            self.workers,
-            self._routers.handle_report,
-            self._seed,
-        )
-        self._routers.connect(self.workers[incarnation])
+        ranks, lockstep = self._settings.model.dp(role), VirtualLockstep()
+        is_new = rank_ids(name, ranks)[0] not in self.workers
+        incarnation = name if is_new else f"{name}/{len(self.workers)}"
+        for ids in zip(rank_ids(name, ranks), rank_ids(incarnation, ranks), strict=True):
+            hello = hello_of(*ids, role, profile, self._settings)
+            self.workers[hello.incarnation] = worker = VirtualWorker(
+                hello,
+                profile,
+                self._settings,
+                self.clock,
+                self.workers,
+                self._routers.handle_report,
+                self._seed,
+                lockstep if hello.in_lockstep else None,
+            )
+            self._routers.connect(worker)
 
     def run(
         self,
@@ -93,7 +103,7 @@ class Simulation:
 
     def _start(self, name: str) -> None:
         reconciler = self.router.reconciler
-        if reconciler.replicas.get(name) and name not in self.router.registry.by_name:
+        if reconciler.replicas.get(name) and name not in self.router.registry.by_replica:
             role, index = reconciler.wanted.replicas()[name], int(name.partition("-")[2])
             own = [profile for key, profile in self._profiles.items() if key.startswith(role)]
             turns = own or list(self._profiles.values())

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import structs
@@ -16,6 +16,7 @@ from model_engine.step import Step, StepResult
 from prefill_worker.scheduler import PrefillScheduler
 from relay_protocol.messages import Endpoint, Hello, KvFormat, Report
 from relay_protocol.settings import Settings, StepLimits
+from relay_protocol.step_time import StepWork
 from relay_protocol.views import Profile, Role
 from worker_runtime.core import Inbound, WorkerCore, is_urgent
 from worker_runtime.scheduling.interface import Roles
@@ -43,6 +44,25 @@ class VirtualClock:
         self._events.clear()
 
 
+class VirtualLockstep:
+    """Data-parallel ranks that share experts, and so begin and end each step together."""
+
+    def __init__(self) -> None:
+        self.ranks: list[VirtualWorker] = []
+        self.offers: dict[VirtualWorker, StepWork] = {}
+
+    def offer(self, rank: "VirtualWorker", work: StepWork) -> None:
+        self.offers[rank] = work
+        if len(self.offers) < len(self.ranks):
+            for other in self.ranks if len(self.offers) == 1 else ():
+                other.submit([])
+            return
+        offers, self.offers = self.offers, {}
+        seconds = max(each.step_seconds(work) for each, work in offers.items())
+        for each in offers:
+            each.launch(seconds, [work for other, work in offers.items() if other is not each])
+
+
 class VirtualWorker:
     """Like the step loop, it reads its messages between steps, or as soon as one is urgent."""
 
@@ -55,8 +75,11 @@ class VirtualWorker:
         peers: dict[str, "VirtualWorker"],
         report: Callable[[Report], None],
         seed: int,
+        lockstep: VirtualLockstep | None = None,
     ) -> None:
-        self.profile = profile
+        self.profile, self._lockstep = profile, lockstep
+        if lockstep:
+            lockstep.ranks.append(self)
         self._core = WorkerCore(hello, settings.worker, ROLES)
         calibrate(self._core.step_time, hello, lambda step: profile.step.predict(step.work))
         self._sender = Sender(hello)
@@ -81,6 +104,15 @@ class VirtualWorker:
         elif is_urgent(message):
             self._clock.at(self._clock.now, self._interrupt, None)
 
+    def step_seconds(self, work: StepWork) -> float:
+        return self.profile.step.predict(work) * (1 + _JITTER * (2 * self._random() - 1))
+
+    def launch(self, seconds: float, peer_work: Sequence[StepWork] = ()) -> None:
+        """Run the step that was just scheduled."""
+        if peer_work:
+            self._core.record_peer_work(peer_work)
+        self._clock.at(self._clock.now + seconds, self._tick, self._core.in_flight[-1].step)
+
     def _interrupt(self, _: None) -> None:
         inbox, self._inbox = self._inbox, []
         for message in inbox:
@@ -98,13 +130,14 @@ class VirtualWorker:
         for message in inbox:
             core.handle(message, now)
         step = next(core.schedule(now), None)
+        if step is None and self._lockstep and self._lockstep.offers:
+            step = core.schedule_empty(now)
         if step is None or core.has_urgent_actions:
             self._flush()
-        if isinstance(step, Step):
-            seconds = self.profile.step.predict(core.in_flight[-1].work)
-            self._clock.at(
-                now + seconds * (1 + _JITTER * (2 * self._random() - 1)), self._tick, step
-            )
+        if step and self._lockstep:
+            self._lockstep.offer(self, core.in_flight[-1].work)
+        elif step:
+            self.launch(self.step_seconds(core.in_flight[-1].work))
         elif self._inbox:
             self._clock.at(now, self._tick, None)
         else:
@@ -161,4 +194,6 @@ def hello_of(
         limits=StepLimits.of(sized.worker, gpu=False).within(states),
         format=kv,
         endpoint=Endpoint(incarnation, blocks, states=states),
+        dp_ranks=settings.model.dp(role),
+        in_lockstep=settings.model.enable_expert_parallel and settings.model.dp(role) > 1,
     )

@@ -19,6 +19,7 @@ class Collective:
     """
 
     shard = WHOLE
+    experts: "Collective | None" = None  # under expert parallelism, all the ranks that share them
 
     def all_reduce(self, part: Tensor) -> Tensor:
         """The sum of every rank's `part`. This may overwrite `part`."""
@@ -31,18 +32,29 @@ class Collective:
         """Every rank's `part`, joined in order along the last dimension."""
         return part
 
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Deal out `rows`, and join those that arrive. The lists count the rows of each rank."""
+        return rows
+
 
 SINGLE_RANK = Collective()
 
 
 class DistributedCollective(Collective):
-    """Ranks share a machine, so they find each other through a file and listen only on loopback."""
-
     def __init__(
-        self, shard: Shard, store_path: str, gpu: int | None, timeout: float, in_order: bool = False
+        self,
+        shard: Shard,
+        store: object,
+        gpu: int | None,
+        timeout: float,
+        in_order: bool = False,
+        interface: str = "lo",
     ) -> None:
-        """With `in_order`, sums go by rank. A library's order depends on a number's position."""
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        """The ranks meet at `store`, a file's path or a torch store, and listen on `interface`.
+
+        With `in_order`, sums go by rank. A library's order depends on a number's position.
+        """
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}")
         if gpu is not None:
             # Between GPUs with no peer-to-peer access, NCCL's cuMem host buffers fail with CUDA
             # error 217. A rank sees only its own GPU, so it cannot tell whether they would.
@@ -51,7 +63,7 @@ class DistributedCollective(Collective):
         self._device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         c10d: Any = dist  # which backends it has depends on the build
         backend = c10d.ProcessGroupGloo if gpu is None else c10d.ProcessGroupNCCL
-        store = c10d.FileStore(store_path, shard.ranks)
+        store = c10d.FileStore(store, shard.ranks) if isinstance(store, str) else store
         self._group = backend(store, shard.rank, shard.ranks, timedelta(seconds=timeout))
 
     def all_reduce(self, part: Tensor) -> Tensor:
@@ -69,6 +81,11 @@ class DistributedCollective(Collective):
 
     def all_gather(self, part: Tensor) -> Tensor:
         return torch.cat(self._parts(part), dim=-1)
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        self._group.alltoall_base(arrived, rows.contiguous(), received, sent).wait()
+        return arrived
 
     def _parts(self, part: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(part) for _ in range(self.shard.ranks)]

@@ -11,6 +11,7 @@ from model_engine.batch import ForwardBatch
 from model_engine.cache_layout import CacheLayout
 from model_engine.layers.attention import SelfAttention
 from model_engine.layers.collective import Collective
+from model_engine.layers.expert_parallel import ExpertParallel
 from model_engine.layers.input_order import with_input_order
 from model_engine.layers.kernels import LayerKernels
 from model_engine.layers.latent import LatentAttention
@@ -57,7 +58,12 @@ class DecoderLayer:
     """One layer's modules, and the gains of the norms around them."""
 
     def __init__(
-        self, weights: WeightLoader, spec: LayerSpec, mixer: Mixer, kernels: LayerKernels
+        self,
+        weights: WeightLoader,
+        spec: LayerSpec,
+        mixer: Mixer,
+        kernels: LayerKernels,
+        expert_parallel: ExpertParallel | None = None,
     ) -> None:
         def gain(name: str) -> Tensor:
             return weights.gain(f"{name}_layernorm", weights.model.hidden_size)
@@ -65,7 +71,7 @@ class DecoderLayer:
         self.mixer = mixer
         self.mlp: Mlp | Moe
         if isinstance(spec.mlp, MoeSpec):
-            self.mlp = Moe(weights, spec.mlp, kernels)
+            self.mlp = Moe(weights, spec.mlp, kernels, expert_parallel)
         else:
             self.mlp = Mlp(weights, spec.mlp, kernels)
         sandwich = weights.model.sandwich_norms
@@ -81,6 +87,7 @@ class Decoder:
     ) -> None:
         self.spec = spec = weights.model
         self.kernels, self.collective = kernels, collective
+        self.expert_parallel = ExpertParallel(collective.experts) if collective.experts else None
         self.adapters = AdapterSet(weights, kernels)
         kernels = self.adapters.kernels()
         if spec.quantization and spec.quantization.reorders_inputs:
@@ -97,7 +104,7 @@ class Decoder:
         for index, layer in enumerate(spec.layers):
             own = body.module(f"layers.{index}")
             mixer = self._mixer(own, layer.mixer, self.kv_scales[index], kernels)
-            self.layers.append(DecoderLayer(own, layer, mixer, kernels))
+            self.layers.append(DecoderLayer(own, layer, mixer, kernels, self.expert_parallel))
         self.norm = body.gain("norm", spec.hidden_size)
         self.embed_tokens = self.lm_head = kernels.linear(body.vocabulary("embed_tokens"))
         if not spec.tied_embeddings:

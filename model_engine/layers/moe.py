@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from model_engine.layers.expert_parallel import ExpertParallel
 from model_engine.layers.kernels import LayerKernels
 from model_engine.layers.mlp import Mlp
 from model_engine.loader.weights import Dim, LinearWeights, WeightLoader, end_to_end
@@ -16,14 +17,21 @@ from model_engine.spec import (
     StackedExperts,
 )
 from relay_protocol.errors import SettingsError
+from relay_protocol.shard import WHOLE, Shard
 
 _USUAL, _WEIGHT = SeparateExperts(), ".weight"
 
 
 class Moe:
-    """Every rank routes every token, and computes its own part of each chosen expert."""
+    """Every rank routes all its tokens. Without `parallel`, it has a part of every expert."""
 
-    def __init__(self, weights: WeightLoader, spec: MoeSpec, kernels: LayerKernels) -> None:
+    def __init__(
+        self,
+        weights: WeightLoader,
+        spec: MoeSpec,
+        kernels: LayerKernels,
+        parallel: ExpertParallel | None = None,
+    ) -> None:
         # Routing is in float32, because rounding there would change which experts run.
         exact = weights.in_float32()
         self.gate: SoftmaxGate | GroupedSigmoidGate
@@ -31,7 +39,13 @@ class Moe:
             self.gate = SoftmaxGate(exact, spec, spec.routing, kernels)
         else:
             self.gate = GroupedSigmoidGate(exact, spec, spec.routing, kernels)
-        self.experts = kernels.experts(*read_experts(weights, spec), spec.expert.activation)
+        if parallel:
+            own = read_experts(weights._replace(shard=WHOLE), spec, parallel.group.shard)
+            self.experts = parallel.wrap(
+                kernels.experts(*own, spec.expert.activation), spec, weights
+            )
+        else:
+            self.experts = kernels.experts(*read_experts(weights, spec), spec.expert.activation)
         self.shared_experts = spec.shared and Mlp(weights, spec.shared, kernels)
         self.shared_gate = None
         if spec.shared_gate:
@@ -99,27 +113,30 @@ class GroupedSigmoidGate:
         return by_group.scatter(1, members, -torch.inf).flatten(1)
 
 
-def read_experts(weights: WeightLoader, spec: MoeSpec) -> tuple[LinearWeights, LinearWeights]:
-    """Every expert's gate and up projection, and every expert's down projection."""
+def read_experts(
+    weights: WeightLoader, spec: MoeSpec, holder: Shard = WHOLE
+) -> tuple[LinearWeights, LinearWeights]:
+    """The gate and up projections, and the down projections, of `holder`'s share of the experts."""
+    experts = weights._replace(shard=holder).split(spec.experts)
     match spec.layout:
         case SeparateExperts():
-            return _read_separate(weights, spec, spec.layout)
+            return _read_separate(weights, spec, experts, spec.layout)
         case StackedExperts() if weights.has_matrix(_USUAL.down.format(0)):
-            return _read_separate(weights, spec, _USUAL)
+            return _read_separate(weights, spec, experts, _USUAL)
         case StackedExperts():
-            return _read_stacked(weights, spec, spec.layout)
+            return _read_stacked(weights, spec, experts, spec.layout)
         case InterleavedExperts():
-            return _read_interleaved(weights, spec, spec.layout)
+            return _read_interleaved(weights, spec, experts, spec.layout)
 
 
 def _read_separate(
-    weights: WeightLoader, spec: MoeSpec, names: SeparateExperts
+    weights: WeightLoader, spec: MoeSpec, experts: Dim, names: SeparateExperts
 ) -> tuple[LinearWeights, LinearWeights]:
-    inner = weights.split_mlp(spec.expert.size)
+    inner, numbers = weights.split_mlp(spec.expert.size), range(experts.size)[experts.kept]
 
     def stack(inputs: Dim, outputs: Dim, *projections: str) -> LinearWeights:
-        experts = ({name.format(i): outputs for name in projections} for i in range(spec.experts))
-        matrices = [weights.linear(inputs, each).weight for each in experts]
+        modules = ({name.format(i): outputs for name in projections} for i in numbers)
+        matrices = [weights.linear(inputs, each).weight for each in modules]
         if any(not isinstance(x, Tensor) and x.order is not None for x in matrices):
             raise SettingsError("experts in activation order (g_idx) are not supported")
         return LinearWeights(join(matrices, torch.stack))
@@ -129,9 +146,9 @@ def _read_separate(
 
 
 def _read_stacked(
-    weights: WeightLoader, spec: MoeSpec, names: StackedExperts
+    weights: WeightLoader, spec: MoeSpec, experts: Dim, names: StackedExperts
 ) -> tuple[LinearWeights, LinearWeights]:
-    experts, hidden, inner = Dim(spec.experts), weights.hidden, weights.split_mlp(spec.expert.size)
+    hidden, inner = weights.hidden, weights.split_mlp(spec.expert.size)
     suffix = _WEIGHT if names.down.endswith(_WEIGHT) else ""
     halves = [
         weights.matrix(names.gate_up.removesuffix(_WEIGHT), experts, half, hidden, suffix=suffix)
@@ -142,9 +159,9 @@ def _read_stacked(
 
 
 def _read_interleaved(
-    weights: WeightLoader, spec: MoeSpec, names: InterleavedExperts
+    weights: WeightLoader, spec: MoeSpec, experts: Dim, names: InterleavedExperts
 ) -> tuple[LinearWeights, LinearWeights]:
-    experts, hidden = Dim(spec.experts), weights.hidden
+    hidden = weights.hidden
     inner, pairs = weights.split_mlp(spec.expert.size), weights.split_mlp(spec.expert.size, 2)
 
     def gates_first(outputs: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 from kv_cache.state_table import RowState
 from model_engine.batch import BlockTables, ForwardBatch
 from model_engine.config import EngineConfig
+from model_engine.layers.collective import Collective
 from model_engine.quantization.kv import encode, is_quantized
 from model_engine.quantization.matrix import ZERO_LEVELS, Matrix
 from model_engine.quantization.quantize import quantize
@@ -230,9 +231,21 @@ def _failure(part: str, path: str, fault: str) -> str:
 
 def require_collectives(config: EngineConfig, checker: SelfChecker) -> None:
     """Check the collectives. Call this first, because other checks agree by an all-reduce."""
+    path = "nccl" if config.device.type == "cuda" else "gloo"
     if config.collective.shard.ranks > 1:
-        path = "nccl" if config.device.type == "cuda" else "gloo"
         checker.require("collectives", path, partial(_check_collectives, config))
+    if experts := config.collective.experts:
+        checker.require("all-to-all", path, partial(_check_all_to_all, config, experts))
+
+
+def _check_all_to_all(config: EngineConfig, group: Collective) -> None:
+    """Each rank sends rank r a run of r rows, so the sizes differ and some are 0."""
+    rank, ranks = group.shard
+    rows = RandomInputs(config).normal(ranks, ranks, config.model.hidden_size)
+    sent = torch.cat([rows[rank, :receiver] for receiver in range(ranks)])
+    arrived = group.all_to_all(sent, list(range(ranks)), [rank] * ranks)
+    if not torch.equal(arrived, rows[:, :rank].flatten(0, 1)):
+        raise MismatchError("an all-to-all delivered other rows than were sent")
 
 
 def _check_collectives(config: EngineConfig) -> None:

@@ -665,7 +665,9 @@ Global___Options: _TypeAlias = Options  # noqa: Y015
 
 @_typing.final
 class Placement(_message.Message):
-    """Lets a caller choose where a request runs. Worker ids come from GetCluster."""
+    """Lets a caller choose where a request runs. Worker ids come from GetCluster.
+    An id without its rank, such as decode-0, allows any of that worker's data-parallel ranks.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1071,6 +1073,8 @@ class Receipt(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    PREFILL_DP_RANK_FIELD_NUMBER: _builtins.int
+    DECODE_DP_RANK_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """"remote" if a prefill worker computed the prompt, "local" if decode did"""
     reason: _builtins.str
@@ -1104,6 +1108,9 @@ class Receipt(_message.Message):
     """of the weights that made every token"""
     adapter: _builtins.str
     """the LoRA adapter, whose fingerprint `revision` then ends with"""
+    prefill_dp_rank: _builtins.int
+    """The data-parallel rank in each worker. If a worker has several, the ids above name the rank too."""
+    decode_dp_rank: _builtins.int
     def __init__(
         self,
         *,
@@ -1127,10 +1134,12 @@ class Receipt(_message.Message):
         model: _builtins.str = ...,
         revision: _builtins.str = ...,
         adapter: _builtins.str | None = ...,
+        prefill_dp_rank: _builtins.int | None = ...,
+        decode_dp_rank: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter", b"_adapter", "_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_queue_ms", b"_queue_ms", "_remote_cost_ms", b"_remote_cost_ms", "_transport", b"_transport", "_ttft_ms", b"_ttft_ms", "adapter", b"adapter", "local_cost_ms", b"local_cost_ms", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "queue_ms", b"queue_ms", "remote_cost_ms", b"remote_cost_ms", "transport", b"transport", "ttft_ms", b"ttft_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter", b"_adapter", "_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_dp_rank", b"_prefill_dp_rank", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_queue_ms", b"_queue_ms", "_remote_cost_ms", b"_remote_cost_ms", "_transport", b"_transport", "_ttft_ms", b"_ttft_ms", "adapter", b"adapter", "local_cost_ms", b"local_cost_ms", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_dp_rank", b"prefill_dp_rank", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "queue_ms", b"queue_ms", "remote_cost_ms", b"remote_cost_ms", "transport", b"transport", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter", b"_adapter", "_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_queue_ms", b"_queue_ms", "_remote_cost_ms", b"_remote_cost_ms", "_transport", b"_transport", "_ttft_ms", b"_ttft_ms", "adapter", b"adapter", "blocks_fetched", b"blocks_fetched", "blocks_transferred", b"blocks_transferred", "cached_tokens", b"cached_tokens", "decode_worker", b"decode_worker", "explanation", b"explanation", "local_cost_ms", b"local_cost_ms", "migrations", b"migrations", "model", b"model", "path", b"path", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "queue_ms", b"queue_ms", "reason", b"reason", "remote_cost_ms", b"remote_cost_ms", "revision", b"revision", "simulated", b"simulated", "transport", b"transport", "ttft_ms", b"ttft_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter", b"_adapter", "_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_dp_rank", b"_prefill_dp_rank", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_queue_ms", b"_queue_ms", "_remote_cost_ms", b"_remote_cost_ms", "_transport", b"_transport", "_ttft_ms", b"_ttft_ms", "adapter", b"adapter", "blocks_fetched", b"blocks_fetched", "blocks_transferred", b"blocks_transferred", "cached_tokens", b"cached_tokens", "decode_dp_rank", b"decode_dp_rank", "decode_worker", b"decode_worker", "explanation", b"explanation", "local_cost_ms", b"local_cost_ms", "migrations", b"migrations", "model", b"model", "path", b"path", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_dp_rank", b"prefill_dp_rank", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "queue_ms", b"queue_ms", "reason", b"reason", "remote_cost_ms", b"remote_cost_ms", "revision", b"revision", "simulated", b"simulated", "transport", b"transport", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__adapter: _TypeAlias = _typing.Literal["adapter"]  # noqa: Y015
     _WhichOneofArgType__adapter: _TypeAlias = _typing.Literal["_adapter", b"_adapter"]  # noqa: Y015
@@ -1138,6 +1147,8 @@ class Receipt(_message.Message):
     _WhichOneofArgType__local_cost_ms: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms"]  # noqa: Y015
     _WhichOneofReturnType__predicted_ttft_ms: _TypeAlias = _typing.Literal["predicted_ttft_ms"]  # noqa: Y015
     _WhichOneofArgType__predicted_ttft_ms: _TypeAlias = _typing.Literal["_predicted_ttft_ms", b"_predicted_ttft_ms"]  # noqa: Y015
+    _WhichOneofReturnType__prefill_dp_rank: _TypeAlias = _typing.Literal["prefill_dp_rank"]  # noqa: Y015
+    _WhichOneofArgType__prefill_dp_rank: _TypeAlias = _typing.Literal["_prefill_dp_rank", b"_prefill_dp_rank"]  # noqa: Y015
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015
     _WhichOneofReturnType__prefix_source: _TypeAlias = _typing.Literal["prefix_source"]  # noqa: Y015
@@ -1156,6 +1167,8 @@ class Receipt(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__local_cost_ms) -> _WhichOneofReturnType__local_cost_ms | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__predicted_ttft_ms) -> _WhichOneofReturnType__predicted_ttft_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_dp_rank) -> _WhichOneofReturnType__prefill_dp_rank | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_worker) -> _WhichOneofReturnType__prefill_worker | None: ...
     @_typing.overload
@@ -1262,6 +1275,8 @@ class Route(_message.Message):
     REMOTE_COST_MS_FIELD_NUMBER: _builtins.int
     PREDICTED_TTFT_MS_FIELD_NUMBER: _builtins.int
     EXPLANATION_FIELD_NUMBER: _builtins.int
+    PREFILL_DP_RANK_FIELD_NUMBER: _builtins.int
+    DECODE_DP_RANK_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """as in Receipt"""
     reason: _builtins.str
@@ -1269,11 +1284,13 @@ class Route(_message.Message):
     prefill_worker: _builtins.str
     decode_worker: _builtins.str
     prefix_source: _builtins.str
-    """These five fields are as in Receipt."""
+    """This field and the rest are as in Receipt."""
     local_cost_ms: _builtins.float
     remote_cost_ms: _builtins.float
     predicted_ttft_ms: _builtins.float
     explanation: _builtins.str
+    prefill_dp_rank: _builtins.int
+    decode_dp_rank: _builtins.int
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
         """In a large cluster, auto routing scores only a shortlist."""
@@ -1292,15 +1309,19 @@ class Route(_message.Message):
         remote_cost_ms: _builtins.float | None = ...,
         predicted_ttft_ms: _builtins.float | None = ...,
         explanation: _builtins.str = ...,
+        prefill_dp_rank: _builtins.int | None = ...,
+        decode_dp_rank: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "local_cost_ms", b"local_cost_ms", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "remote_cost_ms", b"remote_cost_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_dp_rank", b"_prefill_dp_rank", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "local_cost_ms", b"local_cost_ms", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_dp_rank", b"prefill_dp_rank", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "remote_cost_ms", b"remote_cost_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "candidates", b"candidates", "decode_worker", b"decode_worker", "explanation", b"explanation", "local_cost_ms", b"local_cost_ms", "path", b"path", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "remote_cost_ms", b"remote_cost_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms", "_predicted_ttft_ms", b"_predicted_ttft_ms", "_prefill_dp_rank", b"_prefill_dp_rank", "_prefill_worker", b"_prefill_worker", "_prefix_source", b"_prefix_source", "_remote_cost_ms", b"_remote_cost_ms", "candidates", b"candidates", "decode_dp_rank", b"decode_dp_rank", "decode_worker", b"decode_worker", "explanation", b"explanation", "local_cost_ms", b"local_cost_ms", "path", b"path", "predicted_ttft_ms", b"predicted_ttft_ms", "prefill_dp_rank", b"prefill_dp_rank", "prefill_worker", b"prefill_worker", "prefix_source", b"prefix_source", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "remote_cost_ms", b"remote_cost_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__local_cost_ms: _TypeAlias = _typing.Literal["local_cost_ms"]  # noqa: Y015
     _WhichOneofArgType__local_cost_ms: _TypeAlias = _typing.Literal["_local_cost_ms", b"_local_cost_ms"]  # noqa: Y015
     _WhichOneofReturnType__predicted_ttft_ms: _TypeAlias = _typing.Literal["predicted_ttft_ms"]  # noqa: Y015
     _WhichOneofArgType__predicted_ttft_ms: _TypeAlias = _typing.Literal["_predicted_ttft_ms", b"_predicted_ttft_ms"]  # noqa: Y015
+    _WhichOneofReturnType__prefill_dp_rank: _TypeAlias = _typing.Literal["prefill_dp_rank"]  # noqa: Y015
+    _WhichOneofArgType__prefill_dp_rank: _TypeAlias = _typing.Literal["_prefill_dp_rank", b"_prefill_dp_rank"]  # noqa: Y015
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015
     _WhichOneofReturnType__prefix_source: _TypeAlias = _typing.Literal["prefix_source"]  # noqa: Y015
@@ -1311,6 +1332,8 @@ class Route(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__local_cost_ms) -> _WhichOneofReturnType__local_cost_ms | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__predicted_ttft_ms) -> _WhichOneofReturnType__predicted_ttft_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_dp_rank) -> _WhichOneofReturnType__prefill_dp_rank | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_worker) -> _WhichOneofReturnType__prefill_worker | None: ...
     @_typing.overload
@@ -1335,6 +1358,7 @@ class Candidate(_message.Message):
     COST_FIELD_NUMBER: _builtins.int
     HOST_BLOCKS_FIELD_NUMBER: _builtins.int
     DISK_BLOCKS_FIELD_NUMBER: _builtins.int
+    DP_RANK_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
     role: _builtins.str
     """"prefill" or "decode" """
@@ -1349,6 +1373,7 @@ class Candidate(_message.Message):
     """the prompt's blocks after the overlap that are swapped to host memory"""
     disk_blocks: _builtins.int
     """the same, for blocks that are swapped to disk"""
+    dp_rank: _builtins.int
     def __init__(
         self,
         *,
@@ -1361,10 +1386,11 @@ class Candidate(_message.Message):
         cost: _builtins.float = ...,
         host_blocks: _builtins.int = ...,
         disk_blocks: _builtins.int = ...,
+        dp_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_blocks", b"active_blocks", "cached_tokens", b"cached_tokens", "capacity_blocks", b"capacity_blocks", "cost", b"cost", "disk_blocks", b"disk_blocks", "host_blocks", b"host_blocks", "overlap_blocks", b"overlap_blocks", "role", b"role", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_blocks", b"active_blocks", "cached_tokens", b"cached_tokens", "capacity_blocks", b"capacity_blocks", "cost", b"cost", "disk_blocks", b"disk_blocks", "dp_rank", b"dp_rank", "host_blocks", b"host_blocks", "overlap_blocks", b"overlap_blocks", "role", b"role", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2097,6 +2123,9 @@ class Worker(_message.Message):
     ENCODED_IMAGES_FIELD_NUMBER: _builtins.int
     ENCODED_TOKENS_FIELD_NUMBER: _builtins.int
     ENCODE_SECONDS_FIELD_NUMBER: _builtins.int
+    DP_RANK_FIELD_NUMBER: _builtins.int
+    DP_RANKS_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode" """
@@ -2151,6 +2180,9 @@ class Worker(_message.Message):
     encoded_tokens: _builtins.int
     """of those images"""
     encode_seconds: _builtins.float
+    dp_rank: _builtins.int
+    """Each data-parallel rank is listed by itself, with an id like decode-0.dp1."""
+    dp_ranks: _builtins.int
     @_builtins.property
     def blocks(self) -> Global___Blocks: ...
     @_builtins.property
@@ -2170,6 +2202,10 @@ class Worker(_message.Message):
     @_builtins.property
     def states(self) -> Global___Blocks:
         """the slots for recurrent states, if the model has any"""
+
+    @_builtins.property
+    def experts(self) -> Global___ExpertLoad:
+        """set under expert parallelism"""
 
     def __init__(
         self,
@@ -2214,16 +2250,72 @@ class Worker(_message.Message):
         encoded_images: _builtins.int = ...,
         encoded_tokens: _builtins.int = ...,
         encode_seconds: _builtins.float = ...,
+        dp_rank: _builtins.int = ...,
+        dp_ranks: _builtins.int = ...,
+        experts: Global___ExpertLoad | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "blocks", b"blocks", "capabilities", b"capabilities", "machine", b"machine", "profile", b"profile", "self_check", b"self_check", "states", b"states"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_experts", b"_experts", "_profile", b"_profile", "blocks", b"blocks", "capabilities", b"capabilities", "experts", b"experts", "machine", b"machine", "profile", b"profile", "self_check", b"self_check", "states", b"states"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_profile", b"_profile", "accepted", b"accepted", "adapter_loads", b"adapter_loads", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "capabilities", b"capabilities", "decoding", b"decoding", "device", b"device", "drafted", b"drafted", "encode_seconds", b"encode_seconds", "encoded_images", b"encoded_images", "encoded_tokens", b"encoded_tokens", "generated", b"generated", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "model", b"model", "pid", b"pid", "pool", b"pool", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "restarts", b"restarts", "restored", b"restored", "revision", b"revision", "role", b"role", "self_check", b"self_check", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "states", b"states", "steps", b"steps", "swapped", b"swapped", "tokens_per_second", b"tokens_per_second", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_experts", b"_experts", "_profile", b"_profile", "accepted", b"accepted", "adapter_loads", b"adapter_loads", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "capabilities", b"capabilities", "decoding", b"decoding", "device", b"device", "dp_rank", b"dp_rank", "dp_ranks", b"dp_ranks", "drafted", b"drafted", "encode_seconds", b"encode_seconds", "encoded_images", b"encoded_images", "encoded_tokens", b"encoded_tokens", "experts", b"experts", "generated", b"generated", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "model", b"model", "pid", b"pid", "pool", b"pool", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "restarts", b"restarts", "restored", b"restored", "revision", b"revision", "role", b"role", "self_check", b"self_check", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "states", b"states", "steps", b"steps", "swapped", b"swapped", "tokens_per_second", b"tokens_per_second", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__experts: _TypeAlias = _typing.Literal["experts"]  # noqa: Y015
+    _WhichOneofArgType__experts: _TypeAlias = _typing.Literal["_experts", b"_experts"]  # noqa: Y015
     _WhichOneofReturnType__profile: _TypeAlias = _typing.Literal["profile"]  # noqa: Y015
     _WhichOneofArgType__profile: _TypeAlias = _typing.Literal["_profile", b"_profile"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__experts) -> _WhichOneofReturnType__experts | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__profile) -> _WhichOneofReturnType__profile | None: ...
 
 Global___Worker: _TypeAlias = Worker  # noqa: Y015
+
+@_typing.final
+class ExpertLoad(_message.Message):
+    """How many tokens were routed to each of the experts that a data-parallel rank holds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    first: _builtins.int
+    """the number of the first of those experts"""
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExpertLayer]: ...
+    def __init__(
+        self,
+        *,
+        first: _builtins.int = ...,
+        layers: _abc.Iterable[Global___ExpertLayer] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "layers", b"layers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpertLoad: _TypeAlias = ExpertLoad  # noqa: Y015
+
+@_typing.final
+class ExpertLayer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """by expert, since the worker started"""
+
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpertLayer: _TypeAlias = ExpertLayer  # noqa: Y015
 
 @_typing.final
 class Capabilities(_message.Message):

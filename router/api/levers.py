@@ -6,7 +6,14 @@ import msgspec
 from msgspec import structs
 
 from relay_protocol.errors import InvalidRequestError, SettingsError
-from relay_protocol.settings import OWN_ENGINE_ONLY, PROPOSERS, Levers, Settings, checked_proposers
+from relay_protocol.settings import (
+    IN_LOCKSTEP,
+    OWN_ENGINE_ONLY,
+    PROPOSERS,
+    Levers,
+    Settings,
+    checked_proposers,
+)
 
 _TYPES = {field.name: field.type for field in structs.fields(Levers)}
 _ACCEPTED = {
@@ -27,7 +34,8 @@ def usable_proposers(settings: Settings) -> list[str]:
     if not settings.runs_own_engine:
         return []
     has_draft_model = settings.worker.draft_model is not None
-    return [name for name in PROPOSERS if name != "draft" or has_draft_model]
+    unusable = {"draft": not has_draft_model, "self": settings.model.may_keep_step}
+    return [name for name in PROPOSERS if not unusable.get(name)]
 
 
 def bad_value_message(name: str, value: object) -> str:
@@ -54,4 +62,6 @@ def _checked(name: str, value: object, settings: Settings) -> Any:
     if wants_draft and settings.worker.draft_model is None:
         message = "speculative cannot use draft: this cluster was started without --draft-model"
         raise InvalidRequestError(message, name)
+    if name == "speculative" and "self" in typed.split(",") and settings.model.may_keep_step:
+        raise InvalidRequestError(f"speculative self {IN_LOCKSTEP}", name)
     return typed

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
+from relay_protocol.settings import ModelSettings
 from router.autoscaling.reconciler import ReplicaCounts
 from router.scheduling.bookings import Bookings
 from router.workers.registry import WorkerInfo, WorkerRegistry
@@ -14,7 +15,7 @@ _REQUESTS, _MIN_WINDOW_S, _MAX_WINDOW_S = 100, 2.0, 120.0
 
 
 class _Totals(NamedTuple):
-    """The traffic from the router's start until `at`. Work is in seconds of one worker."""
+    """The traffic from the router's start until `at`. Work is in seconds of one rank."""
 
     at: float
     requests: int
@@ -36,7 +37,14 @@ class Demand(NamedTuple):
 
 
 class DemandMeter:
-    def __init__(self, registry: WorkerRegistry, bookings: Bookings, speeds: SpeedTracker) -> None:
+    def __init__(
+        self,
+        settings: ModelSettings,
+        registry: WorkerRegistry,
+        bookings: Bookings,
+        speeds: SpeedTracker,
+    ) -> None:
+        self._settings = settings
         self._registry, self._bookings, self._speeds = registry, bookings, speeds
         self._history: deque[_Totals] = deque()
 
@@ -53,7 +61,10 @@ class DemandMeter:
         if not _is_enough(first := history[0], last):
             return None
         seconds = last.at - first.at
-        return Demand((last.prefill - first.prefill) / seconds, (decode - first.decode) / seconds)
+        return Demand(
+            (last.prefill - first.prefill) / seconds / self._settings.prefill_dp,
+            (decode - first.decode) / seconds / self._settings.decode_dp,
+        )
 
     def _busy_share(self, worker: WorkerInfo, itl_target: float) -> float:
         """A decode worker's tokens a second, as a share of its best rate within the target."""

@@ -19,12 +19,13 @@ class WorkerDrainer:
     def start(
         self, worker: WorkerInfo, then: Exit | ChangeRole, seconds: float, now: float
     ) -> None:
-        """Stop routing to the worker, and send it `then` once it has no running attempt."""
-        if worker.state == "ready":
-            self._registry.mark_draining(worker)
-            self._draining[worker] = now + seconds, then
-            if self._has_peers:  # The worker passes this on to the other routers.
-                self._send(worker, DrainRequest(then, seconds))
+        """Stop routing to the worker's ranks, and send `then` once none has a running attempt."""
+        for rank in worker.ranks:
+            if rank.state == "ready":
+                self._registry.mark_draining(rank)
+                self._draining[rank] = now + seconds, then
+                if self._has_peers:  # The worker passes this on to the other routers.
+                    self._send(rank, DrainRequest(then, seconds))
 
     def move_overdue(self, now: float) -> None:
         for worker, (deadline, _) in self._draining.items():
@@ -32,7 +33,8 @@ class WorkerDrainer:
                 self._dispatcher.move_off(worker, now)
 
     def dismiss_idle(self) -> None:
-        for worker in [worker for worker in self._draining if not self._is_needed(worker)]:
+        needed = {worker.replica for worker in self._draining if self._is_needed(worker)}
+        for worker in [worker for worker in self._draining if worker.replica not in needed]:
             del self._blockers[worker]
             self._send(worker, self._draining.pop(worker)[1])
 

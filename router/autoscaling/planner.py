@@ -20,7 +20,7 @@ class Planner:
 
     def __init__(self, settings: ModelSettings) -> None:
         self._pooled = settings.disagg == "auto"
-        self._can_change_roles = settings.prefill_tp == settings.decode_tp
+        self._can_change_roles = settings.can_change_roles
         self._min_workers, self._max_workers = settings.worker_bounds
         self._changed_at = -math.inf
         self._busy_at = self._balanced_at = math.inf  # The first decision sets these.

@@ -47,7 +47,7 @@ class Reconciler:
         self._registry, self._drainer = registry, drainer
         self._grace = settings.server.drain_timeout  # for a surplus worker's requests
         # vLLM is given its role when it starts.
-        self._can_change_roles = settings.runs_own_engine and model.prefill_tp == model.decode_tp
+        self._can_change_roles = settings.runs_own_engine and model.can_change_roles
         self._attached: dict[str, Role] = dict.fromkeys(model.attached, "decode")
         self.wanted = ReplicaCounts(model.prefill, model.decode)
         self._wanted = self.wanted.replicas() | self._attached
@@ -64,7 +64,9 @@ class Reconciler:
     @property
     def starting(self) -> list[StartingWorker]:
         """The wanted replicas that are not connected to the router."""
-        connected = {worker.name for worker in self._registry.connected.values()}
+        connected = {
+            worker.replica for worker in self._registry.connected.values() if worker.is_whole
+        }
         return [
             StartingWorker(name, role, self._failures.get(name))
             for name, role in self._wanted.items()
@@ -82,8 +84,8 @@ class Reconciler:
     @property
     def is_settled(self) -> bool:
         """Attached servers come and go by themselves, so scaling does not wait for them."""
-        workers = map(self._registry.by_name.get, self._running.keys() - self._attached.keys())
-        return not self.is_changing and all(each and each.state == "ready" for each in workers)
+        names = self._running.keys() - self._attached.keys()
+        return not self.is_changing and all(map(self._is_ready, names))
 
     def needs_new_workers(self, counts: ReplicaCounts) -> bool:
         """Whether reaching `counts` takes new processes, and not only changes of role."""
@@ -125,7 +127,7 @@ class Reconciler:
         """The last decode worker must stay while new workers are failing to start."""
         if self._is_last_decode(worker) and (other := self.failed_to_start):
             raise InvalidRequestError(
-                f"{worker.name} was not drained, as it is the last decode worker, and {other.id}"
+                f"{worker.replica} was not drained, as it is the last decode worker, and {other.id}"
                 f" did not start: {other.failure}"
             )
 
@@ -140,8 +142,8 @@ class Reconciler:
         old, new = self._changing.pop(worker.incarnation, ("", ""))
         if worker.name == new:
             self._remove(old)
-        self._failures.pop(worker.name, None)
-        self._running.setdefault(worker.name)  # If it is no longer wanted, it is then drained.
+        self._failures.pop(worker.replica, None)
+        self._running.setdefault(worker.replica)  # If it is no longer wanted, it is then drained.
         self.reconcile(now)
 
     def record_update(self, update: PoolUpdate, now: float) -> None:
@@ -162,15 +164,21 @@ class Reconciler:
             if name not in self._running and name not in changing
         }
         for name in sorted(self._running.keys() - self._wanted.keys() - changing):
-            worker = self._registry.by_name.get(name)
-            if worker is None or worker.state == "lost":
+            ranks = self._registry.by_replica.get(name, [])
+            worker = next((rank for rank in ranks if rank.state == "ready"), None)
+            if all(rank.state == "lost" for rank in ranks):
                 self._remove(name)
-            elif self.leads and worker.state == "ready" and not self._is_last_decode(worker):
+            elif self.leads and worker and not self._is_last_decode(worker):
                 self._drainer.start(worker, self._reassign(worker, missing), self._grace, now)
         self._running |= dict.fromkeys(missing)
 
     def _is_last_decode(self, worker: WorkerInfo) -> bool:
-        return self._registry.ready["decode"] == [worker]
+        serving = (each for each in self._registry.ready["decode"] if each.is_whole)
+        return {each.replica for each in serving} == {worker.replica}
+
+    def _is_ready(self, replica: str) -> bool:
+        ranks = self._registry.by_replica.get(replica, [])
+        return bool(ranks) and ranks[0].is_whole and all(rank.state == "ready" for rank in ranks)
 
     def _reassign(self, worker: WorkerInfo, missing: dict[str, Role]) -> Exit | ChangeRole:
         for name, role in missing.items():

@@ -150,8 +150,8 @@ class Dispatcher:
         elif report.tokens or any(isinstance(event, m.Prefilled) for event in report.events):
             self._breakers.record_success(worker)
         for event in report.events:
-            if isinstance(event, m.CacheCleared):
-                self._registry.record_cache_clear(worker)
+            if isinstance(event, m.OwnEvent):
+                self._registry.record_event(worker, event)
             elif isinstance(event, m.PeerEvent):
                 self._links.handle_event(worker, event, now)
             elif attempt := self.running.get(event.attempt):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from relay_protocol.requests import Placement
+from relay_protocol.shard import worker_of
 from router.requests.state import RequestState
 from router.scheduling.bookings import Bookings
 from router.scheduling.claims import ClaimBook
@@ -52,7 +53,8 @@ def failed_too_often(req: RequestState) -> str | None:
 class PlacementQueue:
     """Each suspect gets a trial: it runs on a worker where every other request is making tokens.
 
-    Until the suspect makes tokens too, only more urgent requests may join that worker.
+    Until the suspect makes tokens too, only more urgent requests may join that worker. A trial
+    takes all of a worker's data-parallel ranks, because they fail together.
     """
 
     def __init__(
@@ -93,7 +95,8 @@ class PlacementQueue:
     @property
     def trials(self) -> dict[str, int]:
         """The incarnation of each worker that has a trial, with the suspect's priority."""
-        return {w.incarnation: r.request.priority for w, r in self._trials.items() if r.strikes}
+        trials = self._trials.items()
+        return {worker_of(w.incarnation): r.request.priority for w, r in trials if r.strikes}
 
     def record_peer_trials(self, router: int, trials: dict[str, int], goes_first: bool) -> None:
         """If two routers choose one worker at once, the one that goes first keeps it."""
@@ -103,16 +106,13 @@ class PlacementQueue:
             self._trials = {
                 worker: req
                 for worker, req in self._trials.items()
-                if not (goes_first and worker.incarnation in trials and req in self)
+                if not (goes_first and worker_of(worker.incarnation) in trials and req in self)
             }
 
     def is_open(self, worker: WorkerInfo, priority: int) -> bool:
         """Whether no trial keeps a request of this priority off the worker."""
-        suspect = self._trials.get(worker)
-        if suspect and suspect.strikes and priority >= suspect.request.priority:
-            return False
-        peers = self._peer_trials.values()
-        return all(priority < trials.get(worker.incarnation, math.inf) for trials in peers)
+        name, everyones = worker_of(worker.incarnation), (self.trials, *self._peer_trials.values())
+        return all(priority < trials.get(name, math.inf) for trials in everyones)
 
     def check_pins(self, pins: Placement) -> list[WorkerInfo]:
         """Return the decode workers that the pins allow. Raise if one names no live worker."""
@@ -120,7 +120,7 @@ class PlacementQueue:
             self._registry.find_ready(pins.prefill_worker, "prefill")
         if pins.decode_worker is None:
             return self._registry.ready["decode"]
-        return [self._registry.find_ready(pins.decode_worker, "decode")]
+        return self._registry.find_ready_ranks(pins.decode_worker, "decode")
 
     def book_new(self, req: RequestState, now: float) -> BookedRoute | None:
         """None means that the request must wait."""
@@ -163,8 +163,8 @@ class PlacementQueue:
 
     def _workers_without_trials(self) -> list[WorkerInfo]:
         taken = {name for trials in self._peer_trials.values() for name in trials}
-        decodes = self._registry.ready["decode"]
-        return [w for w in decodes if w not in self._trials and w.incarnation not in taken]
+        taken |= {worker_of(worker.incarnation) for worker in self._trials}
+        return [w for w in self._registry.ready["decode"] if worker_of(w.incarnation) not in taken]
 
     def _least_loaded(self, workers: list[WorkerInfo]) -> WorkerInfo:
         return min(workers, key=lambda worker: self._loads[worker.index].requests)
@@ -189,14 +189,16 @@ class PlacementQueue:
                 yield self._pop_and_book(suspects, suspect, [worker], now)
 
     def _is_ready_for(self, suspect: RequestState, worker: WorkerInfo) -> bool:
-        return not self._claims.has_peer_prompts(worker) and all(
+        ranks = [rank for rank in worker.ranks if rank.state != "lost"]
+        return not any(map(self._claims.has_peer_prompts, ranks)) and all(
             req.is_making_tokens and req not in suspect.batch_mates
-            for req in self._requests_on(worker)
+            for rank in ranks
+            for req in self._requests_on(rank)
         )
 
     def _spare_workers(self, now: float) -> list[WorkerInfo]:
         """The last decode worker is kept out of trials, unless no replacement is expected."""
-        if len(self._workers_without_trials()) > 1:
+        if len({each.replica for each in self._workers_without_trials()}) > 1:
             return self._open_workers()
         expects_replacement = any(
             each.role == "decode" and each.state == "lost" and now < each.lost_at + _REPLACEMENT_S
@@ -215,7 +217,8 @@ class PlacementQueue:
             local_only = req.generated > 0 or len(req.attempts) > 1
             excluded = frozenset(ready["decode"]).difference(decodes)
             retry = retry._replace(excluded=excluded, local_only=local_only)
-        names = {worker.name for worker in decodes + ([] if retry else ready["prefill"])}
+        usable = decodes + ([] if retry else ready["prefill"])
+        names = {name for worker in usable for name in (worker.name, worker.replica)}
         wanted = req.pins.prefill_worker, req.pins.decode_worker
         pins = Placement(*(pin if pin in names else None for pin in wanted))
         return req, self.book(req, pins, retry, decodes, now)

@@ -2,6 +2,7 @@
 
 from relay_protocol.errors import InvalidRequestError, NotFoundError
 from relay_protocol.requests import Placement, Request
+from relay_protocol.shard import worker_of
 from relay_protocol.views import Route
 from router.requests.failover import PlacementQueue
 from router.requests.fairness import FairQueue
@@ -43,7 +44,8 @@ class Reservations:
         if _identity(reserved_for) != _identity(request):
             raise InvalidRequestError("the reservation is for another prompt", "reservation")
         for pin in ("prefill_worker", "decode_worker"):
-            if getattr(pins, pin) not in (None, getattr(booked.route, pin)):
+            rank = getattr(booked.route, pin)
+            if getattr(pins, pin) not in (None, rank, rank and worker_of(rank)):
                 raise InvalidRequestError(f"the reservation is for another {pin}", pin)
         decode = booked.decode.worker
         are_ready = decode.state == booked.plan.worker.state == "ready"

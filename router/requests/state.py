@@ -136,6 +136,8 @@ class RequestState:
             reason=route.reason,
             prefill_worker=route.prefill_worker,
             decode_worker=route.decode_worker,
+            prefill_dp_rank=route.prefill_dp_rank,
+            decode_dp_rank=route.decode_dp_rank,
             blocks_transferred=0,
             migrations=len(self.attempts) + bool(self.inherited),
             prefix_source=route.prefix_source,

@@ -4,14 +4,14 @@ Costs are in seconds of this request's time to first token. A delay to another s
 is multiplied by the first-token target, and divided by the token-gap target.
 """
 
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from relay_protocol.requests import Image
 from relay_protocol.settings import Settings
 from relay_protocol.step_time import LONE_STEP, RESUME_SECONDS, SLOWDOWN
 from relay_protocol.views import Blocks
-from router.scheduling.bookings import Bookings, PrefillOrder
+from router.scheduling.bookings import BookedLoad, Bookings, PrefillOrder
 from router.scheduling.kv_index import KvIndex, SwappedRun
 from router.scheduling.prefix_index import HashedPrompt
 from router.workers.breakers import Circuit
@@ -161,8 +161,12 @@ class CostModel:
         step, prompt, load = self._step(decode), self.prompt, self._loads[decode.index]
         context = prompt.length + self._mean_output / 2
         added = prompt.choices * (step.per_row + step.per_context * context)
-        gap = self._decode_step(decode) + added
-        gaps = gap + load.sequences * added + _LATE_WEIGHT * max(0.0, gap - self._itl_target)
+        gap, others = self._own_decode_step(decode) + added, load.sequences * added
+        if decode.lockstep:
+            slowest = self._decode_step(decode)
+            gap = max(gap, slowest)
+            others += self._peer_sequences(decode) * (gap - slowest)
+        gaps = gap + others + _LATE_WEIGHT * max(0.0, gap - self._itl_target)
         # The request would preempt less urgent sequences, each assumed to hold an equal share.
         staying, blocks = load.sequences_up_to(prompt.priority), self.active_blocks(decode)
         if staying < load.sequences:
@@ -231,6 +235,8 @@ class CostModel:
                 stall = max(0.0, seconds - self._itl_target)
         else:
             work = seconds = step.prefill(start, stop, worker.hello.limits.max_prefill_tokens)
+            if worker.lockstep:
+                seconds = max(seconds, self._behind_peers(worker, stop - start))
         prepared = self._preparation(worker, reused) if prompt.images or prompt.adapter else 0.0
         work, seconds = work + prepared, seconds + prepared
         if load.prefill_tokens and (ahead := load.backlog.ahead_of(self._order, self._now)):
@@ -238,7 +244,7 @@ class CostModel:
             wait = max(delay + decoding.first_token, queue) + seconds
         else:
             wait = delay + (decoding.first_token + self._message_delay(worker)) + seconds
-        delayed = running and load.sequences_up_to(prompt.priority)  # Less urgent ones may wait.
+        delayed = running and self._protected(worker)
         cost = (
             decoding.cost
             + wait
@@ -251,7 +257,7 @@ class CostModel:
 
     def _prefill_share(self, decode: WorkerInfo, decode_step: float) -> float:
         """The share of each step that a busy decode worker would give this prompt."""
-        if not self._loads[decode.index].sequences_up_to(self.prompt.priority):
+        if not self._protected(decode):
             return 1.0
         gap = self._sliced_step
         if self.prompt.generated:
@@ -267,19 +273,45 @@ class CostModel:
     def _message_delay(self, worker: WorkerInfo) -> float:
         """A worker reads messages between steps, so a message waits half a step on average."""
         load, running = self._loads[worker.index], self._decoding_count(worker)
+        if worker.lockstep:
+            load = max(load, *self._peer_loads(worker), key=attrgetter("prefill_tokens"))
         if not load.prefill_tokens:
             return self._decode_step(worker) / 2 if running else 0.0
         chunk = worker.hello.limits.max_prefill_tokens
         step = self._sliced_step if running else self._step(worker).prefill(0, chunk, chunk)
         return min(load.backlog.remaining(self._now), step / 2)
 
+    def _behind_peers(self, worker: WorkerInfo, tokens: int) -> float:
+        """How long a prompt's steps would be held up by the chunks of ranks in lockstep."""
+        chunk = worker.hello.limits.max_prefill_tokens
+        backlog = max(load.backlog.remaining(self._now) for load in self._peer_loads(worker))
+        return min(backlog, -(-tokens // chunk) * self._step(worker).prefill(0, chunk, chunk))
+
     def _decode_step(self, decode: WorkerInfo) -> float:
+        """A step lasts as long as that of the slowest rank in lockstep."""
+        own = self._own_decode_step(decode)
+        return max(own, *map(self._own_decode_step, decode.lockstep)) if decode.lockstep else own
+
+    def _own_decode_step(self, decode: WorkerInfo) -> float:
         step, load = self._step(decode), self._loads[decode.index]
         context = load.context + load.sequences * self._mean_output / 2
         return step.base + step.per_row * load.sequences + step.per_context * context
 
     def _decoding_count(self, worker: WorkerInfo) -> int:
-        return self._loads[worker.index].sequences if worker.role == "decode" else 0
+        if worker.role != "decode":
+            return 0
+        return self._loads[worker.index].sequences + self._peer_sequences(worker)
+
+    def _protected(self, decode: WorkerInfo) -> int:
+        """The sequences that the prompt is sliced for. On its own rank, less urgent ones wait."""
+        own = self._loads[decode.index].sequences_up_to(self.prompt.priority)
+        return own + self._peer_sequences(decode)
+
+    def _peer_sequences(self, decode: WorkerInfo) -> int:
+        return sum([load.sequences for load in self._peer_loads(decode)]) if decode.lockstep else 0
+
+    def _peer_loads(self, worker: WorkerInfo) -> list[BookedLoad]:
+        return [self._loads[rank.index] for rank in worker.lockstep]
 
     def _write_time(self, sender: WorkerInfo, receiver: WorkerInfo, blocks: int) -> float:
         return receiver.groups.transfer_bytes(blocks) / self._speeds.bandwidth(sender, receiver)

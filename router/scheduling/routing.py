@@ -164,7 +164,7 @@ class Routing:
         self, role: Role, pin: str | None, costs: CostModel, retry: RetryContext | None
     ) -> _Workers:
         if pin is not None:
-            return [self._registry.find_ready(pin, role)]
+            return self._registry.find_ready_ranks(pin, role)
         workers, mask = self._registry.ready[role], self._registry.ready_masks[role]
         if retry or costs.resting:
             workers = self._healthy(role, costs.resting, retry)
@@ -296,6 +296,7 @@ class Routing:
             cost=cost,
             host_blocks=host,
             disk_blocks=disk,
+            dp_rank=worker.dp_rank,
         )
 
     def _cheapest(self, costs: list[float], role: Role) -> int:
@@ -336,6 +337,8 @@ class Routing:
             remote_cost_ms=_ms(remote.estimate.cost) if remote else None,
             predicted_ttft_ms=_ms(plan.first_token),
             explanation=f"{path}: {why}",
+            prefill_dp_rank=None if best is local else plan.worker.dp_rank,
+            decode_dp_rank=best.decode.dp_rank,
         )
         return RoutePreview(route, plan, best.decode, costs, bool(retry))
 

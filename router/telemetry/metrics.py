@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from relay_protocol.views import ClusterView
+from relay_protocol.views import ClusterView, WorkerView
 
 _SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 1.5, 2, 3, 5, 7.5)][:-2]
 
@@ -90,3 +90,16 @@ class _ClusterCollector(Collector):
                 for worker in view.workers:
                     family.add_metric([worker.id, worker.role], attrgetter(source)(worker))
                 yield family
+        yield _expert_tokens(view.workers)
+
+
+def _expert_tokens(workers: list[WorkerView]) -> Metric:
+    """A series for each layer too would make 15,000 for one DeepSeek worker."""
+    text, labels = "Tokens routed to an expert, in all layers", ["worker", "role", "expert"]
+    family = CounterMetricFamily("kvrelay_expert_tokens", text, labels=labels)
+    for worker in workers:
+        if load := worker.experts:
+            by_expert = zip(*(layer.tokens for layer in load.layers), strict=True)
+            for expert, tokens in enumerate(by_expert, load.first):
+                family.add_metric([worker.id, worker.role, str(expert)], sum(tokens))
+    return family

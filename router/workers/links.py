@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from relay_protocol import messages as m
 from relay_protocol.logs import fields
+from relay_protocol.shard import worker_of
 from relay_protocol.views import Link
 from router.workers.breakers import CircuitBreakers
 from router.workers.registry import WorkerInfo, WorkerRegistry
@@ -37,7 +38,11 @@ class PeerLinks:
         self._senders = defaultdict[WorkerInfo, dict[WorkerInfo, None]](dict)  # by receiver
         self._transports = _ByPair(dict)
         self._faults = _ByPair(dict)
-        self.dead: set[str] = set()  # incarnations whose processes are known to have ended
+        self._dead: set[str] = set()
+
+    def is_dead(self, incarnation: str) -> bool:
+        """Whether its process is known to have ended."""
+        return worker_of(incarnation) in self._dead
 
     def transport(self, sender: WorkerInfo, receiver: WorkerInfo) -> str | None:
         return self._transports.get(sender, {}).get(receiver)
@@ -74,7 +79,7 @@ class PeerLinks:
                 peers.pop(worker, None)
 
     def mark_dead(self, incarnations: list[str]) -> None:
-        self.dead = set(incarnations)
+        self._dead = set(incarnations)
 
     def handle_event(self, worker: WorkerInfo, event: m.PeerEvent, now: float) -> None:
         connected = self._registry.connected
@@ -102,7 +107,7 @@ class PeerLinks:
                 self._send(connected[event.receiver], event)
             case m.Quarantined(attempt, sender) if sender in connected:
                 self._send(connected[sender], m.StopSending(attempt, worker.incarnation))
-            case m.Quarantined(attempt, sender) if sender in self.dead:
+            case m.Quarantined(attempt, sender) if self.is_dead(sender):
                 self._send(
                     worker, m.SendingStopped(attempt, sender, worker.incarnation, clean=False)
                 )

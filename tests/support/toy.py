@@ -126,6 +126,9 @@ class ToyDevice:
     def load_adapter(self, adapter, evicted):
         self.adapters = self.adapters - {evicted} | {adapter.key}
 
+    def expert_load(self):
+        return None
+
     def launch(self, step):
         for row in step.rows:
             assert not row.adapter or row.adapter in self.adapters, "an adapter is not loaded"

@@ -76,6 +76,8 @@ class StepsInFlight(deque[SchedulerOutput[Any]]):
 
     def __init__(self, cache: CacheManager) -> None:
         self._cache = cache
+        # Other ranks had decode rows in the latest step, and must wait for any chunk in this one's.
+        self.peers_are_decoding = False
 
     def free(self, table: BlockTable) -> None:
         """Free a table's blocks as soon as no step in flight can touch them."""

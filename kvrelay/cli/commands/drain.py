@@ -7,6 +7,7 @@ import time
 from kvrelay.cli import connect
 from kvrelay.client.clients import Client
 from relay_protocol.errors import NotFoundError, UnavailableError
+from relay_protocol.shard import worker_of
 from relay_protocol.views import ClusterView
 
 
@@ -24,10 +25,10 @@ def run(args: argparse.Namespace) -> None:
     with connect.client(args) as client:
         known = _names(client.cluster())
         for name in args.workers:
-            if name not in known:
+            if worker_of(name) not in known:
                 raise NotFoundError(f"no worker is named {name!r} (there are: {', '.join(known)})")
         for name in args.workers:
-            _replace(client, name)
+            _replace(client, worker_of(name))  # A worker's ranks end together.
         if not args.workers:
             print("Draining the cluster", file=sys.stderr)
             client.drain()
@@ -50,9 +51,9 @@ def _wait_until_serving(client: Client, name: str) -> str:
         view = client.cluster()
         if name not in _names(view):
             raise NotFoundError(f"{name} is no longer part of the cluster")
-        for worker in view.workers:
-            if worker.id == name and worker.state in ("ready", "resting"):
-                return worker.incarnation
+        ranks = [w for w in view.workers if worker_of(w.id) == name]
+        if ranks and sum(w.state in ("ready", "resting") for w in ranks) == ranks[0].dp_ranks:
+            return ranks[0].incarnation
         for starting in view.starting:
             if starting.id == name and starting.failure:
                 raise UnavailableError(
@@ -62,4 +63,5 @@ def _wait_until_serving(client: Client, name: str) -> str:
 
 
 def _names(view: ClusterView) -> list[str]:
-    return list(dict.fromkeys([w.id for w in view.workers] + [w.id for w in view.starting]))
+    joined = [worker_of(w.id) for w in view.workers]
+    return list(dict.fromkeys(joined + [w.id for w in view.starting]))

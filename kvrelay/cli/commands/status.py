@@ -17,6 +17,7 @@ from rich.text import Text
 from kvrelay.cli import connect
 from kvrelay.client.clients import Client
 from load_test.simulator.hardware import save_profiles
+from relay_protocol.shard import worker_of
 from relay_protocol.views import ATTACHED, Capabilities, ClusterView, StartingWorker, views_by_model
 
 _COUNTS = ("requests", "waiting", "in use", "cached", "quarantined", "blocks", "restarts")
@@ -83,18 +84,20 @@ def _render_model(view: ClusterView) -> Group:
         where = f" at {worker.machine.address}" if len(addresses) > 1 else ""
         cells = map(str, (*counts, blocks.total, worker.restarts))
         table.add_row(Text(worker.id + where), state, *cells)
-    listed = {worker.id for worker in view.workers}
+    listed = {worker_of(worker.id) for worker in view.workers}
     for starting in view.starting:
         if starting.id not in listed:
             table.add_row(Text(starting.id), Text("starting", "yellow"))
     notes = [_starting_note(w) for w in view.starting if w.failure or w.id in listed]
     state_line = f"{'ready' if view.ready else 'not ready'}, {view.in_flight} in flight"
-    roles = Counter(worker.role for worker in view.workers if worker.device != ATTACHED)
+    roles = Counter(w.role for w in view.workers if w.device != ATTACHED and not w.dp_rank)
     prefill, decode = view.wanted_prefill, view.wanted_decode
     if (roles["prefill"], roles["decode"]) != (prefill, decode):
         state_line += f", waiting to have {prefill} prefill and {decode} decode"
     title_line = Text(f"{view.model}: {state_line}", "bold")
-    return Group(title_line, table, *_engine_lines(view), *_failed_links(view), *notes)
+    return Group(
+        title_line, table, *_engine_lines(view), *_expert_lines(view), *_failed_links(view), *notes
+    )
 
 
 def _engine_lines(view: ClusterView) -> Iterator[Text]:
@@ -109,6 +112,19 @@ def _engine_lines(view: ClusterView) -> Iterator[Text]:
         who = "Every worker" if len(names) == len(view.workers) else ", ".join(names)
         yield Text(f"{who}: {summary}")
         yield from (Text(f"  {reason}", "yellow") for reason in fallbacks)
+
+
+def _expert_lines(view: ClusterView) -> Iterator[Text]:
+    """Each layer waits for the rank whose experts got the most tokens."""
+    loads: dict[str, list[list[int]]] = {}  # by worker, rank and layer
+    for rank in view.workers:
+        if rank.experts:
+            by_layer = [sum(layer.tokens) for layer in rank.experts.layers]
+            loads.setdefault(worker_of(rank.id), []).append(by_layer)
+    for worker, ranks in loads.items():
+        if ranks[1:] and (mean := sum(map(sum, ranks)) / len(ranks)):
+            busiest = sum(map(max, zip(*ranks, strict=True)))
+            yield Text(f"{worker}: a layer's busiest rank gets {busiest / mean:.2f}x the mean load")
 
 
 def _failed_links(view: ClusterView) -> Iterator[Text]:

@@ -115,7 +115,8 @@ def _load_decoder(library: NativeLibrary, build: str, config: EngineConfig) -> D
 
     if not config.resources.cluster:
         return load(WeightStore())
-    packed = config.revision, config.dtype, config.collective.shard, build
+    shard, experts = config.collective.shard, config.collective.experts
+    packed = config.revision, config.dtype, shard, experts and experts.shard, build
     name = f"{config.resources.cluster}-{xxhash.xxh3_64_hexdigest(repr(packed).encode())}"
     with closing(SharedWeightStore(name)) as store:
         return load(store)

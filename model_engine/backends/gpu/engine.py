@@ -164,6 +164,8 @@ def _out_of_memory(config: EngineConfig, gpu: CudaDevice, left: int) -> Settings
         )
     else:
         remedies.append("spread it over more GPUs with --prefill-tp and --decode-tp")
+    if config.model.moes and config.resources.gpu_share == 1:
+        remedies.append("spread its experts with --enable-expert-parallel and --decode-dp")
     if config.gpu_memory_utilization < 1:
         remedies.append("raise --gpu-memory-utilization")
     if config.state_slots and config.state_bytes:

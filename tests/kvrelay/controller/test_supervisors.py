@@ -103,7 +103,7 @@ def test_a_frozen_router_is_killed_and_a_busy_one_is_not(router, answers, second
 @pytest.mark.parametrize(("unanswered", "seconds"), [(0, 5), (1, 80.25)], ids=["idle", "busy"])
 def test_a_worker_gets_longer_to_rejoin_a_busy_router(router, monkeypatch, unanswered, seconds):
     monkeypatch.setattr(supervisors.WorkerSupervisor, "_why_returned", lambda _: None)
-    supervisors.ActorGroup.on_one_machine.return_value.processes = [Mock()]
+    supervisors.ActorGroup.place.return_value.processes = [Mock()]
     worker = supervisors.WorkerSupervisor(DECODE, router)
     detached = status(**{worker.incarnation: WorkerPresence("decode-0", attached=False)})
     assert seconds_until_killed(worker, router, [None] * unanswered + [detached]) == seconds
@@ -113,7 +113,7 @@ def test_a_slow_start_does_not_count_against_a_worker_first_seen_changing_role(
     router, monkeypatch, caplog
 ):
     monkeypatch.setattr(supervisors.WorkerSupervisor, "_why_returned", lambda _: None)
-    supervisors.ActorGroup.on_one_machine.return_value.processes = [Mock()]
+    supervisors.ActorGroup.place.return_value.processes = [Mock()]
     worker = supervisors.WorkerSupervisor(DECODE, router)
     worker.reassign(DECODE, should_restart=False)
     detached = status(**{worker.incarnation: WorkerPresence("decode-0", attached=False)})
@@ -136,7 +136,7 @@ def test_a_worker_that_fails_to_start_leaves_one_line_that_says_why(
 ):
     monkeypatch.setattr(processes.ray, "get", Mock(side_effect=error))
     monkeypatch.setattr(supervisors, "is_done", lambda _: True)
-    supervisors.ActorGroup.on_one_machine.return_value.processes = [Mock()]
+    supervisors.ActorGroup.place.return_value.processes = [Mock()]
     worker = supervisors.WorkerSupervisor(DECODE, router)
     worker.tick()
     assert worker.start_failure.startswith(failure)
@@ -168,9 +168,7 @@ def unplaced(router, monkeypatch):
     monkeypatch.setattr(processes.ray, "nodes", lambda: nodes)
     monkeypatch.setattr(supervisors, "time", Mock(monotonic=lambda: clock.now))
     monkeypatch.setattr(supervisors.WorkerSupervisor, "_why_returned", lambda _: None)
-    supervisors.ActorGroup.on_one_machine.return_value = Mock(
-        processes=[Mock()], poll_started=lambda: False
-    )
+    supervisors.ActorGroup.place.return_value = Mock(processes=[Mock()], poll_started=lambda: False)
     spec = ReplicaSpec(
         "decode-0", None, Settings.from_flat(model="m", decode_tp=4), RankResources(gpu=0)
     )

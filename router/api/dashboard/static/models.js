@@ -32,3 +32,6 @@ export const workerName = (id, { age }) => (age ? `${id} (${age})` : id);
 export const revisionNote = ({ age, revision }) => (age ? [" ", html("small", { class: "revision" }, `${age} ${revision}`)] : []);
 
 $("model").addEventListener("change", ({ target }) => switchModel(target.value));
+
+// A data-parallel rank's id, such as decode-0.dp1, begins with its worker's.
+export const workerOf = ({ id }) => id.split(".dp")[0];

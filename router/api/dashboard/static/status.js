@@ -2,6 +2,7 @@
 
 import { $, html, render } from "./dom.js";
 import { ago, counted, names, number, sum } from "./format.js";
+import { workerOf } from "./models.js";
 
 const CAUSES_SHOWN = 3;
 const STATE_NOTICES = {
@@ -18,10 +19,16 @@ const KEY_FAULTS = {
 
 let answeredAt = null;
 
+// A worker counts once, and only if all of its data-parallel ranks are ready.
+function ready(pool, role) {
+  const ranks = pool.workers.filter((worker) => worker.role === role && worker.state === "ready");
+  const workers = [...Map.groupBy(ranks, workerOf).values()];
+  return workers.filter((own) => own.length === own[0].dp_ranks).length;
+}
+
 export function drawStatus(state, pools, workers) {
   answeredAt = Date.now();
   const serving = pools.filter((pool) => pool.state === "serving");
-  const ready = (pool, role) => pool.workers.filter((worker) => worker.role === role && worker.state === "ready").length;
   const isShort = (pool) => ready(pool, "prefill") < pool.wanted_prefill || ready(pool, "decode") < pool.wanted_decode + state.attached;
   const notices = [...clusterNotices(state, pools), ...workerNotices(workers), ...requestNotices(state)];
   if (state.draining) {

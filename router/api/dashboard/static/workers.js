@@ -2,7 +2,7 @@
 
 import { $, drawTable, grouped, numeric, render } from "./dom.js";
 import { UNKNOWN, counted, number, percent, sum } from "./format.js";
-import { revisionNote, workerName } from "./models.js";
+import { revisionNote, workerName, workerOf } from "./models.js";
 
 const BY_NAME = new Intl.Collator("en", { numeric: true });
 
@@ -47,7 +47,14 @@ const STATE_COLUMNS = grouped(
   load("in use", (w) => w.states.in_use, { label: "states in use" }),
   load("cached", (w) => w.states.cached, { label: "checkpoints" }),
 );
-const WITH_STATES = [...COLUMNS, ...STATE_COLUMNS];
+
+// Only ranks that share a model's experts have these. The share is of all the worker's tokens.
+const expertTokens = ({ experts }) => sum(experts?.layers.map((layer) => sum(layer.tokens)) ?? []);
+function expertColumns(workers) {
+  const ranks = (rank) => workers.filter((w) => w.pool === rank.pool && workerOf(w) === workerOf(rank));
+  const share = (rank) => percent(expertTokens(rank), sum(ranks(rank).map(expertTokens)));
+  return [{ title: "expert load", kind: "number", value: share }];
+}
 
 // Returns every worker that has joined or is wanted, prefill first. A lost worker whose replacement
 // is starting appears once, as lost, with the replacement's `failure` if there is one.
@@ -58,9 +65,10 @@ export function allWorkers(pools) {
 }
 
 function workersOf(pool) {
-  const byId = new Map(pool.starting.map((worker) => [worker.id, { ...worker, state: "starting" }]));
-  for (const worker of pool.workers) byId.set(worker.id, { ...byId.get(worker.id), ...worker });
-  const workers = [...byId.values()].sort((a, b) => BY_NAME.compare(a.id, b.id));
+  const starting = new Map(pool.starting.map((worker) => [worker.id, { ...worker, state: "starting" }]));
+  const joined = pool.workers.map((worker) => ({ ...starting.get(workerOf(worker)), ...worker }));
+  for (const worker of joined) starting.delete(workerOf(worker));
+  const workers = [...joined, ...starting.values()].sort((a, b) => BY_NAME.compare(a.id, b.id));
   return workers.map((worker) => ({ ...worker, pool, name: workerName(worker.id, pool) }));
 }
 
@@ -71,5 +79,7 @@ export function drawWorkers(workers) {
   if (restarts) summary.push(counted(restarts, "restart"));
   render($("workers-summary"), summary.join(", "));
   const hasStates = workers.some((worker) => worker.states?.total);
-  drawTable($("workers"), hasStates ? WITH_STATES : COLUMNS, workers, (worker) => worker.name);
+  const hasExperts = workers.some((worker) => worker.experts && worker.dp_ranks > 1);
+  const columns = [...COLUMNS, ...(hasStates ? STATE_COLUMNS : []), ...(hasExperts ? expertColumns(workers) : [])];
+  drawTable($("workers"), columns, workers, (worker) => worker.name);
 }
