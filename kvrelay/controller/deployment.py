@@ -120,6 +120,7 @@ class Deployment:
             CONTROLLER,
             state,
             scheduling_strategy=NodeAffinitySchedulingStrategy(state.home, soft=True),
+            memory=2**20,  # Ray ignores a soft affinity of an actor that claims nothing.
             max_restarts=-1,
             max_task_retries=-1,
             max_concurrency=_CONTROLLER_THREADS,
