@@ -4,7 +4,7 @@ Costs are in seconds of this request's time to first token. A delay to another s
 is multiplied by the first-token target, and divided by the token-gap target.
 """
 
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import NamedTuple
 
 from relay_protocol.requests import Image
@@ -274,17 +274,20 @@ class CostModel:
         """A worker reads messages between steps, so a message waits half a step on average."""
         load, running = self._loads[worker.index], self._decoding_count(worker)
         if worker.lockstep:
-            load = max(load, *self._peer_loads(worker), key=attrgetter("prefill_tokens"))
+            load = max(load, *self._peer_loads(worker), key=self._backlog)
         if not load.prefill_tokens:
             return self._decode_step(worker) / 2 if running else 0.0
         chunk = worker.hello.limits.max_prefill_tokens
         step = self._sliced_step if running else self._step(worker).prefill(0, chunk, chunk)
-        return min(load.backlog.remaining(self._now), step / 2)
+        return min(self._backlog(load), step / 2)
+
+    def _backlog(self, load: BookedLoad) -> float:
+        return load.backlog.remaining(self._now)
 
     def _behind_peers(self, worker: WorkerInfo, tokens: int) -> float:
         """How long a prompt's steps would be held up by the chunks of ranks in lockstep."""
         chunk = worker.hello.limits.max_prefill_tokens
-        backlog = max(load.backlog.remaining(self._now) for load in self._peer_loads(worker))
+        backlog = max(map(self._backlog, self._peer_loads(worker)))
         return min(backlog, -(-tokens // chunk) * self._step(worker).prefill(0, chunk, chunk))
 
     def _decode_step(self, decode: WorkerInfo) -> float:
