@@ -36,6 +36,8 @@ from relay_protocol.messages import (
 _WRITING_POLL_S = 0.0001
 _EXPECTING_POLL_S = 0.0005
 IDLE_POLL_S = 1.0
+# A write to a lost peer gets this long to end by itself, as it will if only a router has gone.
+_GRACE_S = 1.0
 
 
 class DataPlane:
@@ -54,6 +56,7 @@ class DataPlane:
         self._commands: queue.Queue[TransferCommand | None] = queue.Queue()
         self._pending: dict[int, Write] = {}  # by handle
         self._stale: set[str] = set()  # connections to drop once no write on them is pending
+        self._give_up_at: dict[str, float] = {}  # on the pending writes to each lost peer
         self._checker = LinkChecker(me, self._sender, self)
         self._links = self._checker.links
         self._expecting = False
@@ -94,12 +97,14 @@ class DataPlane:
             case Hello():
                 self._sender.add_peer(command)
                 self._links.add_peer(command)
+                self._give_up_at.pop(command.endpoint.agent, None)
             case AgentClosed() | PeerLost() | Disconnected():
                 known = set(self._sender.peers)
                 self._sender.handle(command)
                 for agent in sorted(known - self._sender.peers.keys()):
                     self.disconnect(agent)
                     self._checker.forget(agent)
+                    self._give_up_at[agent] = now + _GRACE_S
             case StopSending(attempt, receiver) if receiver is not None:
                 # Only an abandoned transfer loses its held writes. A preempted one goes on later.
                 self._sender.handle(command)
@@ -118,16 +123,15 @@ class DataPlane:
                 self.fail(self._pending.pop(handle), error)
         for name in sorted(self._stale - {write.agent for write in self._pending.values()}):
             self._stale.remove(name)
+            self._give_up_at.pop(name, None)
             self._checker.require_check(name)
             self.agent.disconnect(name)
-        if self._sender.needs_fence and not self._pending:
-            for name in self._sender.peers:
-                self._checker.require_check(name)
-            self.agent.fence()
-            self._sender.record_fenced()
-        if self._commands.empty():
-            self._checker.probe_next(clock)
-        self._checker.advance(clock)
+        if self._is_fence_due(clock):
+            self._fence_when_quiet()
+        if not self._is_fence_due(clock):
+            if self._commands.empty():
+                self._checker.probe_next(clock)
+            self._checker.advance(clock)
         for event in (
             *map(self._verify_checksum, self.agent.notices()),
             *self._sender.take_events(),
@@ -158,6 +162,23 @@ class DataPlane:
     def disconnect(self, agent: str) -> None:
         """Drop the connection once no write on it is pending. The next check makes a new one."""
         self._stale.add(agent)
+
+    def _is_fence_due(self, clock: Callable[[], float]) -> bool:
+        return self._sender.needs_fence or any(at <= clock() for at in self._give_up_at.values())
+
+    def _fence_when_quiet(self) -> None:
+        """Replace the agent that writes, which is the only way to end a write to a silent peer.
+
+        Writes that a receiver still wants finish first. New ones wait for their links' next checks,
+        so steady traffic cannot put this off.
+        """
+        for name in self._sender.peers:
+            self._checker.require_check(name)
+        if not any(map(self._sender.is_wanted, self._pending.values())):
+            self.agent.fence()
+            self._sender.record_fenced(self._pending.values())
+            self._pending.clear()
+            self._give_up_at.clear()
 
     def _poll_interval(self) -> float:
         if self._pending or self._checker.checking:

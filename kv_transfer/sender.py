@@ -1,5 +1,6 @@
 """The sending end of transfers: which blocks to write, and when the last write has ended."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kv_cache.groups import STATE, groups_of
@@ -114,9 +115,19 @@ class Sender:
             self._newest_broken, self._fenced = max(self._newest_broken, attempt), False
         self._fail(attempt, f"a KV write failed: {error}")
 
-    def record_fenced(self) -> None:
-        """The agent that posted every write so far is gone."""
+    def is_wanted(self, write: Write) -> bool:
+        """False if the write's receiver is lost, or has abandoned the transfer."""
+        stop = self._outgoing[write.notice.attempt].stop
+        return write.agent in self.peers and (stop is None or stop.receiver is None)
+
+    def record_fenced(self, pending: Iterable[Write] = ()) -> None:
+        """The agent that posted every write so far is gone. The `pending` ones broke with it."""
         self._fenced, self.needs_fence = True, False
+        for write in pending:
+            attempt = write.notice.attempt
+            self._outgoing[attempt].writes -= 1
+            self._newest_broken = max(self._newest_broken, attempt)
+            self._fail(attempt, f"a KV write to {write.agent} was given up")
 
     def stop(self, stop: StopSending) -> None:
         if out := self._outgoing.get(stop.attempt):

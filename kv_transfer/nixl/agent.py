@@ -103,7 +103,9 @@ class NixlAgent:
         del self._inbound[name]  # This is the only reference, so its sockets close.
 
     def fence(self) -> None:
-        """Replace the agent that writes, so that nothing is left of a broken write."""
+        """Replace the agent that writes, so that nothing is left of a broken or pending write."""
+        for handle in list(self._posted):
+            self.release(handle)
         for name in list(self._remote):
             self.disconnect(name)
         while self._local:

@@ -41,6 +41,7 @@ class AgentGroup:
 
     def fence(self) -> None:
         self._ranks_of.clear()
+        self._posted.clear()
         self._all("fence")
 
     def connect(self, peer: Endpoint) -> None:

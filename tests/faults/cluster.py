@@ -200,6 +200,13 @@ class FaultyCluster(NetworkedCluster):
                 self.begin(self.crash, worker)
         return self.hold_write(flow)
 
+    def power_off_receiver(self, flow):
+        """The write neither finishes nor breaks."""
+        flow.held = True
+        for worker in list(self.workers.values()):
+            if worker.agent is flow.receiver:
+                self.begin(self.crash, worker)
+
     def garble_write(self, flow):
         if self.settings.worker.verify_transfers and flow.unsent and not flow.broken:
             _, block = flow.unsent.pop()

@@ -14,7 +14,7 @@ OF_WORKERS = (
     *("repeat_command", "repeat_event", "drop_kv_events"),
 )
 OF_STREAMS = "cut_stream", "delay_commands"
-OF_WRITES = "hold_write", "break_write", "crash_in_write", "garble_write"
+OF_WRITES = "hold_write", "break_write", "crash_in_write", "garble_write", "power_off_receiver"
 OF_CLUSTER = (
     "clear_caches",
     *("restart_router", "freeze_router", "cut_gossip", "restart_controller", "crash_machine"),

@@ -7,25 +7,19 @@ import time
 
 import pytest
 import torch
-from msgspec import structs
 
-from kv_cache.groups import FULL_ATTENTION
-from kv_transfer.batch_rows import BatchRows, Staged
-from kv_transfer.data_plane import DataPlane
-from kv_transfer.events import SendFinished, StartSend, WriteError, WriteTimed
+from kv_transfer.events import SendFinished, WriteError, WriteTimed
 from kv_transfer.nixl import agent as agent_module
 from kv_transfer.nixl.agent import NixlAgent
-from kv_transfer.nixl.agents import AgentGroup
 from relay_protocol.messages import (
     Failed,
     LinkFailed,
     LinkPassed,
-    Manifest,
     SendingStopped,
     StopSending,
 )
+from tests.kv_transfer.plane import Plane, peer_at
 from tests.support import bad_links
-from tests.support.virtual import hello
 from tests.support.waiting import wait_for
 
 
@@ -93,54 +87,6 @@ def test_an_abandoned_checks_late_read_is_not_taken_for_damage(transport):
 
     sender._read_back = overwritten_once
     assert check(sender, receiver).outcome == "passed"
-
-
-class Plane:
-    """A sender's data plane, which the test turns by hand."""
-
-    def __init__(self, name="prefill-0"):
-        self.agent, self.news = NixlAgent(name, torch.ones(4, 1024)), []
-        self.plane = DataPlane(AgentGroup(self.agent), hello(name), self.news.append)
-
-    def order(self, *orders):
-        for order in orders:
-            self.plane.execute(order, time.monotonic())
-
-    def send(self, attempt, peer):
-        staged = Staged()
-        staged.stage(
-            BatchRows(
-                request_ids=[attempt],
-                request_pool_indices=[0],
-                input_lengths=[4],
-                prefill_lengths=[4],
-                extend_prefix_lens=[0],
-                decode_input_ids=[[]],
-                spec_candidate_ids=[[]],
-                num_extends=1,
-                tables={FULL_ATTENTION: [[0]]},
-                state_prefix_cached=[False],
-            )
-        )
-        self.order(
-            StartSend(Manifest(attempt, peer.incarnation, peer.endpoint.agent, 0, [attempt]), 4, 0),
-            staged,
-        )
-
-    def heard(self, kind):
-        self.plane.poll(time.monotonic)
-        return [news for news in self.news if isinstance(news, kind)]
-
-    def run_until(self, kind, count=1):
-        deadline = time.monotonic() + 60
-        while len(heard := self.heard(kind)) < count:
-            assert time.monotonic() < deadline, self.news
-            time.sleep(0.0001)
-        return heard
-
-
-def peer_at(name, endpoint):
-    return structs.replace(hello(name), endpoint=endpoint)
 
 
 def test_blocks_wait_for_the_check_and_never_take_a_link_that_fails_it(transport):

@@ -100,9 +100,11 @@ def test_a_long_step_is_no_death_but_a_hung_one_is(step_timeout, migrations):
         cluster.wait_until_clean()
 
 
-def test_a_worker_whose_write_never_ends_gives_up_its_link():
+def test_a_worker_whose_write_never_ends_gives_up_its_link_and_rejoins_without_the_write():
     with ThreadedCluster(worker_timeout=1, step_timeout=1) as cluster, cluster.client() as client:
         cluster.workers["prefill-0"].plane.agent.poll = lambda handle: False
         output = client.generate([1, 2, 3], max_tokens=9, prefill_worker="prefill-0")
         assert len(output.token_ids) == 9
         wait_for(lambda: cluster.view().workers[0].state == "lost")
+        wait_for(lambda: cluster.view().workers[0].state == "ready")
+        cluster.wait_until_clean()
