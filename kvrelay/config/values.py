@@ -1,11 +1,11 @@
 """Checks the value of one setting, and gives it the setting's type and standard spelling."""
 
 import difflib
-import json
 import os
 import re
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +73,7 @@ def convert(key: str, value: object) -> Any:
             raise SettingsError(f"{flag(key)} cannot be {value!r:.80}: use {', '.join(choices)}")
         return choices[word]
     if isinstance(kind, inspect.StrType):
-        return _text(key, value)
+        return _TEXT_READERS.get(key, _text)(key, value)
     if key in _TOKEN_COUNT_KEYS and isinstance(value, str):
         value = _without_suffix(key, value)
     if isinstance(value, str):
@@ -92,30 +92,20 @@ def _word(value: object) -> str:
     return str(value).strip().lower().replace("_", "-")
 
 
-def _text(key: str, value: object) -> Any:
-    if key == "api_key":
-        return _joined_keys(value)
-    if key == "mm_processor_kwargs":
-        return _json_object(key, value)
-    if key == "lora_modules":
-        return checked_lora_modules(value)
-    if key == "allowed_origins" and isinstance(value, str) and value.lstrip().startswith("["):
-        value = _json_list(key, value)
+def _text(key: str, value: object, check: Callable[[str], str | None] = lambda text: text) -> Any:
     if key in _LIST_KEYS and isinstance(value, list | tuple):
         if not value:
             return SETTINGS[key].default
         value = ",".join(map(str, value))
     if value == "":  # An empty host would mean every interface.
         raise SettingsError(f"{flag(key)} cannot be empty")
-    is_text = isinstance(value, Path) or (key == "aliases" and isinstance(value, int | float))
-    text = _typed(key, str(value) if is_text else value, strict=True)
-    return _TEXT_CHECKS[key](text) if key in _TEXT_CHECKS else text
+    return check(_typed(key, str(value) if isinstance(value, Path) else value, strict=True))
 
 
-def _joined_keys(value: object) -> str:
+def _joined_keys(key: str, value: object) -> str:
     keys = value if isinstance(value, list | tuple) else [value]
-    if not (keys and all(isinstance(key, str) and API_KEY.fullmatch(key) for key in keys)):
-        raise SettingsError("--api-key must be printable ASCII, with no spaces")
+    if not (keys and all(isinstance(each, str) and API_KEY.fullmatch(each) for each in keys)):
+        raise SettingsError(f"{flag(key)} must be printable ASCII, with no spaces")
     return " ".join(map(str, keys))
 
 
@@ -123,13 +113,18 @@ def _unique_names(text: str) -> str | None:
     return ",".join(dict.fromkeys(filter(None, map(str.strip, text.split(","))))) or None
 
 
-def _json_list(key: str, text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise SettingsError(
-            f"{flag(key)} cannot be {text!r:.80}: use commas, or a JSON list such as '[\"*\"]'"
-        ) from None
+def _aliases(key: str, value: object) -> Any:
+    return _text(key, str(value) if isinstance(value, int | float) else value, _unique_names)
+
+
+def _origins(key: str, value: object) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            value = msgspec.json.decode(value)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            advice = "use commas, or a JSON list such as '[\"*\"]'"
+            raise SettingsError(f"{flag(key)} cannot be {value!r:.80}: {advice}") from None
+    return _text(key, value)
 
 
 def _without_suffix(key: str, text: str) -> int | str:
@@ -151,17 +146,6 @@ def _typed(key: str, value: object, strict: bool) -> Any:
     except msgspec.ValidationError as error:
         shown = "what was given" if key in _SECRET_KEYS else f"{value!r:.80}"
         raise SettingsError(f"{flag(key)} cannot be {shown}: {error}") from None
-
-
-_TEXT_CHECKS: dict[str, Callable[[str], str | None]] = {
-    "address": checked_ray_address,
-    "aliases": _unique_names,
-    "allowed_media_domains": checked_media_domains,
-    "attach": lambda text: ",".join(checked_urls(text)),
-    "chat_template": template_text,
-    "speculative": lambda text: checked_proposers(text, has_draft_model=True),
-    **dict.fromkeys(_PATH_KEYS, os.path.expanduser),  # Path's would raise for an unknown user.
-}
 
 
 def _json_object(key: str, value: object) -> str:
@@ -192,3 +176,20 @@ def _with_types(tree: object, allowance: Iterator[int]) -> object:
         )
     except msgspec.DecodeError:
         return tree
+
+
+# A reader takes the key and its value. Any other text setting is read by `_text`.
+_TEXT_READERS: dict[str, Callable[[str, object], Any]] = {
+    "address": partial(_text, check=checked_ray_address),
+    "aliases": _aliases,
+    "allowed_media_domains": partial(_text, check=checked_media_domains),
+    "allowed_origins": _origins,
+    "api_key": _joined_keys,
+    "attach": partial(_text, check=lambda text: ",".join(checked_urls(text))),
+    "chat_template": partial(_text, check=template_text),
+    "lora_modules": lambda _, value: checked_lora_modules(value),
+    "mm_processor_kwargs": _json_object,
+    "speculative": partial(_text, check=partial(checked_proposers, has_draft_model=True)),
+    # Path's `expanduser` would raise for an unknown user.
+    **dict.fromkeys(_PATH_KEYS, partial(_text, check=os.path.expanduser)),
+}
