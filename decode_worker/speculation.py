@@ -14,7 +14,7 @@ from typing import NamedTuple, cast
 from decode_worker.acceptance import AcceptanceEstimator
 from decode_worker.queues import DecodeSequence
 from model_engine.step import Row
-from relay_protocol.settings import WorkerSettings
+from relay_protocol.settings import TRAINED_DRAFTERS, WorkerSettings
 from relay_protocol.step_time import StepWork
 from worker_runtime.scheduling.output import SchedulerOutput
 from worker_runtime.scheduling.sequence import Sequence
@@ -67,7 +67,10 @@ class Speculator:
             "prompt-lookup": PromptLookup(),
             "shared-lookup": shared,
         }
-        self._sources = {name: _DraftSource(each) for name, each in {**lookups, **drafters}.items()}
+        self._sources = {
+            name: _DraftSource(each, AcceptanceEstimator(by_depth=name in TRAINED_DRAFTERS))
+            for name, each in {**lookups, **drafters}.items()
+        }
         self._from_prefill = _DraftSource(PrefillDraftProposer())
         self._last_drafts: dict[Sequence, list[tuple[_DraftSource, int, Draft]]] = {}  # with starts
         self._steps_until_due = 0
@@ -138,27 +141,38 @@ class Speculator:
         seqs = [s for s in sequences if rows > 0 and self._pays(1.0, self._row_seconds(s), *plain)]
         if not seqs or source.proposer.pass_seconds is None:
             return {seq: width for seq in seqs if (width := _within_reply(seq, LOOKUP_WIDTH))}
-        seqs = seqs[:rows]
+        if not (seqs := list(filter(source.proposer.can_draft, seqs))[:rows]):
+            return {}
         width = self._model_width(source, seqs, plain, rows)
         source.unused_steps += 1
         if not width and source.unused_steps >= _MODEL_INTERVAL:
             seqs, width = seqs[:1], 2  # The first pass catches up, and the second is timed.
         if not width:
             return {}
+        for seq in seqs if source.proposer.block_size else ():
+            block_end = seq.scheduled + source.proposer.block_size
+            seq.table.grow_to(block_end, plain.tokens * len(seq.table.groups))
         return {seq: room for seq in seqs if (room := self._grow(seq, width, plain.tokens))}
 
     def _model_width(
         self, source: _DraftSource, seqs: _Sequences, plain: _PlainStep, rows: int
     ) -> int:
-        """A model's drafts take time to make, so their number is decided before it runs."""
-        limit = min(self.settings.num_drafts, rows // len(seqs))
-        cost = _MARGIN * (source.proposer.pass_seconds or 0.0) + sum(map(self._row_seconds, seqs))
-        tokens, seconds = float(plain.tokens), plain.seconds
-        for width, chance in enumerate(source.acceptance.chances(Draft([0] * limit))):
-            if not self._pays(chance * len(seqs), cost, tokens, seconds):
-                return width
-            tokens, seconds = tokens + chance * len(seqs), seconds + cost
-        return limit
+        """A model's drafts take time to make, so their number is decided before it runs.
+
+        A block's one pass may pay only for several drafts, so every width's rate is compared.
+        """
+        block = source.proposer.block_size
+        limit = min(block - 1 if block else self.settings.num_drafts, rows // len(seqs))
+        if not self.settings.adaptive_drafts:
+            return limit
+        pass_seconds = _MARGIN * (source.proposer.pass_seconds or 0.0)
+        row_seconds = sum(map(self._row_seconds, seqs))
+        tokens, rates = float(plain.tokens), [plain.tokens / plain.seconds]
+        for width, chance in enumerate(source.acceptance.chances(Draft([0] * limit)), 1):
+            tokens += chance * len(seqs)
+            drafting = pass_seconds * (1 if block else width)
+            rates.append(tokens / (plain.seconds + drafting + width * row_seconds))
+        return rates.index(max(rates))
 
     def _worthwhile(
         self,

@@ -110,7 +110,9 @@ class ForwardBatch(NamedTuple):
     rotary: Tensor | None = None  # the positions that RoPE takes, if they are not `positions`
 
     @classmethod
-    def of(cls, step: Step, tables: BlockTables, drawn: Tensor) -> "ForwardBatch":
+    def of(
+        cls, step: Step, tables: BlockTables, drawn: Tensor, wants_all: bool = False
+    ) -> "ForwardBatch":
         """`drawn` holds the previous step's tokens, on the device, for rows that have a `feed`."""
         tokens: list[int] = []
         positions: list[int] = []
@@ -135,6 +137,8 @@ class ForwardBatch(NamedTuple):
         slots = [own + more for own, more in zip(slots, decodes.slots, strict=True)]
         offsets += range(first + 1, len(tokens) + 1)
         wanted += [at for at, row in enumerate(rows, first) if row.choices]
+        if wants_all:
+            wanted = list(range(len(tokens)))
 
         lengths = [row.stop for row in step.rows]
         segments = list(chain(*segments_of(step.rows))) if step.rows[0].state else []

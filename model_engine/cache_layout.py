@@ -53,7 +53,8 @@ class CacheLayout(NamedTuple):
 
     def views(self, pool: "Tensor", states: "Tensor | None") -> list["Tensor"]:
         """Each layer's view of the pool, or of the states."""
-        views = pool.unbind(2) + (states.unbind(2) if states is not None else ())
+        own = pool.unbind(2)[: self.block_layers]  # A trained drafter's layers may follow.
+        views = own + (states.unbind(2) if states is not None else ())
         return [views[place] for place in self.places]
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -11,8 +12,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from model_engine.cache_layout import CacheLayout
+from model_engine.drafters.spec import DrafterSpec, load_drafter_spec
 from model_engine.layers.collective import SINGLE_RANK, Collective
-from model_engine.loader.checkpoint import revision
+from model_engine.loader.checkpoint import loads_weights, locate, revision
 from model_engine.loader.config import load_spec
 from model_engine.loader.weights import Checkpoint, WeightLoader, random_source
 from model_engine.lora.peft import adaptable_modules
@@ -39,6 +41,23 @@ def agree_alone(key: str, value: bytes) -> bytes:
     return value
 
 
+class DrafterConfig(NamedTuple):
+    spec: DrafterSpec
+    checkpoint: Checkpoint | None  # if it has one of its own
+    identity: str  # as in `KvFormat`
+
+    @classmethod
+    def of(cls, model: ModelSpec, settings: WorkerSettings) -> "DrafterConfig | None":
+        folder, has_weights = None, loads_weights(settings)
+        if settings.trained_drafter == "dflash" and settings.draft_model:
+            folder = locate(settings.draft_model, has_weights)
+        if (spec := load_drafter_spec(model, settings, folder)) is None:
+            return None
+        if folder and has_weights:
+            return cls(spec, Checkpoint(folder), f"{spec.name}-{revision(folder)}")
+        return cls(spec, None, spec.name)
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True):
     model: ModelSpec  # this rank's shard of the model
     path: Path
@@ -61,6 +80,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     attention_backend: str
     agree: Agree
     spare_bytes: int = 0  # GPU memory that the pool leaves for adapters and the vision tower's work
+    drafter: DrafterConfig | None = None
     # The backend fills in these two, as in `KvFormat`.
     kv_scales: str = ""
     numerics: str = ""
@@ -114,6 +134,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             attention_backend=settings.attention_backend,
             agree=agree,
             spare_bytes=_spare_bytes(own, settings, dtype, path),
+            drafter=DrafterConfig.of(model, settings),
         )
 
     @property
@@ -140,7 +161,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     @property
     def block_shape(self) -> tuple[int, ...]:
         c, keys_and_values = self.model, 1 if self.model.is_latent else 2
-        return c.kv_heads, self.layout.block_layers, keys_and_values, self.block_size, c.head_dim
+        layer, layers = (keys_and_values, self.block_size, c.head_dim), self.layout.block_layers
+        if self.drafter:  # It gets as many more layers as its own KV fills.
+            size = math.prod(self.drafter.spec.kv_shape(self.weights.model, self.block_size))
+            layers += -(-size * self.dtype.itemsize // (math.prod(layer) * self.kv_dtype.itemsize))
+        return c.kv_heads, layers, *layer
 
     @property
     def state_shape(self) -> tuple[int, int, int]:
@@ -161,7 +186,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         dtype = str(self.dtype).removeprefix("torch.")
         groups = self.layout.windows, self.state_bytes * self.collective.shard.ranks
         kv_dtype = next((name for name in KV_DTYPES if KV_DTYPES[name] == self.kv_dtype), "")
-        numbers = kv_dtype, self.kv_scales, self.numerics
+        numbers = (
+            kv_dtype,
+            self.kv_scales,
+            self.numerics,
+            self.drafter.identity if self.drafter else "",
+        )
         return KvFormat(self.revision, dtype, self.block_size, LAYOUT, size, *groups, *numbers)
 
     def computed_by(self, hardware: str) -> "EngineConfig":

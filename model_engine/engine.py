@@ -37,6 +37,7 @@ def load_engine(
 def load_draft_engine(path: Path, settings: WorkerSettings, resources: RankResources) -> Engine:
     """Call this before loading the served model, which on a GPU takes all the remaining memory."""
     settings = structs.replace(settings, kv_blocks=None, state_slots=None, max_model_len=None)
+    settings = structs.replace(settings, speculative="off")
     # These describe the served model. Drafts change no answer, so they need not be deterministic.
     settings = structs.replace(
         settings, quantization=None, kv_cache_dtype="auto", deterministic=False

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from model_engine.batch import BlockTables, ForwardBatch, states_wanted
 from model_engine.config import EngineConfig
+from model_engine.drafters.base import TrainedDrafter
 from model_engine.layers.decoder import CausalLM, Decoder
 from model_engine.sampling.penalties import TokenCounts
 from model_engine.sampling.sampler import LogprobsTensors, SamplingKernels, entropies, sample
@@ -64,6 +65,7 @@ class _HeadOutput(Struct):
 
     logits: Tensor | None = None  # for the last token of each row that draws, if any does
     scores: dict[int, list[LogprobsTensors]] = {}
+    hidden: Tensor | None = None  # of every token, if a trained drafter is to follow the step
 
 
 class _DeferredDraw:
@@ -96,6 +98,7 @@ class ModelRunner:
         pool: Tensor,
         kernels: SamplingKernels,
         states: Tensor | None = None,
+        drafter: TrainedDrafter | None = None,
     ) -> None:
         self.config, self.model, self.pool, self.kernels = config, model, pool, kernels
         self.limits, self.max_context = config.limits, config.max_context
@@ -106,6 +109,9 @@ class ModelRunner:
         sequences = config.limits.max_batch_size
         sizes = sequences, config.max_context, config.block_size
         self.tables = BlockTables(*sizes, config.device, config.groups)
+        self.drafter = drafter
+        if drafter:
+            drafter.attach(pool, self.tables)
         self._counts = TokenCounts(sequences, config.model.vocab_size, config.device)
         self._drawn = torch.empty(0, dtype=torch.int64, device=config.device)
         self._deferred: _DeferredDraw | None = None  # the previous step's draws, if deferred
@@ -118,7 +124,7 @@ class ModelRunner:
         with self._launching():
             for source, destination in step.copies:
                 self.pool[destination] = self.pool[source]
-            head = self._run_head(step.rows, self.compute(step)) if step.rows else _HeadOutput()
+            head = self._run(step) if step.rows else _HeadOutput()
             if self._expert_parallel and not step.rows:
                 self._expert_parallel.serve_other_ranks()
         if not step.defers_draws:
@@ -134,8 +140,8 @@ class ModelRunner:
         return self._expert_parallel.load() if self._expert_parallel else None
 
     def compute(self, step: Step) -> Tensor:
-        """The final hidden states that the step's rows want."""
-        batch = ForwardBatch.of(step, self.tables, self._drawn)
+        """The final hidden states that the step's rows want, or that a trained drafter does."""
+        batch = ForwardBatch.of(step, self.tables, self._drawn, self._drafter_follows(step))
         return self._in_two_phases(step, batch) if step.two_phase_chunk else self.forward(batch)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
@@ -156,6 +162,15 @@ class ModelRunner:
             self._counts.tracker.forget_copies()
             raise
 
+    def _run(self, step: Step) -> _HeadOutput:
+        if step.drafter_pass:
+            assert self.drafter is not None
+            return _HeadOutput(self.drafter.logits(step.rows, step.drafter_pass))
+        return self._run_head(step.rows, self.compute(step), self._drafter_follows(step))
+
+    def _drafter_follows(self, step: Step) -> bool:
+        return self.drafter is not None and not step.shallow
+
     def _in_two_phases(self, step: Step, whole: ForwardBatch) -> Tensor:
         assert isinstance(self.model, Decoder)
         rows = step.rows[0].in_chunks(step.two_phase_chunk)
@@ -166,7 +181,7 @@ class ModelRunner:
             log.warning("a two-phase prefill failed, so its prompt is chunked: %s", error)
         return [self.forward(chunk) for chunk in chunks][-1]
 
-    def _run_head(self, rows: list[Row], hidden: Tensor) -> _HeadOutput:
+    def _run_head(self, rows: list[Row], hidden: Tensor, has_all: bool) -> _HeadOutput:
         """Compute logits and prompt logprobs. Every rank must, as each has part of the head."""
         scores = {}
         last_states, end = [], 0
@@ -174,13 +189,15 @@ class ModelRunner:
             if row.scored:
                 start, end = end, end + states_wanted(row)
                 scores[index] = self._score(row, hidden[start:end])
+            elif has_all:
+                end += row.stop - row.start
             elif row.choices:
                 end += 1
             if row.choices:
                 last_states.append(end - 1)
-        if len(last_states) < len(hidden):
-            hidden = _select(hidden, last_states)
-        return _HeadOutput(self.model.logits(hidden) if last_states else None, scores)
+        drawing = _select(hidden, last_states) if len(last_states) < len(hidden) else hidden
+        logits = self.model.logits(drawing) if last_states else None
+        return _HeadOutput(logits, scores, hidden if has_all else None)
 
     def _draw(self, rows: list[Row], head: _HeadOutput) -> LaunchedStep:
         with self._launching():
@@ -188,6 +205,8 @@ class ModelRunner:
             if head.logits is not None and self.config.collective.shard.leads:
                 self._sample(rows, head.logits, outputs)
             self._drawn = outputs.tokens
+            if self.drafter and head.hidden is not None:
+                self.drafter.follow(rows, head.hidden, outputs.tokens)
             return self.finish(outputs)
 
     def _sample(self, rows: list[Row], by_row: Tensor, outputs: StepTensors) -> None:

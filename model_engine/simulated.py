@@ -36,6 +36,8 @@ class _SimulatedStep:
 class SimulatedEngine:
     """Its KV pool has one byte for each token, which real transfers move and nothing reads."""
 
+    drafter = None
+
     def __init__(self, path: Path, settings: WorkerSettings) -> None:
         config, size = load_spec(path, settings.model_impl), settings.block_size
         self.pool = torch.zeros(settings.kv_blocks or _POOL_TOKENS // size, size, dtype=torch.uint8)

@@ -249,6 +249,17 @@ class VisionSpec(Struct, frozen=True):
     has_grid: bool = False
 
 
+class MtpModules(Struct, frozen=True, kw_only=True):
+    """Where a checkpoint keeps the first of its next-token layers, and the modules around it."""
+
+    layer: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str  # It takes the outputs of those two norms, in that order.
+    norm: str
+    draft_vocab_size: int | None = None  # If set, the layer has an LM head of its own, this short.
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     impl: Literal["native", "transformers"] = "native"  # whose model code runs
     vocab_size: int
@@ -270,6 +281,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     sandwich_norms: bool = False  # The outputs of attention and the MLP are normed too.
     overflows_float16: bool = False  # With trained weights, its activations are too large.
     vision: VisionSpec | None = None
+    mtp: MtpModules | None = None
 
     @property
     def attentions(self) -> list[AttentionSpec]:

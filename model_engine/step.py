@@ -70,6 +70,9 @@ class Step(Struct):
     defers_draws: bool = False
     # If set, the one row is a long prompt, and all but the recurrences run in chunks of this size.
     two_phase_chunk: int = 0
+    # If set, only the trained drafter runs, and this counts its passes since the model's last step.
+    # Each row is a decode row whose sample is a draft. No step may be unread.
+    drafter_pass: int = 0
 
     @property
     def work(self) -> StepWork:
@@ -106,6 +109,18 @@ class RankResources(Struct, frozen=True):
     cluster: str = ""  # Ranks on one machine that have the same name here share their weights.
 
 
+class Drafter(Protocol):
+    """A trained drafter. It keeps its KV up to date in every step of the served model."""
+
+    name: str  # as in --speculative
+    # If set, its first pass can draft this many positions, counting the last known token's. If
+    # not, each pass drafts one token, which the next one reads.
+    block_size: int
+
+    def can_draft(self, blocks: list[int], start: int) -> bool:
+        """Whether a first pass may have a row with these blocks, and this start."""
+
+
 class Engine(Protocol):
     """Runs steps in the order launched. At most two are ever unread."""
 
@@ -117,6 +132,9 @@ class Engine(Protocol):
     limits: StepLimits
     max_context: int
     self_check: SelfCheck
+
+    @property
+    def drafter(self) -> Drafter | None: ...
 
     def launch(self, step: Step) -> LaunchedStep: ...
 

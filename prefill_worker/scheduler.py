@@ -3,12 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from kv_cache.manager import CacheManager
 from kv_transfer.batch_rows import BatchRows, Staged
 from kv_transfer.events import SendFinished, StartSend
 from kv_transfer.manifests import wants_no_state
 from model_engine.step import Row, StepResult
+from prefill_worker.first_drafts import FirstDrafts
 from relay_protocol.messages import Prefill, Prefilled, StopSending
 from relay_protocol.requests import Token
 from relay_protocol.settings import WorkerSettings
@@ -17,7 +19,7 @@ from worker_runtime.scheduling.interface import SchedulerArgs, SchedulerStats
 from worker_runtime.scheduling.output import SchedulerOutput
 from worker_runtime.scheduling.sequence import GuidedStates, Sequence
 from worker_runtime.scheduling.two_phase import TwoPhasePrefill
-from worker_runtime.spec_decode.lookup import FIRST_WINDOW, as_text, copy_ahead
+from worker_runtime.spec_decode.proposer import DraftRequest
 
 
 class PrefillSequence(Sequence):
@@ -28,6 +30,15 @@ class PrefillSequence(Sequence):
         self.manifest = command.manifest
         self.slot = -1
         self.staged = 0  # tokens given to the data plane, whose blocks must not be sent again
+
+
+class _Chunk(NamedTuple):
+    """A row that has been computed. A prompt's last one has first tokens, and may have drafts."""
+
+    seq: PrefillSequence
+    row: Row
+    first: list[Token]
+    drafts: list[int]
 
 
 _Output = SchedulerOutput[PrefillSequence]
@@ -42,12 +53,14 @@ class PrefillScheduler:
 
     def __init__(self, args: SchedulerArgs) -> None:
         self._cache, self._in_flight, self._outbox = args.cache, args.in_flight, args.outbox
-        self._settings, self._max_tokens = args.settings, args.limits.max_prefill_tokens
+        self._max_tokens, self._drafters = args.limits.max_prefill_tokens, args.drafters
+        self._first_drafts = FirstDrafts(args.settings, args.drafters)
         self._free_slots = list(range(args.limits.max_batch_size))
         self._waiting: dict[int, PrefillSequence] = {}
-        self._admitted: dict[int, PrefillSequence] = {}  # The next two are subsets of this.
+        self._admitted: dict[int, PrefillSequence] = {}  # The next three are subsets of this.
         self._computing: dict[int, PrefillSequence] = {}
         self._preempted: dict[int, PrefillSequence] = {}  # requeued when their writes end
+        self._drafting: dict[int, _Chunk] = {}  # last chunks, which are staged with their drafts
         self._preemptions = 0
         self._two_phase, self._encoder = TwoPhasePrefill(args), args.encoder
         self._staged = Staged()
@@ -58,6 +71,7 @@ class PrefillScheduler:
                 self._waiting[manifest.attempt] = PrefillSequence(message, self._cache, guided)
             case SendFinished(attempt):
                 self._computing.pop(attempt, None)
+                self._drafting.pop(attempt, None)
                 seq = self._admitted.pop(attempt)
                 self._free_slots.append(seq.slot)
                 self._in_flight.free(seq.table)
@@ -65,11 +79,15 @@ class PrefillScheduler:
                     seq.reset_after_preemption()
                     self._waiting[attempt] = seq
             case WorkerSettings():
-                self._settings = message
+                self._first_drafts = FirstDrafts(message, self._drafters)
             case _:
                 raise TypeError(f"a prefill worker cannot handle {type(message).__name__}")
 
-    def schedule(self, now: float) -> Iterator[_Output]:
+    def schedule(self, now: float) -> Iterator[DraftRequest | _Output]:
+        if self._drafting:
+            yield from self._draft()
+        if self._first_drafts.drafter and any(each.prefill_samples for each in self._in_flight):
+            return  # The drafter goes on from that step's hidden states, before any other runs.
         catch_up(self._computing.values(), self._in_flight)
         short = [seq for seq in sorted(self._computing.values(), key=_order) if not self._grow(seq)]
         if short and not self._will_free_blocks():
@@ -98,25 +116,25 @@ class PrefillScheduler:
         chunks = []
         for seq, row, logprobs, first in output.chunk_results(result, self._has_ended):
             seq.table.publish(row.stop)
-            seq.staged = max(seq.staged, row.stop)
-            chunks.append((seq, row, first))
+            chunk = _Chunk(seq, row, first, self._first_drafts.looked_up(seq, first))
+            if first and not chunk.drafts and self._first_drafts.drafter and not self._in_flight:
+                self._drafting[seq.attempt] = chunk
+            else:
+                chunks.append(chunk)
             if logprobs:
                 self._outbox.events.append(logprobs)
             if first:
                 del self._computing[seq.attempt]
                 seconds = now - seq.started
                 self._outbox.events.append(Prefilled(seq.attempt, seq.cached, first, seconds))
-        if self._staged.is_pending():  # The data plane has not taken the last step's rows yet.
-            self._staged = Staged()
-        self._staged.stage(self._batch_rows(chunks))
-        self._outbox.transfers.append(self._staged)
+        self._stage(chunks)
 
     def abort(self, attempt: int) -> None:
-        for sequences in (self._waiting, self._computing, self._preempted):
+        for sequences in (self._waiting, self._computing, self._preempted, self._drafting):
             sequences.pop(attempt, None)
 
     def attempts(self) -> list[int]:
-        return [*self._waiting, *self._computing, *self._preempted]
+        return [*self._waiting, *self._computing, *self._preempted, *self._drafting]
 
     def stats(self) -> SchedulerStats:
         return SchedulerStats(
@@ -125,6 +143,26 @@ class PrefillScheduler:
             sending=len(self._admitted),
             preemptions=self._preemptions,
         )
+
+    def _draft(self) -> Iterator[DraftRequest]:
+        """The drafter writes in a prompt's last block, so that block is sent only afterwards."""
+        chunks, self._drafting, maker = list(self._drafting.values()), {}, self._first_drafts
+        widths: dict[Sequence, int] = {
+            seq: width for seq, _, first, _ in chunks if (width := maker.prepare(seq, first[0]))
+        }
+        if widths and maker.drafter:
+            yield (request := DraftRequest(maker.drafter, widths))
+            for seq, _, _, drafts in chunks:
+                drafts += request.drafts[seq].tokens if seq in request.drafts else []
+        self._stage(chunks)
+
+    def _stage(self, chunks: list[_Chunk]) -> None:
+        for seq, row, _, _ in chunks:
+            seq.staged = max(seq.staged, row.stop)
+        if self._staged.is_pending():  # The data plane has not taken the last rows yet.
+            self._staged = Staged()
+        self._staged.stage(self._batch_rows(chunks))
+        self._outbox.transfers.append(self._staged)
 
     def _has_ended(self, seq: PrefillSequence) -> bool:
         return seq.attempt not in self._computing
@@ -172,31 +210,23 @@ class PrefillScheduler:
         self._preempted[seq.attempt] = self._computing.pop(seq.attempt)
         self._outbox.transfers.append(StopSending(seq.attempt, None))
 
-    def _batch_rows(self, chunks: list[tuple[PrefillSequence, Row, list[Token]]]) -> BatchRows:
-        groups = self._cache.groups
+    def _batch_rows(self, chunks: list[_Chunk]) -> BatchRows:
+        groups, seqs = self._cache.groups, [chunk.seq for chunk in chunks]
+        rows = [chunk.row for chunk in chunks]
         return BatchRows(
-            request_ids=[seq.attempt for seq, _, _ in chunks],
-            request_pool_indices=[seq.slot for seq, _, _ in chunks],
-            input_lengths=[row.stop - row.start for _, row, _ in chunks],
-            prefill_lengths=[row.prompt_length for _, row, _ in chunks],
-            extend_prefix_lens=[row.start for _, row, _ in chunks],
-            decode_input_ids=[[token.id for token in first] for _, _, first in chunks],
-            spec_candidate_ids=[self._drafts(seq, first) for seq, _, first in chunks],
+            request_ids=[seq.attempt for seq in seqs],
+            request_pool_indices=[seq.slot for seq in seqs],
+            input_lengths=[row.stop - row.start for row in rows],
+            prefill_lengths=[row.prompt_length for row in rows],
+            extend_prefix_lens=[row.start for row in rows],
+            decode_input_ids=[[token.id for token in chunk.first] for chunk in chunks],
+            spec_candidate_ids=[chunk.drafts for chunk in chunks],
             num_extends=len(chunks),
             tables={
-                group.name: [seq.table.of_group(group) for seq, _, _ in chunks]
-                for group in groups.all
+                group.name: [seq.table.of_group(group) for seq in seqs] for group in groups.all
             },
-            state_prefix_cached=[wants_no_state(seq.manifest, groups) for seq, _, _ in chunks],
+            state_prefix_cached=[wants_no_state(seq.manifest, groups) for seq in seqs],
         )
-
-    def _drafts(self, seq: PrefillSequence, first: list[Token]) -> list[int]:
-        """Drafts for decode's first step. Only a lookup is cheap enough for a prefill worker."""
-        has_lookup = not {"ngram", "prompt-lookup"}.isdisjoint(self._settings.proposers)
-        if not (first and has_lookup) or first[0].finish:
-            return []
-        draft = copy_ahead(as_text([*seq.tokens, first[0].id]), FIRST_WINDOW)
-        return draft.tokens if draft else []
 
 
 def _order(seq: PrefillSequence) -> tuple[int, int]:

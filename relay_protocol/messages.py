@@ -37,6 +37,7 @@ class KvFormat(Struct, frozen=True):
     kv_dtype: str = ""  # if it is not `dtype`
     kv_scales: str = ""  # a fingerprint of an 8-bit pool's scales
     numerics: str = ""  # Under --deterministic, this names all else that decides a result's bits.
+    drafter: str = ""  # the trained drafter whose KV the blocks also hold, if any
 
     def mismatch(self, other: "KvFormat") -> str | None:
         theirs = structs.asdict(other)

@@ -14,7 +14,8 @@ def _doc(text: str) -> Meta:
 
 MAX_WORKERS = 1024  # in a role
 MAX_ROUTERS = 64
-PROPOSERS = ("ngram", "prompt-lookup", "shared-lookup", "self", "draft")
+TRAINED_DRAFTERS = ("mtp", "dflash")
+PROPOSERS = ("ngram", "prompt-lookup", "shared-lookup", "self", "draft", *TRAINED_DRAFTERS)
 # These change how a real model computes, so nothing that simulates one can follow them.
 NUMERIC_SETTINGS = ("quantization", "kv_cache_dtype", "deterministic")
 # Other engines cannot follow these settings, so a cluster without kvrelay's own refuses them.
@@ -385,9 +386,11 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     speculative: Annotated[
         str, _doc(f"off, or proposers to try in order, comma-separated: {', '.join(PROPOSERS)}")
     ] = "off"
-    draft_model: Annotated[str | None, _doc("a smaller model with the same vocabulary")] = None
+    draft_model: Annotated[
+        str | None, _doc("a smaller model with the same vocabulary, or a drafter for dflash")
+    ] = None
     num_drafts: Annotated[
-        int, Meta(ge=1, le=16), _doc("most tokens that self and draft propose for a step")
+        int, Meta(ge=1, le=16), _doc("most tokens that self, draft and mtp propose for a step")
     ] = 4
     adaptive_drafts: Annotated[bool, _doc("verify only drafts that should save time")] = True
     shared_lookup_mib: Annotated[
@@ -416,6 +419,11 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     @property
     def proposers(self) -> list[str]:
         return [] if self.speculative == "off" else self.speculative.split(",")
+
+    @property
+    def trained_drafter(self) -> str | None:
+        """In the settings that a worker starts with, this is the one that it loads."""
+        return next((name for name in self.proposers if name in TRAINED_DRAFTERS), None)
 
     def with_levers(self, levers: Levers) -> "WorkerSettings":
         changes = {
@@ -474,8 +482,9 @@ def checked_proposers(text: str, has_draft_model: bool) -> str:
         raise SettingsError(
             f"--speculative cannot be {text!r:.80}: use off, or any of {', '.join(PROPOSERS)}"
         )
-    if "draft" in names and not has_draft_model:
-        raise SettingsError("--speculative draft needs a cluster started with --draft-model")
+    for name in ("draft", "dflash"):
+        if name in names and not has_draft_model:
+            raise SettingsError(f"--speculative {name} needs a cluster started with --draft-model")
     return ",".join(names)
 
 

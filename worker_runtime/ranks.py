@@ -45,6 +45,7 @@ class _FollowerStep(Struct, array_like=True):
     states: list[RowState]  # by row, if the model has any
     adapters: dict[int, int]  # This and the next are by row, for the rows that have any.
     images: dict[int, list[Image]]
+    drafter_pass: int
 
 
 class FollowerGroup:
@@ -105,6 +106,7 @@ class TensorParallelEngine:
         self.kv_heads, self.state_heads = own.kv_heads, own.state_heads
         self.limits, self.max_context = own.limits, own.max_context
         self.self_check, self.expert_load = own.self_check, own.expert_load
+        self.drafter = own.drafter
         self._tables = ListTracker(own.limits.max_batch_size)
 
     def launch(self, step: Step) -> LaunchedStep:
@@ -140,6 +142,7 @@ class TensorParallelEngine:
             [row.state for row in rows if row.state],
             {index: row.adapter for index, row in enumerate(rows) if row.adapter},
             {index: list(row.images) for index, row in enumerate(rows) if row.images},
+            step.drafter_pass,
         )
 
 
@@ -189,7 +192,8 @@ class FollowerRank:
                 rows[index].adapter = adapter
             for index, images in step.images.items():
                 rows[index].images = images
-            engine.launch(Step(rows, step.num_extends, step.copies, step.shallow))
+            common = rows, step.num_extends, step.copies, step.shallow
+            engine.launch(Step(*common, drafter_pass=step.drafter_pass))
 
     def _copy_blocks(self, copy: CopyBlocks) -> None:
         while True:

@@ -29,6 +29,7 @@ from worker_runtime.scheduling.interface import Roles
 from worker_runtime.scheduling.timing import calibrate
 from worker_runtime.spec_decode.models import DraftModelProposer, SelfDraftProposer
 from worker_runtime.spec_decode.proposer import Proposer
+from worker_runtime.spec_decode.trained import trained_proposer
 from worker_runtime.step_loop import StepLoop
 from worker_runtime.transfers.swap_thread import SwapThread
 
@@ -111,6 +112,8 @@ class Worker:
         drafters: dict[str, Proposer] = {"self": SelfDraftProposer(all_ranks)}
         if draft_engine:
             drafters["draft"] = DraftModelProposer(draft_engine)
+        if drafter := engine.drafter:
+            drafters[drafter.name] = trained_proposer(all_ranks, drafter)
         self._helpers: list[futures.ThreadPoolExecutor] = []
         grammars = GrammarQueue(grammar_backend, self._helper("grammars", 2))
         adapters = AdapterQueue(

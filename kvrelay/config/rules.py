@@ -116,6 +116,10 @@ def _check_engine(settings: Settings) -> None:
         refuse(("engine_python", "engine_args"), "needs --engine vllm")
     if engine == "simulated":
         refuse(NUMERIC_SETTINGS, "cannot go with --engine simulated, which runs no model")
+        if name := settings.worker.trained_drafter:
+            raise SettingsError(
+                f"--speculative {name} needs a model, and --engine simulated has none"
+            )
     if model.attach:
         refuse(["planner"], "cannot go with --attach, as it cannot resize attached servers")
         refuse(["deterministic"], "cannot go with --attach, as other servers give other bits")
@@ -141,6 +145,8 @@ def _check_engine(settings: Settings) -> None:
 def _check_combinations(settings: Settings) -> None:
     model, worker = settings.model, settings.worker
     checked_proposers(worker.speculative, worker.draft_model is not None)
+    if "dflash" in worker.proposers and (others := {"draft", "mtp"} & set(worker.proposers)):
+        raise SettingsError(f"--speculative cannot have both dflash and {min(others)}")
     if worker.deterministic and model.prefill_tp != model.decode_tp:
         raise SettingsError(
             "--deterministic needs --prefill-tp and --decode-tp to be equal, as each size rounds"

@@ -145,7 +145,7 @@ def _tool_call_parser(name: object) -> Values:
 
 
 def _speculative_config(config: object) -> Values:
-    """kvrelay chooses how many n-gram drafts to verify, so only a draft model takes a count."""
+    """kvrelay chooses how much of an n-gram or a block to verify, so only a chain takes a count."""
     try:
         config = json.loads(config) if isinstance(config, str) else config
     except (ValueError, RecursionError):
@@ -157,15 +157,24 @@ def _speculative_config(config: object) -> Values:
     method = given.get("method") or ("ngram" if model in ("ngram", "[ngram]") else "draft_model")
     if method in ("ngram", "ngram_gpu"):
         return {"speculative": "ngram"}
-    if method != "draft_model":
+    count = given.get("num_speculative_tokens")
+    chain = {"num_drafts": count} if count else {}
+    if method == "mtp" or str(method).endswith("_mtp"):
+        if model:
+            raise SettingsError(
+                "--speculative-config cannot give mtp a model: it uses the checkpoint's own layers"
+            )
+        return {"speculative": "mtp", **chain}
+    if method not in ("draft_model", "dflash"):
         raise SettingsError(
-            f"--speculative-config cannot have the method {method!r:.80}: use ngram or draft_model,"
-            " or see --speculative for kvrelay's other proposers"
+            f"--speculative-config cannot have the method {method!r:.80}: use ngram, mtp, dflash"
+            " or draft_model, or see --speculative for kvrelay's other proposers"
         )
     if not model:
-        raise SettingsError("--speculative-config needs the method ngram, or a draft model")
-    count = given.get("num_speculative_tokens")
-    return {"speculative": "draft", "draft_model": model} | ({"num_drafts": count} if count else {})
+        raise SettingsError("--speculative-config needs the method ngram or mtp, or a draft model")
+    if method == "dflash":
+        return {"speculative": "dflash", "draft_model": model}
+    return {"speculative": "draft", "draft_model": model, **chain}
 
 
 def _kv_offloading_size(gib: object) -> Values:

@@ -109,7 +109,10 @@ class ModelChanges:
                 f"{name} has --attach servers, whose weights kvrelay cannot replace"
             )
         source = make_settings({"model": model or None, "revision": revision}).model
-        settings = pool.settings.with_levers(pool.record.targets.levers).replace(
+        levers, started = pool.record.targets.levers, pool.settings.worker
+        if started.trained_drafter:  # The new workers must load it, even if it is now turned off.
+            levers = structs.replace(levers, speculative=started.speculative)
+        settings = pool.settings.with_levers(levers).replace(
             model=source.name_or_path,
             revision=source.revision,
             served_model_name=name,
@@ -128,6 +131,8 @@ class ModelChanges:
         new = new_pool(self._state.pools_made, settings, files, *room, "starting")
         new.spec = structs.replace(new.spec, is_rolling=True)
         new.targets = new.targets.with_counts(NO_WORKERS, new.targets.grace, BY_CONTROLLER)
+        if old.record.targets.levers != settings.levers:
+            new.targets = new.targets.with_levers(old.record.targets.levers, BY_CONTROLLER)
         ranks = old.ranks_of(old.counts) + self._spare_ranks(new)
         if ranks < 2 * settings.model.ranks("decode"):
             raise SettingsError(NO_ROOM)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from model_engine.drafters.spec import is_dflash, load_drafter_spec, require_mtp_weights
 from model_engine.loader.checkpoint import loads_weights, locate, revision
 from model_engine.loader.config import load_spec
 from model_engine.loader.summary import ModelSummary
@@ -94,8 +95,10 @@ class ModelFiles:
         self._impl = settings.worker.model_impl
         self._has_weights = _holds_weights(settings.model.name_or_path, settings)
         self._has_draft_weights = _holds_weights(settings.worker.draft_model or "", settings)
-        self._at_start = self._fingerprints()
+        self._drafter = settings.worker.trained_drafter
+        self._at_start, self._block_drafter_at_start = self._fingerprints(), self._block_drafter()
         self._check_draft()
+        self._check_trained_drafter(settings)
         self.source = _source(settings.model.name_or_path, model, settings)
         draft_name = settings.worker.draft_model or ""
         self.draft_source = _source(draft_name, draft, settings) if draft else None
@@ -116,7 +119,8 @@ class ModelFiles:
     def check_unchanged(self) -> None:
         """Raise if a worker started now could not serve beside those that are running.
 
-        The draft model's weights may change, because drafts never change an answer.
+        The draft model's weights may change, because drafts never change an answer. A block
+        drafter's may not, because its KV passes between workers.
         """
         if self.source.revision and not self.model.is_dir():
             return  # The controller has moved to a machine that has not fetched the model.
@@ -127,16 +131,37 @@ class ModelFiles:
                     f"{part} in {self.model} changed after the cluster started."
                     " Put the old files back, or run `kvrelay rollout` to serve the new ones"
                 )
+        if self._block_drafter() != self._block_drafter_at_start:
+            raise SettingsError(
+                f"the drafter in {self.draft} changed after the cluster started."
+                " Put the old files back, or run `kvrelay rollout` to serve with the new ones"
+            )
         self._check_draft()
 
     def _fingerprints(self) -> dict[str, str | None]:
         found = {name: _digest(self.model / name) for name in ("config.json", "tokenizer.json")}
         return found | {"the weights": revision(self.model) if self._has_weights else None}
 
+    def _block_drafter(self) -> str | None:
+        if not (self.draft and self._drafter == "dflash" and self._has_draft_weights):
+            return None
+        return revision(locate(str(self.draft)))
+
+    def _check_trained_drafter(self, settings: Settings) -> None:
+        if self._drafter:
+            load_drafter_spec(
+                spec := load_spec(self.model, self._impl), settings.worker, self.draft
+            )
+            if self._drafter == "mtp" and self._has_weights:
+                require_mtp_weights(spec, self.model)
+
     def _check_draft(self) -> None:
-        if self.draft is None:
+        if self.draft is None or self._drafter == "dflash":
             return
-        size = load_spec(locate(str(self.draft), self._has_draft_weights), self._impl).vocab_size
+        folder = locate(str(self.draft), self._has_draft_weights)
+        if is_dflash(folder):
+            raise SettingsError("--draft-model is a block drafter: serve with --speculative dflash")
+        size = load_spec(folder, self._impl).vocab_size
         if size != self._vocab_size:
             raise SettingsError(
                 f"--draft-model has a vocabulary of {size} tokens, and the model"

@@ -284,6 +284,8 @@ def _load_engine(spec: ReplicaSpec, place: RankPlace, meeting: str | None) -> En
     model, settings = spec.model.find(spec.settings), spec.settings.worker
     if settings.engine == "simulated":
         return SimulatedEngine(model, settings)
+    if spec.draft_model and settings.trained_drafter == "dflash":
+        settings = structs.replace(settings, draft_model=str(spec.draft_model.find(spec.settings)))
     shares_experts = load_spec(model, settings.model_impl).shares_experts(spec.settings.model)
     rendezvous = StoreRendezvous(worker_of(place.incarnation))
     collective = join_collectives(
@@ -304,6 +306,8 @@ def _load_draft_engine(spec: ReplicaSpec) -> Engine | None:
 
     settings = spec.settings
     if spec.draft_model is None or spec.tp != settings.model.decode_tp:
+        return None
+    if settings.worker.trained_drafter == "dflash":  # That one is part of the served engine.
         return None
     return load_draft_engine(spec.draft_model.find(settings), settings.worker, spec.resources)
 

@@ -19,9 +19,10 @@ from model_engine.layers.mlp import Mlp
 from model_engine.layers.moe import Moe
 from model_engine.layers.recurrent import GatedDeltaNet, Mamba2, RecurrentMixer
 from model_engine.layers.rope import rope_table
+from model_engine.layers.taps import LayerTaps
 from model_engine.loader.weights import WeightLoader
 from model_engine.lora.adapters import AdapterSet
-from model_engine.spec import AttentionSpec, LayerSpec, MoeSpec, RecurrenceSpec, RopeSpec
+from model_engine.spec import AttentionSpec, LayerSpec, ModelSpec, MoeSpec, RecurrenceSpec, RopeSpec
 from model_engine.step import shallow_layers
 from model_engine.vision.inputs import ImageBatch
 
@@ -81,12 +82,65 @@ class DecoderLayer:
         self.mlp_output_norm = gain("post_feedforward") if sandwich else None
 
 
-class Decoder:
+class LayerStack:
+    """Decoder layers and the norm after them. A subclass loads both."""
+
+    norm: Tensor
+
+    def __init__(
+        self, spec: ModelSpec, context: int, kernels: LayerKernels, collective: Collective
+    ) -> None:
+        self.spec, self.kernels, self.collective = spec, kernels, collective
+        self.layers: list[DecoderLayer] = []
+        self.taps: LayerTaps | None = None
+        self._context, self._ropes = context, dict[RopeSpec, Tensor]()
+
+    def after_mixing(
+        self, mixed: Tensor, x: Tensor, residual: Tensor, index: int, next_index: int | None
+    ) -> tuple[Tensor, Tensor]:
+        """Finish a layer. Returns the normed input of the next layer or head, and the residual."""
+        layer, add_norm, eps = self.layers[index], self.kernels.add_norm, self.spec.norm_eps
+        next_norm = self.norm if next_index is None else self.layers[next_index].mixer_norm
+        x = self._update(layer.mixer.output(mixed, x), layer.mixer_output_norm)
+        x, residual = add_norm(x, residual, layer.mlp_norm, eps)
+        x = self._update(layer.mlp(x), layer.mlp_output_norm)
+        x, residual = add_norm(x, residual, next_norm, eps)
+        if self.taps:  # Transformers gives the last layer's output after the final norm.
+            self.taps.store(index, x if next_index is None else residual)
+        return x, residual
+
+    def _mixer(
+        self,
+        weights: WeightLoader,
+        spec: AttentionSpec | RecurrenceSpec,
+        kv_scales: Tensor,
+        kernels: LayerKernels,
+    ) -> Mixer:
+        if isinstance(spec, RecurrenceSpec):
+            if spec.is_delta:
+                return GatedDeltaNet(weights.module("linear_attn"), spec, kernels)
+            return Mamba2(weights.module("mamba"), spec, kernels, self.collective)
+        if spec.rope not in self._ropes:
+            width = spec.latent.rotary_dim if spec.latent else self.spec.head_dim
+            self._ropes[spec.rope] = rope_table(spec.rope, width, self._context).to(weights.device)
+        weights, rope = weights.module("self_attn"), self._ropes[spec.rope]
+        if spec.latent:
+            return LatentAttention(weights, spec, spec.latent, rope, kv_scales, kernels)
+        return SelfAttention(weights, spec, rope, kv_scales, kernels)
+
+    def _update(self, output: Tensor, norm: Tensor | None) -> Tensor:
+        """What a module adds to the residual stream, given this rank's part of its output."""
+        x = self.collective.all_reduce(output)
+        if norm is not None:
+            x, _ = self.kernels.add_norm(x, None, norm, self.spec.norm_eps)
+        return _scaled(x, self.spec.scales.residual)
+
+
+class Decoder(LayerStack):
     def __init__(
         self, weights: WeightLoader, context: int, kernels: LayerKernels, collective: Collective
     ) -> None:
-        self.spec = spec = weights.model
-        self.kernels, self.collective = kernels, collective
+        super().__init__(spec := weights.model, context, kernels, collective)
         self.expert_parallel = ExpertParallel(collective.experts) if collective.experts else None
         self.adapters = AdapterSet(weights, kernels)
         kernels = self.adapters.kernels()
@@ -97,10 +151,8 @@ class Decoder:
         self.kv_scales = torch.ones(
             len(spec.layers), parts, heads, spec.head_dim, device=weights.device
         )
-        self._context, self.layout = context, CacheLayout.of(spec)
-        self._ropes: dict[RopeSpec, Tensor] = {}
+        self.layout = CacheLayout.of(spec)
         body = weights.module(spec.body if weights.has(f"{spec.body}.norm.weight") else "model")
-        self.layers = []
         for index, layer in enumerate(spec.layers):
             own = body.module(f"layers.{index}")
             mixer = self._mixer(own, layer.mixer, self.kv_scales[index], kernels)
@@ -149,50 +201,16 @@ class Decoder:
 
     def embed(self, tokens: Tensor, images: ImageBatch | None = None) -> tuple[Tensor, Tensor]:
         """The first layer's normed input, and the residual."""
-        single_rank = self.collective.shard.ranks == 1
-        x = self.embed_tokens.rows(tokens) if single_rank else self._embed_across_ranks(tokens)
-        x = _scaled(x, self.spec.scales.embedding)
+        x = self.embeddings(tokens)
         if images:
             own = torch.zeros_like(x[images.tokens]) if images.features is None else images.features
             x[images.tokens] = self.collective.all_reduce(own.to(x.dtype))
         return self.kernels.add_norm(x, None, self.layers[0].mixer_norm, self.spec.norm_eps)
 
-    def after_mixing(
-        self, mixed: Tensor, x: Tensor, residual: Tensor, index: int, next_index: int | None
-    ) -> tuple[Tensor, Tensor]:
-        """Finish a layer. Returns the normed input of the next layer or head, and the residual."""
-        layer, add_norm, eps = self.layers[index], self.kernels.add_norm, self.spec.norm_eps
-        next_norm = self.norm if next_index is None else self.layers[next_index].mixer_norm
-        x = self._update(layer.mixer.output(mixed, x), layer.mixer_output_norm)
-        x, residual = add_norm(x, residual, layer.mlp_norm, eps)
-        x = self._update(layer.mlp(x), layer.mlp_output_norm)
-        return add_norm(x, residual, next_norm, eps)
-
-    def _mixer(
-        self,
-        weights: WeightLoader,
-        spec: AttentionSpec | RecurrenceSpec,
-        kv_scales: Tensor,
-        kernels: LayerKernels,
-    ) -> Mixer:
-        if isinstance(spec, RecurrenceSpec):
-            if spec.is_delta:
-                return GatedDeltaNet(weights.module("linear_attn"), spec, kernels)
-            return Mamba2(weights.module("mamba"), spec, kernels, self.collective)
-        if spec.rope not in self._ropes:
-            width = spec.latent.rotary_dim if spec.latent else self.spec.head_dim
-            self._ropes[spec.rope] = rope_table(spec.rope, width, self._context).to(weights.device)
-        weights, rope = weights.module("self_attn"), self._ropes[spec.rope]
-        if spec.latent:
-            return LatentAttention(weights, spec, spec.latent, rope, kv_scales, kernels)
-        return SelfAttention(weights, spec, rope, kv_scales, kernels)
-
-    def _update(self, output: Tensor, norm: Tensor | None) -> Tensor:
-        """What a module adds to the residual stream, given this rank's part of its output."""
-        x = self.collective.all_reduce(output)
-        if norm is not None:
-            x, _ = self.kernels.add_norm(x, None, norm, self.spec.norm_eps)
-        return _scaled(x, self.spec.scales.residual)
+    def embeddings(self, tokens: Tensor) -> Tensor:
+        single_rank = self.collective.shard.ranks == 1
+        x = self.embed_tokens.rows(tokens) if single_rank else self._embed_across_ranks(tokens)
+        return _scaled(x, self.spec.scales.embedding)
 
     def _embed_across_ranks(self, tokens: Tensor) -> Tensor:
         """Each rank looks up the tokens in its part of the vocabulary.

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 import xxhash
@@ -14,7 +15,7 @@ from relay_protocol.settings import WorkerSettings
 
 MODELOPT_CONFIG = "hf_quant_config.json"  # Older exports describe their quantization only here.
 _INDEX = "model.safetensors.index.json"
-_WEIGHT_FILES = ["model*.safetensors", _INDEX]
+_WEIGHT_FILES = ["model*.safetensors", "mtp*.safetensors", _INDEX]
 _PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 _TEXT_FILES = [
     "config.json",
@@ -118,6 +119,14 @@ def weight_files(path: Path) -> list[Path]:
     return [path / name for name in names]
 
 
+def tensor_names(path: Path) -> set[str]:
+    names = set[str]()
+    for file in weight_files(path):
+        with file.open("rb") as stream:
+            names.update(_read_header(stream, file)[1])
+    return names
+
+
 def revision(path: Path) -> str:
     """A fingerprint of the config and weights. It samples each tensor, so it takes milliseconds."""
     digest = xxhash.xxh3_64((path / "config.json").read_bytes())
@@ -139,16 +148,20 @@ def _lacks_processor(path: Path) -> bool:
     return not has_processor(path) and b'"vision_config"' in (path / "config.json").read_bytes()
 
 
+def _read_header(stream: BinaryIO, file: Path) -> tuple[bytes, dict[str, _TensorHeader | None]]:
+    length = int.from_bytes(stream.read(8), "little")
+    header = stream.read(length) if length <= _MAX_HEADER_BYTES else b""
+    try:
+        return header, msgspec.json.decode(header, type=dict[str, _TensorHeader | None])
+    except msgspec.DecodeError as error:
+        raise SettingsError(f"{file} is not a safetensors file: {error}") from error
+
+
 def _sample(file: Path) -> bytes:
     """A safetensors file's header, and evenly spaced pieces of every tensor."""
     with file.open("rb", buffering=0) as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        header = stream.read(length) if length <= _MAX_HEADER_BYTES else b""
-        try:
-            extents = msgspec.json.decode(header, type=dict[str, _TensorHeader | None])
-        except msgspec.DecodeError as error:
-            raise SettingsError(f"{file} is not a safetensors file: {error}") from error
-        pieces = [header]
+        header, extents = _read_header(stream, file)
+        pieces, length = [header], len(header)
         for start, stop in (extent.data_offsets for extent in extents.values() if extent):
             if not 0 <= start <= stop <= file.stat().st_size - 8 - length:
                 raise SettingsError(f"{file} is cut short or damaged")

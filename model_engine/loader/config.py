@@ -50,9 +50,9 @@ FAMILIES: list[type[Family]] = [
 def load_spec(path: Path, impl: ModelImpl = "auto") -> ModelSpec:
     """Read the config.json in the folder `path`."""
     source = path / "config.json"
-    config = _decode(source)
+    config = read_json(source)
     if (path / MODELOPT_CONFIG).is_file() and not config.get("quantization_config"):
-        config["quantization_config"] = _decode(path / MODELOPT_CONFIG) | {
+        config["quantization_config"] = read_json(path / MODELOPT_CONFIG) | {
             "quant_method": "modelopt"
         }
     try:
@@ -63,7 +63,7 @@ def load_spec(path: Path, impl: ModelImpl = "auto") -> ModelSpec:
         ) from error
 
 
-def _decode(source: Path) -> Options:
+def read_json(source: Path) -> Options:
     try:
         return msgspec.json.decode(source.read_bytes(), type=Options)
     except (OSError, RecursionError, msgspec.DecodeError) as error:

@@ -11,6 +11,7 @@ from model_engine.spec import (
     MlpSpec,
     ModelSpec,
     MoeSpec,
+    MtpModules,
     RecurrenceSpec,
     RopeSpec,
     SoftmaxSpec,
@@ -62,6 +63,9 @@ class Family(Struct, kw_only=True):
     rope_parameters: Options | None = None
     dtype: str | None = None
     torch_dtype: str | None = None
+    num_nextn_predict_layers: int | None = 0
+    num_mtp_layers: int | None = None  # Transformers 5 saves that count under this name.
+    draft_vocab_size: Count | None = None
 
     def __post_init__(self) -> None:
         heads = self.num_attention_heads
@@ -116,6 +120,22 @@ class Family(Struct, kw_only=True):
             norm_eps=self.rms_norm_eps,
             tied_embeddings=self.tie_word_embeddings,
             dtype=self.dtype or self.torch_dtype or "float32",
+            mtp=self.mtp(),
+        )
+
+    def mtp(self) -> MtpModules | None:
+        """DeepSeek-V3 numbers its next-token layers after the others, and most families follow."""
+        counts = self.num_mtp_layers, self.num_nextn_predict_layers
+        if not next((count for count in counts if count is not None), 0):
+            return None
+        layer = f"model.layers.{self.num_hidden_layers}"
+        return MtpModules(
+            layer=layer,
+            embedding_norm=f"{layer}.enorm",
+            hidden_norm=f"{layer}.hnorm",
+            projection=f"{layer}.eh_proj",
+            norm=f"{layer}.shared_head.norm",
+            draft_vocab_size=self.draft_vocab_size,
         )
 
     def mixer(self, layer: int) -> AttentionSpec | RecurrenceSpec:

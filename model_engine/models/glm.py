@@ -22,6 +22,7 @@ class SigmoidMoeFamily(Family):
     topk_group: Count = 1
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 1.0
+    num_nextn_predict_layers: int | None = 1
 
     def mlp(self, layer: int) -> MlpSpec | MoeSpec:
         if layer < self.first_k_dense_replace:

@@ -10,6 +10,7 @@ from model_engine.spec import (
     MlpSpec,
     ModelSpec,
     MoeSpec,
+    MtpModules,
     RecurrenceKind,
     RecurrenceSpec,
     SoftmaxRouting,
@@ -39,10 +40,22 @@ class Qwen35Text(Family):
     linear_value_head_dim: Count = 128
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
+    mtp_num_hidden_layers: int | None = 1  # Qwen3-Next has the layer, but not this key.
 
     def spec(self) -> ModelSpec:
         return replace(
             super().spec(), norm_offset=1.0, body="model.language_model", vision=self.vision
+        )
+
+    def mtp(self) -> MtpModules | None:
+        if not self.mtp_num_hidden_layers:
+            return None
+        return MtpModules(
+            layer="mtp.layers.0",
+            embedding_norm="mtp.pre_fc_norm_embedding",
+            hidden_norm="mtp.pre_fc_norm_hidden",
+            projection="mtp.fc",
+            norm="mtp.norm",
         )
 
     def mixer(self, layer: int) -> AttentionSpec | RecurrenceSpec:

@@ -64,7 +64,7 @@ def admin_routes(frontend: Frontend) -> list[Route]:
             raise _Http413(reason=f"The body is larger than {MAX_LEVERS_BYTES} bytes") from None
         changes = decode_body(body)
         pool = frontend.only_pool(request.query.get("model"))
-        await frontend.set_levers(pool, changed := changed_levers(pool.router.settings, changes))
+        await frontend.set_levers(pool, changed := changed_levers(pool, changes))
         return json_response(changed)
 
     async def metrics(request: web.Request) -> web.Response:

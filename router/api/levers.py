@@ -10,10 +10,12 @@ from relay_protocol.settings import (
     IN_LOCKSTEP,
     OWN_ENGINE_ONLY,
     PROPOSERS,
+    TRAINED_DRAFTERS,
     Levers,
     Settings,
     checked_proposers,
 )
+from router.serving.pools import Pool
 
 _TYPES = {field.name: field.type for field in structs.fields(Levers)}
 _ACCEPTED = {
@@ -25,17 +27,15 @@ _ACCEPTED = {
 }
 
 
-def changed_levers(settings: Settings, changes: dict[str, Any]) -> Levers:
-    checked = {name: _checked(name, value, settings) for name, value in changes.items()}
-    return structs.replace(settings.levers, **checked)
+def changed_levers(pool: Pool, changes: dict[str, Any]) -> Levers:
+    checked = {name: _checked(name, value, pool) for name, value in changes.items()}
+    return structs.replace(pool.router.settings.levers, **checked)
 
 
-def usable_proposers(settings: Settings) -> list[str]:
-    if not settings.runs_own_engine:
+def usable_proposers(pool: Pool) -> list[str]:
+    if not pool.spec.settings.runs_own_engine:
         return []
-    has_draft_model = settings.worker.draft_model is not None
-    unusable = {"draft": not has_draft_model, "self": settings.model.may_keep_step}
-    return [name for name in PROPOSERS if not unusable.get(name)]
+    return [name for name in PROPOSERS if not _why_unusable(name, pool.spec.settings)]
 
 
 def bad_value_message(name: str, value: object) -> str:
@@ -44,7 +44,8 @@ def bad_value_message(name: str, value: object) -> str:
     return f"{name.replace('_', '-')} cannot be {shown}: use {_ACCEPTED[name]}"
 
 
-def _checked(name: str, value: object, settings: Settings) -> Any:
+def _checked(name: str, value: object, pool: Pool) -> Any:
+    settings = pool.router.settings
     if name not in _TYPES:
         message = f"there is no lever named {name!r:.80}: use {', '.join(_TYPES)}"
         raise InvalidRequestError(message)
@@ -58,10 +59,21 @@ def _checked(name: str, value: object, settings: Settings) -> Any:
     if is_changed and name in OWN_ENGINE_ONLY and not settings.runs_own_engine:
         message = f"{name.replace('_', '-')} needs kvrelay's own engine, which no worker here runs"
         raise InvalidRequestError(message, name)
-    wants_draft = name == "speculative" and "draft" in typed.split(",")
-    if wants_draft and settings.worker.draft_model is None:
-        message = "speculative cannot use draft: this cluster was started without --draft-model"
-        raise InvalidRequestError(message, name)
-    if name == "speculative" and "self" in typed.split(",") and settings.model.may_keep_step:
-        raise InvalidRequestError(f"speculative self {IN_LOCKSTEP}", name)
+    for proposer in typed.split(",") if name == "speculative" else ():
+        if reason := _why_unusable(proposer, pool.spec.settings):
+            raise InvalidRequestError(reason, name)
     return typed
+
+
+def _why_unusable(proposer: str, started: Settings) -> str | None:
+    """`started` has the settings that the workers load their models by, before any lever moved."""
+    worker, refusal = started.worker, f"speculative cannot use {proposer}"
+    if proposer == "self" and started.model.may_keep_step:
+        return f"speculative self {IN_LOCKSTEP}"
+    if proposer == "draft" and worker.draft_model is None:
+        return f"{refusal}: this cluster was started without --draft-model"
+    if proposer == "draft" and worker.trained_drafter == "dflash":
+        return f"{refusal}: this cluster's --draft-model is for dflash"
+    if proposer in TRAINED_DRAFTERS and proposer != worker.trained_drafter:
+        return f"{refusal}: this cluster was started without --speculative {proposer}"
+    return None

@@ -30,7 +30,9 @@ def random_settings(seed):
         "max_batch_size": rng.choice([2, 8]),
         "max_prefill_tokens": rng.choice([3, 8, 64]),
         "verify_transfers": rng.random() < 0.3,
-        "speculative": rng.choice(["off", "off", "draft", "prompt-lookup,shared-lookup,draft"]),
+        "speculative": rng.choice(
+            ["off", "off", *_with_drafter(seed, "", "prompt-lookup,shared-lookup,")]
+        ),
         "adaptive_drafts": rng.random() < 0.3,
         "shared_lookup_mib": 1,
         "swap_host_mib": rng.choice([0, 0, 2, 16]),
@@ -40,6 +42,10 @@ def random_settings(seed):
         "two_phase_prefill": rng.random() < 0.3,
         "max_loras": rng.choice([1, 2, 8]),
     }
+
+
+def _with_drafter(seed, *lookups):
+    return [before + ("draft", "mtp", "dflash")[seed % 3] for before in lookups]
 
 
 def random_request(rng, name):

@@ -6,6 +6,8 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from msgspec import structs
+
 from guided_decoding.backend import load_grammar_backend
 from kvrelay.client.clients import Client
 from load_test.simulator.virtual_worker import ROLES
@@ -99,9 +101,10 @@ class ThreadedCluster:
     def make_worker(self, name, role, settings):
         engine = self._make_engine(self._path, settings.worker)
         me = WorkerIdentity(name, f"{name}-{secrets.token_hex(6)}", role)
-        draft = settings.worker.draft_model and self._make_engine(
-            Path(settings.worker.draft_model), settings.worker
-        )
+        draft = None
+        if settings.worker.draft_model and settings.worker.trained_drafter != "dflash":
+            plain = structs.replace(settings.worker, speculative="off")
+            draft = self._make_engine(Path(settings.worker.draft_model), plain)
         encode = encode_nothing
         if self._make_engine is not SimulatedEngine:
             encode = load_encoder(self._path, settings.worker, RankResources(threads=2))

@@ -74,7 +74,8 @@ def expected_output(request, choice=0):
 class Oracle(Proposer):
     """Lookups find little in the toy's output. This knows it, and gets a fifth of it wrong."""
 
-    def __init__(self):
+    def __init__(self, block_size=0):
+        self.block_size = block_size
         self.random = random.Random(0)
         self.outputs = {}
         self.pass_seconds = self.seconds = 0.0
@@ -86,7 +87,7 @@ class Oracle(Proposer):
         drafts = {}
         for sequence, width in widths.items():
             if sequence not in self.outputs:
-                self.outputs[sequence] = expected_output(sequence.request, *sequence.choices)
+                self.outputs[sequence] = expected_output(sequence.request, sequence.choices[0])
             ahead = self.outputs[sequence][len(sequence.tokens) - sequence.prompt_length :]
             tokens = [token if self.random.random() < 0.8 else 7 for token in [*ahead, 8, 9]]
             drafts[sequence] = Draft(tokens[:width])
@@ -122,6 +123,12 @@ class ToyDevice:
             store, place = self._locate(job.pool, to_tier, to_slot)
             store[place] = [0] * self.size if index in failed else list(block)
         return failed
+
+    def scribble(self, sequence, count):
+        """A trained drafter writes in the places of the tokens that it guesses."""
+        table = sequence.table.groups[0].blocks
+        for at in range(sequence.scheduled, sequence.scheduled + count):
+            self.memory[table[at // self.size]][at % self.size] = "a guess"
 
     def load_adapter(self, adapter, evicted):
         self.adapters = self.adapters - {evicted} | {adapter.key}

@@ -67,7 +67,7 @@ class VirtualWorker:
         self.compiling, self.swap_jobs, self.drafter = deque(), deque(), Oracle()
         grammars, drafters = (
             GrammarQueue(GRAMMAR_BACKEND, self.compiling.append),
-            {"draft": self.drafter},
+            {"draft": self.drafter, "mtp": Oracle(), "dflash": Oracle(block_size=6)},
         )
         slots, chunk = settings.worker.max_loras, limits.max_prefill_tokens
         adapters = AdapterQueue(slots, self.device.load_adapter, self.compiling.append)
@@ -98,7 +98,11 @@ class VirtualWorker:
         for action in self.core.schedule(now):
             if isinstance(action, Step):
                 return action
-            action.drafts, action.seconds = self.drafter.run(action.widths), self.drafter.seconds
+            proposer = action.proposer
+            action.drafts, action.seconds = proposer.run(action.widths), proposer.seconds
+            for seq, width in action.widths.items() if proposer is not self.drafter else ():
+                block = min(proposer.block_size, seq.table.capacity - seq.scheduled)
+                self.device.scribble(seq, max(block, width + 1))
         return None
 
     def flush(self):

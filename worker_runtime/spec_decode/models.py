@@ -24,8 +24,6 @@ _MEMORY = 0.8  # in the moving average of `pass_seconds`
 
 
 class ModelProposer(Proposer):
-    shallow = False
-
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.pass_seconds = 0.0  # A pessimistic start would mean that it was never tried.
@@ -41,6 +39,18 @@ class ModelProposer(Proposer):
             for seq in widths:
                 self.forget(seq)
             return {}
+
+    @abstractmethod
+    def _roll_out(self, widths: Widths) -> dict[Sequence, Draft]: ...
+
+    def _record_pass(self, seconds: float) -> None:
+        self.pass_seconds = _MEMORY * (self.pass_seconds or seconds) + (1 - _MEMORY) * seconds
+
+
+class DecoderProposer(ModelProposer):
+    """Each pass is a step of a whole decoder, which reads the draft that the last one sampled."""
+
+    shallow = False
 
     def _roll_out(self, widths: Widths) -> dict[Sequence, Draft]:
         drafts, rows = dict[Sequence, Draft](), self._first_rows(widths)
@@ -72,12 +82,11 @@ class ModelProposer(Proposer):
         began = time.monotonic()
         tokens = self._engine.launch(step).result().tokens
         if max(lengths.values()) <= _UP_TO_DATE:  # Catching up happens once, so it is not timed.
-            seconds = time.monotonic() - began
-            self.pass_seconds = _MEMORY * (self.pass_seconds or seconds) + (1 - _MEMORY) * seconds
+            self._record_pass(time.monotonic() - began)
         return list(zip([each for each in order if rows[each].choices], tokens, strict=True))
 
 
-class SelfDraftProposer(ModelProposer):
+class SelfDraftProposer(DecoderProposer):
     """It writes KV and states only in the places that the verifying step will overwrite."""
 
     shallow = True
@@ -101,7 +110,7 @@ class _DraftSequence:
     guessed: list[int] = field(default_factory=list)  # drafts whose KV follows
 
 
-class DraftModelProposer(ModelProposer):
+class DraftModelProposer(DecoderProposer):
     """A sequence that does not fit the draft model's pool or context gets no drafts.
 
     The draft model knows nothing of a sequence's adapter or images.

@@ -22,10 +22,14 @@ class Proposer(ABC):
     """It drafts for a whole batch at once, when no step is in flight and every token is known.
 
     A proposer that needs hidden states can therefore still find the last step's in the engine.
-    `Sequence.sample_index` names the row that gave the last token.
     """
 
-    pass_seconds: float | None = None  # a model's time for each draft position; None for a lookup
+    pass_seconds: float | None = None  # a model's time for each pass; None for a lookup
+    block_size = 0  # as in `Drafter`. It wants room for a whole block, whatever the width.
+
+    def can_draft(self, seq: Sequence) -> bool:
+        """A model is asked only for sequences of which this is true."""
+        return True
 
     @abstractmethod
     def propose(self, widths: Widths) -> dict[Sequence, Draft]:

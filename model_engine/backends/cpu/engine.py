@@ -25,6 +25,8 @@ from model_engine.backends.cpu.whole_pass import WholePass, suits_whole_pass
 from model_engine.backends.reference.kernels import TORCH_KERNELS
 from model_engine.calibration import calibrate
 from model_engine.config import EngineConfig
+from model_engine.drafters.base import TrainedDrafter
+from model_engine.drafters.load import load_drafter
 from model_engine.layers.decoder import CausalLM, Decoder
 from model_engine.layers.kernels import AttentionBackend, LayerKernels
 from model_engine.runner import ModelRunner
@@ -65,14 +67,14 @@ def reference_engine(config: EngineConfig) -> ModelRunner:
     """An engine in plain torch. It is slow, and the tuned backends are tested against it."""
     torch.set_num_threads(config.resources.threads)
     model = Decoder(config.weights, config.max_context, TORCH_KERNELS, config.collective)
-    config = calibrate(config, model)
-    return ModelRunner(config, model, config.allocate_pool(), SamplingKernels())
+    config, drafter = calibrate(config, model), load_drafter(config, model)
+    return ModelRunner(config, model, config.allocate_pool(), SamplingKernels(), drafter=drafter)
 
 
 def native_engine(config: EngineConfig, build: str) -> ModelRunner:
     """`build` is one of the files that `builds()` lists."""
     library = _open_library(build, config)
-    decoder = _load_decoder(library, build, config)
+    decoder, drafter = _load_models(library, build, config)
     config = calibrate(config, decoder).computed_by(_instruction_sets(build))
     model = _fastest_form(library, suits_whole_pass(config), decoder, config.dtype)
     # `malloc` would otherwise keep what packing has freed, which can be half the weights' size.
@@ -82,7 +84,7 @@ def native_engine(config: EngineConfig, build: str) -> ModelRunner:
     if config.resources.cluster:  # Otherwise new pages stall its steps until the pool has filled.
         pool.view(torch.uint8).zero_()
     sampling = SamplingKernels(library.gumbel_max, penalize_sparsely)
-    return ModelRunner(config, model, pool, sampling, states)
+    return ModelRunner(config, model, pool, sampling, states, drafter)
 
 
 def _on_huge_pages(like: Tensor) -> Tensor:
@@ -108,15 +110,19 @@ def _open_library(build: str, config: EngineConfig) -> NativeLibrary:
     return NativeLibrary(build, own.threads)
 
 
-def _load_decoder(library: NativeLibrary, build: str, config: EngineConfig) -> Decoder:
-    def load(store: WeightStore) -> Decoder:
+def _load_models(
+    library: NativeLibrary, build: str, config: EngineConfig
+) -> tuple[Decoder, TrainedDrafter | None]:
+    def load(store: WeightStore) -> tuple[Decoder, TrainedDrafter | None]:
         kernels = native_kernels(library, config.dtype, config.deterministic, store)
-        return Decoder(config.weights, config.max_context, kernels, config.collective)
+        decoder = Decoder(config.weights, config.max_context, kernels, config.collective)
+        return decoder, load_drafter(config, decoder)
 
     if not config.resources.cluster:
         return load(WeightStore())
     shard, experts = config.collective.shard, config.collective.experts
-    packed = config.revision, config.dtype, shard, experts and experts.shard, build
+    weights = config.revision, config.format.drafter
+    packed = weights, config.dtype, shard, experts and experts.shard, build
     name = f"{config.resources.cluster}-{xxhash.xxh3_64_hexdigest(repr(packed).encode())}"
     with closing(SharedWeightStore(name)) as store:
         return load(store)

@@ -24,6 +24,7 @@ def suits_whole_pass(config: EngineConfig) -> bool:
     is_plain = not spec.moes and not spec.sandwich_norms and spec.scales == Scales()
     is_plain &= not spec.recurrence and not any(x.latent or x.output_gate for x in spec.attentions)
     is_plain &= not (spec.quantization and spec.quantization.reorders_inputs)
+    is_plain &= not (config.drafter and config.drafter.spec.name == "dflash")  # It taps layers.
     return is_plain and config.groups == config.collective.shard.ranks == 1
 
 

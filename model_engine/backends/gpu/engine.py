@@ -10,12 +10,14 @@ from torch import Tensor
 
 from kv_cache.state_table import RowState
 from model_engine.backends.gpu.device import CudaDevice, GpuMemory
-from model_engine.backends.gpu.graphs import DecodeGraphs, PiecewiseGraphs
+from model_engine.backends.gpu.graphs import MAX_GRAPH_TOKENS, DecodeGraphs, PiecewiseGraphs
 from model_engine.backends.gpu.runner import GpuRunner
 from model_engine.backends.reference import kernels as plain
 from model_engine.backends.reference.low_rank import TorchLowRank
 from model_engine.calibration import calibrate
 from model_engine.config import EngineConfig
+from model_engine.drafters.base import TrainedDrafter
+from model_engine.drafters.load import load_drafter
 from model_engine.layers.decoder import CausalLM, Decoder
 from model_engine.layers.kernels import AttentionBackend, LayerKernels
 from model_engine.sampling.sampler import SamplingKernels
@@ -66,9 +68,10 @@ def _start(config: EngineConfig, gpu: CudaDevice, allowed: int) -> GpuRunner:
     before, checker = gpu.memory(), SelfChecker(config)
     require_collectives(config, checker)
     config, model, attention, sampling = _load_model(config, gpu, checker)
+    drafter = _load_drafter(config, model) if isinstance(model, Decoder) else None
 
     def warm_runner(pool: Tensor, states: Tensor) -> GpuRunner:
-        runner = GpuRunner(config, gpu, model, pool, sampling, states)
+        runner = GpuRunner(config, gpu, model, pool, sampling, states, drafter)
         if isinstance(model, Decoder):
             capture_graphs(runner, model, checker)
         runner.self_check = checker.report()
@@ -119,6 +122,15 @@ def _load_model(
     return model.config, model, model.attention, sampling
 
 
+def _load_drafter(config: EngineConfig, model: Decoder) -> TrainedDrafter | None:
+    """It runs without graphs, but the layers that it reads from may be in one."""
+    drafter = load_drafter(config, model)
+    if model.taps:
+        width = config.model.hidden_size
+        model.taps.use_buffers(MAX_GRAPH_TOKENS, width, config.dtype, config.device)
+    return drafter
+
+
 def _profile_run(runner: GpuRunner) -> None:
     """Run the step that needs the most memory, then the commonest. All their KV goes to block 0."""
     rows = runner.limits.max_batch_size
@@ -132,6 +144,11 @@ def _profile_run(runner: GpuRunner) -> None:
     feed = 0 if runner.config.collective.shard.leads else None
     decode = Row(tokens, 0, 1, blocks, 1, _GREEDY, (0,), feed, state=RowState(None, [(1, 0)]))
     runner.launch(Step([decode], 0)).result()
+    if runner.drafter and runner.max_context > 2:
+        blocks += [0] * 2 * runner.config.groups
+        runner.launch(
+            Step([Row([0, 0], 1, 2, blocks, 1, _GREEDY, (0,))], 0, drafter_pass=1)
+        ).result()
 
 
 def _pool_budget(config: EngineConfig, allowed: int, before: GpuMemory, after: GpuMemory) -> int:

@@ -22,6 +22,7 @@ _NO_SEGMENT = Segment(
 )  # A kernel never starts this, and nothing leads to it.
 # Token counts of piecewise graphs. A larger step runs eagerly: the device is then the bottleneck.
 _SIZES = (16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
+MAX_GRAPH_TOKENS = max(_MAX_ROWS, *_SIZES)
 _NO_SLOT = -1  # A token with this KV slot is padding, and stores nothing.
 
 

@@ -10,6 +10,7 @@ from model_engine.backends.gpu.device import CudaDevice
 from model_engine.backends.gpu.graphs import DecodeGraphs, PiecewiseGraphs
 from model_engine.batch import ForwardBatch
 from model_engine.config import EngineConfig
+from model_engine.drafters.base import TrainedDrafter
 from model_engine.layers.decoder import CausalLM
 from model_engine.runner import ModelRunner, StepTensors
 from model_engine.sampling.sampler import SamplingKernels
@@ -36,8 +37,9 @@ class GpuRunner(ModelRunner):
         pool: Tensor,
         kernels: SamplingKernels,
         states: Tensor | None = None,
+        drafter: TrainedDrafter | None = None,
     ) -> None:
-        super().__init__(config, model, pool, kernels, states)
+        super().__init__(config, model, pool, kernels, states, drafter)
         self.gpu = gpu
         self.graphs: DecodeGraphs | None = None
         self.piecewise: PiecewiseGraphs | None = None

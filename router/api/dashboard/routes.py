@@ -80,7 +80,7 @@ async def _state(frontend: Frontend, model: str | None, caller: Caller) -> dict[
         "wanted_routers": frontend.settings.routers,
         "overloaded": any(now - each.at < _OVERLOAD_SECONDS for each in overloads),
         "failing": any(now - each.ended_at < _FAILURE_SECONDS for each in failures),
-        "proposers": usable_proposers(settings),
+        "proposers": usable_proposers(pool),
         "may_change": caller.tenant.role == "admin",
         "totals": activity.totals,
         "flows": activity.flows,

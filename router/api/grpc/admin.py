@@ -49,7 +49,7 @@ class AdminService:
             return wire.to_message(settings.levers, pb.Levers)
         call.caller.require("admin")
         pool = self._frontend.only_pool(request.model)
-        levers = changed_levers(pool.router.settings, changes)
+        levers = changed_levers(pool, changes)
         await self._frontend.set_levers(pool, levers)
         return wire.to_message(levers, pb.Levers)
 
