@@ -1,11 +1,29 @@
 import functools
+import gc
+import os
 import shutil
 
 import pytest
 
+# Torch's idle threads would spin, on cores that the other test process needs. This must be set
+# before torch is imported, and every process that a test starts inherits it.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 
 def pytest_addoption(parser):
     parser.addoption("--restarts", type=int, default=2, help="of each role, in the restart test")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imported modules and collected tests stay to the end, so the collector can skip them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(5000)
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
