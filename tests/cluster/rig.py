@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import ray
 
-from kvrelay import Client
+from kvrelay import Client, KvRelayError
 from kvrelay.client.outputs import joined
 from kvrelay.config import make_settings
 from kvrelay.controller.deployment import deploy
@@ -40,6 +41,11 @@ def tokens(length, topic=0):
     return [1000 + hash((topic, at)) % 9000 for at in range(length)]
 
 
+def wait_for_start(condition, what="the condition"):
+    """It asks seldom, because a process that is starting needs the CPU."""
+    return wait_for(lambda: condition() or time.sleep(0.1), what, timeout=120)
+
+
 class Rig:
     def __init__(self, deployment, client, transport):
         self.deployment, self.client, self.transport = deployment, client, transport
@@ -65,12 +71,10 @@ class Rig:
             new = self.worker(old.id)
             return new.incarnation != old.incarnation and new.state == "ready"
 
-        wait_for(is_there, f"a new {old.id}", 120)
+        wait_for_start(is_there, f"a new {old.id}")
 
     def settle(self):
-        wait_for(
-            lambda: all(w.state == "ready" for w in self.client.cluster().workers), timeout=120
-        )
+        wait_for_start(lambda: all(w.state == "ready" for w in self.client.cluster().workers))
         wait_until_clean(self.client.cluster)
 
     def stream(self, prompt, count, **options):
@@ -82,7 +86,29 @@ class Rig:
         return joined(list(self.stream(prompt, count, **options)))
 
     @contextlib.contextmanager
-    def load(self, users=4, **options):
+    def pacing(self):
+        """Yields a pause for a user to make between requests. It is long while a worker starts.
+
+        Users that never rest would take most of the CPU, and the start would take far longer.
+        """
+        whole, stop = threading.Event(), threading.Event()
+
+        def watch():
+            while not stop.wait(0.1):
+                with contextlib.suppress(KvRelayError):
+                    (whole.clear if self.client.cluster().starting else whole.set)()
+
+        whole.set()
+        with ThreadPoolExecutor(1) as thread:
+            watching = thread.submit(watch)
+            try:
+                yield lambda: whole.wait(1)
+            finally:
+                stop.set()
+        watching.result()
+
+    @contextlib.contextmanager
+    def load(self, users=4, paced=True, **options):
         """Requests run throughout. None may fail, or differ from the same one run alone."""
         prompts = [tokens(20 + 9 * topic, topic) for topic in range(users)]
         wanted = [self.generate(prompt, 24).token_ids for prompt in prompts]
@@ -92,8 +118,10 @@ class Rig:
             for _ in itertools.takewhile(lambda _: not stop.wait(0.01), range(10_000)):
                 outputs.append(output := self.generate(prompts[topic], 24, **options))
                 assert output.token_ids == wanted[topic]
+                if paced:
+                    pause()
 
-        with ThreadPoolExecutor(users) as threads:
+        with self.pacing() as pause, ThreadPoolExecutor(users) as threads:
             running = [threads.submit(user, topic) for topic in range(users)]
             try:
                 yield outputs

@@ -13,11 +13,10 @@ from kvrelay import Client, InvalidRequestError, NotFoundError, OverloadedError,
 from kvrelay.cli.main import main
 from kvrelay.client.outputs import joined
 from relay_protocol.v1 import router_pb2 as pb
-from tests.cluster.rig import REMOTE, rigged
+from tests.cluster.rig import REMOTE, rigged, wait_for_start
 from tests.model_engine.tiny import write_model
 from tests.support.adapters import write_adapter
 from tests.support.vision import TinyVlm, chat_with, greedy, picture
-from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -161,6 +160,6 @@ def test_clearing_the_caches_reaches_every_worker(rig):
 def test_a_loaded_adapter_outlives_the_controller_and_a_rollout(rig, root, wanted):
     rig.client.load_adapter("kept", root / "second")
     os.kill(rig.client.cluster().controller.pid, signal.SIGKILL)
-    wait_for(lambda: rig.client.cluster().controller.restarts, timeout=120)
+    wait_for_start(lambda: rig.client.cluster().controller.restarts)
     rig.client.rollout(root / "model")
     assert answer(rig, "kept", **REMOTE).token_ids == wanted["second"][:12]

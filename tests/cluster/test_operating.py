@@ -13,7 +13,7 @@ import torch
 
 from kvrelay import Client, ForbiddenError, InvalidRequestError, KvRelayError, NotFoundError
 from kvrelay.cli.main import main
-from tests.cluster.rig import rigged, tokens
+from tests.cluster.rig import rigged, tokens, wait_for_start
 from tests.model_engine.tiny import copy_of, generate, load
 from tests.support.waiting import wait_for
 
@@ -52,7 +52,7 @@ def test_no_request_fails_when_a_router_or_the_controller_is_killed(rig):
             os.kill(router.pid, signal.SIGKILL)
             if killed == 1:
                 os.kill(before.controller.pid, signal.SIGKILL)
-            wait_for(lambda killed=killed: restarts(rig) == killed, timeout=120)
+            wait_for_start(lambda killed=killed: restarts(rig) == killed)
         served = len(outputs)
         wait_for(lambda: len(outputs) > served + 8)
     assert "router_lost" in {output.receipt.reason for output in outputs}
@@ -133,6 +133,7 @@ def test_a_rollout_fails_no_request_and_outlives_its_controller(rig, tiny_model,
         outputs = []
         while not stop.is_set() or len(outputs) < 2:
             outputs.append(rig.generate(tokens(30), 40))
+            pause()
         return [*outputs, rig.generate(tokens(30), 40)]
 
     def kill_controller_once(step):
@@ -140,7 +141,7 @@ def test_a_rollout_fails_no_request_and_outlives_its_controller(rig, tiny_model,
             time.sleep(0.5)  # Their actors then exist, and have yet to run.
             os.kill(before.controller.pid, signal.SIGTERM)
 
-    with ThreadPoolExecutor(3) as threads:
+    with rig.pacing() as pause, ThreadPoolExecutor(3) as threads:
         users = [threads.submit(user) for _ in range(3)]
         try:
             rig.client.rollout(new, progress=kill_controller_once)

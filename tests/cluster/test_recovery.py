@@ -17,7 +17,7 @@ from kvrelay import Client, UnavailableError
 from kvrelay.cli.main import main
 from kvrelay.client.outputs import joined
 from tests.cluster import tampering
-from tests.cluster.rig import REMOTE, rigged, tokens
+from tests.cluster.rig import REMOTE, rigged, tokens, wait_for_start
 from tests.support.waiting import wait_for
 
 EVERYTHING = {"temperature": 1, "seed": 5, "n": 3, "logprobs": 2, "prompt_logprobs": 1}
@@ -150,7 +150,9 @@ def test_the_drain_command_restarts_workers_under_load_and_moves_nothing(rig):
     port = rig.deployment.grpc_address.rpartition(":")[2]
     assert main(["drain", "decode-0", "decode-9", "--grpc-port", port]) == 1
     assert rig.decode().state == "ready"
-    with rig.load() as outputs:
+    with rig.load(
+        paced=False
+    ) as outputs:  # The second drain begins the moment that a worker joins.
         assert main(["drain", "decode-0", "prefill-0", "--grpc-port", port]) == 0
     assert all(rig.worker(each.id).incarnation != each.incarnation for each in old)
     assert outputs and not any(output.receipt.migrations for output in outputs)
@@ -183,7 +185,7 @@ def test_the_index_converges_after_lost_events_and_after_the_router_restarts(rig
         list(orphan)
     ray.get(decode.__ray_call__.remote(tampering.resume_steps))
     time.sleep(0.5)
-    wait_for(lambda: index_matches_workers(rig), timeout=120)
+    wait_for_start(lambda: index_matches_workers(rig))
     with Client(rig.deployment.grpc_address) as client:
         assert [worker.incarnation for worker in client.cluster().workers] == before
         assert client.generate(tokens(50), max_tokens=40, temperature=0).token_ids == wanted

@@ -18,7 +18,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config
 
 from kvrelay import Client, KvRelayError
-from tests.cluster.rig import Rig, tokens
+from tests.cluster.rig import Rig, tokens, wait_for_start
 from tests.deploy.hosts import Host, make_bridge
 from tests.support.waiting import wait_for
 
@@ -108,7 +108,7 @@ def check_killed_processes(hosts, rig):
         carry_on(steady, *moving)
         head.run(f"kill -9 {before.controller.pid}")
         its_host.run(f"kill -9 {victim.pid}")
-        wait_for(lambda: sum(x.restarts for x in rig.client.cluster().routers), timeout=120)
+        wait_for_start(lambda: sum(x.restarts for x in rig.client.cluster().routers))
         carry_on(steady, *moving)
     after = rig.client.cluster()
     assert after.controller.restarts == 1
@@ -128,7 +128,7 @@ def check_faults(hosts, rig, model):
         others[cut.machine.address].set_link("down")
         wait_for(lambda: rig.worker(cut.id).state == "lost")
         others[cut.machine.address].set_link("up")
-        wait_for(lambda: rig.worker(cut.id).state == "ready", timeout=120)
+        wait_for_start(lambda: rig.worker(cut.id).state == "ready")
         carry_on(outputs, *moving)
         doomed.power_off()
         wait_for(lambda: rig.worker(killed.id).state == "lost")
@@ -139,8 +139,8 @@ def check_faults(hosts, rig, model):
     spare.run(" && ".join(install(spare, model)["worker_start_ray_commands"]))
     hosts[0].run(f"kvrelay drain {cut.id}")  # its process is ended, and seen to end, from afar
     rig.wait_for_replacement(killed)
-    wait_for(lambda: doomed.address not in router_addresses(rig), timeout=120)
-    wait_for(lambda: len(router_addresses(rig)) == 3, timeout=120)
+    wait_for_start(lambda: doomed.address not in router_addresses(rig))
+    wait_for_start(lambda: len(router_addresses(rig)) == 3)
     rig.settle()
 
 
@@ -156,9 +156,10 @@ def check_rollout(head, rig, new):
         outputs = []
         while not stop.wait(0.05):
             outputs.append(rig.generate(tokens(30), 16))
+            pause()
         return outputs
 
-    with ThreadPoolExecutor(2) as threads:
+    with rig.pacing() as pause, ThreadPoolExecutor(2) as threads:
         users = [threads.submit(user) for _ in range(2)]
         try:
             said = head.run(f"kvrelay rollout {new}", stderr=subprocess.PIPE).stderr

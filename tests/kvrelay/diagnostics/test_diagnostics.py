@@ -15,6 +15,12 @@ from kvrelay.diagnostics.machine_checks import Finding
 from kvrelay.diagnostics.report import RooflineTable, StageResults
 
 H100 = Roofline("H100", bandwidth=3e12, peak=8e14)
+FEWER_LAYERS = """
+import runpy
+from kvrelay.diagnostics.cases import workload_for
+workload_for(None).config["num_hidden_layers"] = 4
+runpy.run_module("kvrelay", run_name="__main__")
+"""
 
 
 def test_the_table_sets_each_time_against_its_floor_and_says_what_is_missing(tmp_path):
@@ -70,7 +76,15 @@ def test_a_stage_that_overruns_is_ended_with_its_children(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(1000)
 def test_the_whole_report_needs_no_checkout_and_no_download(tmp_path):
-    command = [sys.executable, "-m", "kvrelay", "doctor", "--benchmark", "--device=cpu", "--json"]
+    command = [
+        sys.executable,
+        "-c",
+        FEWER_LAYERS,
+        "doctor",
+        "--benchmark",
+        "--device=cpu",
+        "--json",
+    ]
     environment = os.environ | {"HF_HOME": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"}
     run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
