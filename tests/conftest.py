@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
-# Torch's idle threads would spin, on cores that the other test process needs. This must be set
-# before torch is imported, and every process that a test starts inherits it.
+# Torch's and NumPy's idle threads would spin, on cores that the other test process needs. Both
+# libraries read these on import, and every process that a test starts inherits them.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 

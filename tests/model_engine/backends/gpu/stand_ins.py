@@ -1,6 +1,7 @@
 """What stands in for a GPU where there is none."""
 
 import contextlib
+import dataclasses
 import functools
 from types import SimpleNamespace
 
@@ -45,6 +46,10 @@ def interpreting():
         patch.setattr(JITFunction, "run", launch)
         patch.setattr(JITFunction, "__call__", call)
         patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
+        # Triton would test every integer sum for overflow, and then discard the result.
+        builder = interpreter.interpreter_builder
+        options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+        patch.setattr(builder, "options", options)
         yield
 
 
