@@ -9,16 +9,21 @@ from relay_protocol.messages import Failed, Promoted, Receive, Serve
 from relay_protocol.requests import Token
 from worker_runtime.scheduling.batching import catch_up
 from worker_runtime.scheduling.interface import SchedulerArgs
+from worker_runtime.scheduling.paging import PagedScheduler
 from worker_runtime.scheduling.sequence import GuidedStates
 
 
 class AdmissionController:
     def __init__(
-        self, args: SchedulerArgs, queues: RequestQueues, on_end: Callable[[DecodeSequence], None]
+        self,
+        args: SchedulerArgs,
+        queues: RequestQueues,
+        paged: PagedScheduler[DecodeSequence],
+        on_end: Callable[[DecodeSequence], None],
     ) -> None:
         self._cache, self._in_flight, self._receiver = args.cache, args.in_flight, args.receiver
         self._outbox, self._max_batch_size = args.outbox, args.limits.max_batch_size
-        self._queues, self._on_end = queues, on_end
+        self._queues, self._paged, self._on_end = queues, paged, on_end
         self._groups = len(args.cache.groups.paged)
         self.preemptions = 0
         # A preemption is due, but must wait until the steps in flight or a restore have ended.
@@ -46,14 +51,14 @@ class AdmissionController:
         preemptions = self.preemptions
         for seq in due:
             # The first test avoids reading most sequences' tables, which would miss the CPU cache.
-            if seq.scheduled % size == 0 and seq.scheduled == seq.table.capacity:
+            if seq.pages or (seq.scheduled % size == 0 and seq.scheduled == seq.table.capacity):
                 self._grow(seq)
         if queues.prefilling:
             catch_up(queues.prefilling, self._in_flight)
             for seq in list(queues.prefilling):
                 self._grow(seq)
         self._admit_waiting()
-        self._open_transfers()
+        self._open_transfers(now)
         if self.preemptions == preemptions and not self._cache.copying:
             return due
         return [seq for seq in due if seq.phase is Phase.DECODING and seq.table.is_ready]
@@ -71,7 +76,9 @@ class AdmissionController:
             self._queues.add(fork)
             _continue_with(fork, token, now)
             # A fork that gets no room waits, as if it had been preempted.
-            if self._batch_has_room() and fork.table.open_as_fork(seq.table, seq.scheduled):
+            # So does one of a paged prompt, and it then shares that prompt's pages.
+            has_room = self._batch_has_room() and not seq.pages
+            if has_room and fork.table.open_as_fork(seq.table, seq.scheduled):
                 fork.scheduled = seq.scheduled
                 self._queues.move(fork, Phase.DECODING)
         _continue_with(seq, unfinished[0], now)
@@ -84,13 +91,22 @@ class AdmissionController:
         self._on_end(seq)
         self._in_flight.free(seq.table)
 
-    def _open_transfers(self) -> None:
+    def _open_transfers(self, now: float) -> None:
         """Send each remote prompt's manifest, once the swap has finished with its blocks."""
+        receiver = self._receiver
         for seq in self._queues.incoming:
-            if seq.sender and not self._receiver.is_open(seq.attempt) and seq.table.is_ready:
-                missing = seq.table.missing(seq.prompt_length)
-                manifest = self._receiver.open(seq.attempt, seq.sender, seq.prompt_length, missing)
-                self._outbox.events.append(manifest)
+            if not (seq.sender and seq.table.is_ready):
+                continue
+            if not receiver.is_open(seq.attempt):
+                needs = seq.prompt_length, seq.table.missing(seq.prompt_length)
+                limit = seq.pages.limit if seq.pages else None
+                self._outbox.events.append(receiver.open(seq.attempt, seq.sender, *needs, limit))
+            elif seq.pages:
+                # What was saved before has left the rings, so they have room for more.
+                if more := receiver.raise_limit(seq.attempt, seq.pages.limit, now):
+                    self._outbox.events.append(more)
+                full = seq.prompt_length // self._cache.block_size
+                seq.pages.save(min(receiver.arrived_until(seq.attempt), full))
 
     def _promote_arrivals(self, now: float) -> None:
         """Start decoding each remote prompt that has all its blocks and its first tokens."""
@@ -113,15 +129,22 @@ class AdmissionController:
         stop = (
             seq.scheduled + 1 if seq.phase is Phase.DECODING else seq.chunk_end(self._cache.chunk)
         )
-        while seq.phase is not Phase.WAITING and not seq.table.grow_to(stop):
+        if self._paged.is_in_pass(seq):
+            return
+        must_page = not seq.pages and self._paged.outgrows(stop - 1)
+        while seq.phase is not Phase.WAITING and (must_page or not seq.table.grow_to(stop)):
             if self._in_flight or self._cache.is_restoring:
                 self.is_blocked = True
                 return
-            running = (*self._queues.prefilling, *self._queues.decoding)
-            self._preempt(max(running, key=attrgetter("order")))
+            running = [*self._queues.prefilling, *self._queues.decoding]
+            if seq.pages and not seq.pages.has_pages_for(stop):
+                running = self._paged.among(running)
+            # A sequence that has outgrown the pool is admitted again, with its blocks as pages.
+            self._preempt(seq if must_page else max(running, key=attrgetter("order")))
 
     def _admit_waiting(self) -> None:
         while seq := self._queues.next_waiting():
+            self._paged.prepare(seq)
             if not self._try_admit(seq):
                 self._make_room_for(seq)
                 if not self._try_admit(seq):

@@ -8,7 +8,7 @@ from decode_worker.queues import DecodeSequence
 from relay_protocol.step_time import StepWork
 from worker_runtime.scheduling.timing import StepTimeFit
 
-_HEADROOM = 0.8  # Once the gap has used this share of its target, decodes run alone.
+HEADROOM = 0.8  # Once the gap has used this share of its target, decodes run alone.
 # If decoding alone uses up the target, each step still prefills this share of a full chunk.
 _MIN_SLICE = 1 / 16
 _NEGLIGIBLE = 1 / 8  # A slice under this share of the minimum counts as none.
@@ -56,7 +56,7 @@ class SlaiPolicy:
         return sorted(prefilling, key=lambda s: (_urgency(s), s is not oldest, s.unscheduled))
 
     def slice(self, limit: int, gap: TokenGap, decodes: StepWork, start: int) -> int:
-        if gap.elapsed >= gap.target * (1 if gap.always_mixed else _HEADROOM):
+        if gap.elapsed >= gap.target * (1 if gap.always_mixed else HEADROOM):
             return 0
         predict, minimum = self._step_time.model.predict, self._min_slice
         fits = bisect_right(

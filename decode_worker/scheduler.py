@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from decode_worker.admission import AdmissionController
-from decode_worker.policy import FifoPolicy, SlaiPolicy, SlicePolicy, TokenGap
+from decode_worker.policy import HEADROOM, FifoPolicy, SlaiPolicy, SlicePolicy, TokenGap
 from decode_worker.queues import DecodeSequence, Phase, RequestQueues
 from decode_worker.speculation import Speculator, is_accepted
 from model_engine.step import Row, StepResult, padded_rows
@@ -14,6 +14,7 @@ from relay_protocol.step_time import RESUME_SECONDS, StepWork
 from worker_runtime.scheduling.batching import budget_prefix, next_to_compute, waves
 from worker_runtime.scheduling.interface import SchedulerArgs, SchedulerStats
 from worker_runtime.scheduling.output import SchedulerOutput
+from worker_runtime.scheduling.paging import PagedScheduler
 from worker_runtime.scheduling.sequence import GuidedStates
 from worker_runtime.scheduling.two_phase import TwoPhasePrefill
 from worker_runtime.spec_decode.proposer import DraftRequest
@@ -31,7 +32,8 @@ class DecodeScheduler:
         self._has_states = args.cache.groups.state is not None
         self._queues, self._two_phase = RequestQueues(), TwoPhasePrefill(args)
         self._speculator = Speculator(args.settings, args.step_time, args.drafters)
-        self._admission = AdmissionController(args, self._queues, self._speculator.forget)
+        self._paged = paged = PagedScheduler(args, _add_paged_row)
+        self._admission = AdmissionController(args, self._queues, paged, self._speculator.forget)
         slai = SlaiPolicy(args.step_time, args.limits.max_prefill_tokens)
         self._policy: SlicePolicy = slai if args.settings.scheduler == "slai" else FifoPolicy()
 
@@ -55,8 +57,13 @@ class DecodeScheduler:
                 raise TypeError(f"a decode worker cannot handle {type(message).__name__}")
 
     def schedule(self, now: float) -> Iterator[DraftRequest | _Output]:
-        if self._in_flight and self._needs_last_tokens():
+        queues = self._queues
+        paged = self._paged.among(queues.incoming, queues.prefilling, queues.decoding)
+        if self._in_flight and (paged or self._needs_last_tokens()):
             return
+        for failure in self._paged.failures(paged):
+            self._outbox.events.append(failure)
+            self.abort(failure.attempt)
         decodes = self._admission.update(now)
         if self._admission.is_blocked:
             return
@@ -65,8 +72,14 @@ class DecodeScheduler:
             self._outbox.events.append(ending)
             self.abort(ending.attempt)
             decodes = [seq for seq in decodes if not _has_ended(seq)]
-        prompts = [seq for seq in self._queues.prefilling if seq.unscheduled]
-        if prompts := prompts and next_to_compute(prompts, self._policy.order, self._in_flight):
+        prompts = [seq for seq in queues.prefilling if seq.unscheduled and not seq.pages]
+        prompts = prompts and next_to_compute(prompts, self._policy.order, self._in_flight)
+        if paged := self._paged.among(queues.prefilling, queues.decoding):
+            decodes = [seq for seq in decodes if not seq.pages]
+            if stages := self._schedule_paged(paged, decodes, bool(prompts), now):
+                yield stages
+                return
+        if prompts:
             decodes = self._leave_room_for(prompts[0], decodes)
         output: _Output = SchedulerOutput(
             work=StepWork(len(decodes), sum([seq.scheduled for seq in decodes]))
@@ -84,6 +97,8 @@ class DecodeScheduler:
         yield output
 
     def update_from_output(self, output: _Output, result: StepResult, now: float) -> None:
+        if output.step.paging and not self._paged.finish_step(output, result, now):
+            return
         self._read_chunks(output, result, now)
         decodes = output.sequences[
             output.step.num_extends : len(output.sequences) - output.draft_rows
@@ -124,6 +139,19 @@ class DecodeScheduler:
         """Whether drafting needs the step in flight to be read before the next is scheduled."""
         is_drafting = self._in_flight[-1].draft_rows or self._speculator.is_due()
         return bool(self._queues.decoding and is_drafting)
+
+    def _schedule_paged(
+        self, paged: _Sequences, decodes: _Sequences, has_prompts: bool, now: float
+    ) -> _Output | None:
+        """They get the part of the token gap that decodes leave, and share that with prompts."""
+        if self._in_flight:
+            return None
+        seconds = HEADROOM * self._settings.itl_target / 1000
+        if decodes:
+            work = StepWork(len(decodes), sum(seq.scheduled for seq in decodes))
+            seconds -= now - min(seq.last_token_at for seq in decodes)
+            seconds = (seconds - self._step_time.model.predict(work)) / (1 + has_prompts)
+        return self._paged.schedule(paged, seconds, bool(decodes), has_prompts)
 
     def _leave_room_for(self, prompt: DecodeSequence, decodes: _Sequences) -> _Sequences:
         """Leave out less urgent decodes if the step's token budget cannot also fit this chunk."""
@@ -232,6 +260,13 @@ def _add_decodes(output: _Output, decodes: _Sequences) -> None:
             rows[-1].constraint = seq.constraint()
         seq.scheduled, seq.sample_index = at + 1, sample
     output.sequences += decodes
+
+
+def _add_paged_row(output: _Output, seq: DecodeSequence, length: int) -> None:
+    if seq.phase is Phase.DECODING:
+        _add_decodes(output, [seq])
+    else:
+        output.add_chunk(seq, length)
 
 
 def _fill_in_constraints(output: _Output) -> None:

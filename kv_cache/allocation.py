@@ -1,6 +1,6 @@
 """Works out what a sequence can reuse from the cache, and what it must take. It changes nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -28,6 +28,8 @@ class Allocation(NamedTuple):
     matched: int = 0  # blocks that the first group has, which may be more than can be reused
     redoes_last: bool = False  # Each run's last key is a block to copy, and not to share.
     is_received: bool = False  # Another worker will write what is missing before `position`.
+    page_keys: Sequence[int] = ()  # A paged table takes these pages, and `fresh_pages` more.
+    fresh_pages: int = 0
 
     @property
     def keys(self) -> list[int]:

@@ -9,6 +9,7 @@ from kv_cache.hashes import blocks_for
 from relay_protocol.messages import KvFormat
 
 FULL_ATTENTION, SLIDING_WINDOW, STATE = "full_attention", "sliding_window", "state"
+_RING_SHARE, _MIN_RING = 1 / 4, 2  # A paged sequence leaves the rest of the pool to others.
 
 
 class CacheGroup(NamedTuple):
@@ -77,6 +78,16 @@ class CacheGroups:
         ahead, lengths = self.chunk_blocks(chunk), range(1, blocks_for(limit, self.block_size) + 1)
         fitting = bisect_right(lengths, pool, key=lambda blocks: self.held(blocks, ahead))
         return min(limit, fitting * self.block_size)
+
+    def ring_size(self, pool: int, chunk: int) -> int:
+        """The blocks that a paged sequence keeps of each full group. 0 means that it cannot run."""
+        ahead = self.chunk_blocks(chunk)
+        left = pool - sum(group.reach + ahead for group in self.paged if group.reach)
+        size = left // self.full if self.full else 0
+        return max(_MIN_RING, int(size * _RING_SHARE)) if size >= _MIN_RING else 0
+
+    def held_when_paged(self, blocks: int, pool: int, chunk: int) -> int:
+        return self.held(blocks) + self.full * (self.ring_size(pool, chunk) - blocks)
 
     def resume_points(
         self, hashes: list[int], limits: dict[int, int], holders: Callable[[int], int]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from kv_cache.groups import groups_of
 from kv_cache.hashes import PrefixHashes, root_hash
+from kv_cache.pages import PagePool
 from kv_cache.pool import BlockPool
 from kv_cache.swap import SwapDone, SwapJob, SwapManager, SwapSizes
 from relay_protocol.messages import CacheEvent, Cleared, KvFormat
@@ -14,7 +15,7 @@ CHECKPOINT_IDLE_SECONDS = 3600.0
 
 
 class CacheManager:
-    """State slots are numbered after the KV blocks, so a list of ids can hold both kinds."""
+    """KV blocks, state slots and pages are numbered in turn, so one list can hold all three."""
 
     def __init__(
         self, kv: KvFormat, blocks: int, states: int, chunk: int, swap: Sequence[SwapSizes] = ()
@@ -27,6 +28,7 @@ class CacheManager:
         self.blocks = BlockPool(blocks, swaps.get(0), self.copying)
         self.states = BlockPool(states, swaps.get(1), self.copying, first=blocks)
         self._pools = [self.blocks, self.states] if states else [self.blocks]
+        self.pages = PagePool(self.blocks, first=blocks + states)
         self._is_snapshot_due = False
 
     @property
@@ -56,6 +58,8 @@ class CacheManager:
     def release(self, ids: Sequence[int]) -> None:
         for pool in self._pools:
             pool.release(pool.own(ids))
+        if self.pages.in_use:
+            self.pages.release(self.pages.own(ids))
 
     def expire_checkpoints(self, now: float) -> None:
         self.states.expire(now, CHECKPOINT_IDLE_SECONDS)

@@ -1,7 +1,7 @@
 """A pool of equal blocks, and its prefix cache. A block holds KV, or else a recurrent state."""
 
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from kv_cache.swap import SwapManager
@@ -15,6 +15,7 @@ class _SwapCopy(NamedTuple):
     blocks: list[int]  # the pool's blocks that it reads or writes
     keys: Sequence[int] = ()  # what a restore brings into those blocks
     held: Sequence[int] = ()  # A restore holds its blocks and their prefix until it ends.
+    on_end: Callable[[set[int]], None] | None = None  # It gets the indices of the failed moves.
 
 
 class BlockPool:
@@ -131,6 +132,15 @@ class BlockPool:
             self.publish(block, key)
             self.restored += 1
         self.release(copy.held)
+        if copy.on_end:
+            copy.on_end(failed)
+
+    def follow_swap_copy(self, ids: list[int], on_end: Callable[[set[int]], None]) -> None:
+        """The caller has just planned a list of moves, which touches these ids."""
+        self._start_copy(_SwapCopy(ids, on_end=on_end))
+
+    def block_of(self, key: int) -> int:
+        return self._blocks_of[key][0]
 
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:

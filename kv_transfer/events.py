@@ -16,6 +16,7 @@ from relay_protocol.messages import (
     Manifest,
     PeerLost,
     SendingStopped,
+    SendMore,
     StopSending,
 )
 
@@ -76,6 +77,7 @@ class StartSend(Struct, frozen=True):
     prompt_length: int
     slot: int  # the prompt's `request_pool_indices` entry
     staged: int = 0  # tokens whose blocks were written before the prompt was preempted
+    reports_progress: bool = False  # The prompt is paged, and waits for `BlocksSent`.
 
 
 class ExpectWrites(Struct, frozen=True):
@@ -100,6 +102,13 @@ class SendFinished(Struct, frozen=True):
     attempt: int
 
 
+class BlocksSent(Struct, frozen=True):
+    """The data plane will not read this attempt's blocks before this boundary again."""
+
+    attempt: int
+    boundary: int
+
+
 class WriteTimed(Struct, frozen=True):
     """A write has finished. Time that it shared with an earlier one is not counted again."""
 
@@ -108,13 +117,15 @@ class WriteTimed(Struct, frozen=True):
     receiver: str | None  # its incarnation, or None if the router has lost it
 
 
-SenderCommand = Hello | AgentClosed | PeerLost | Disconnected | StartSend | Staged | StopSending
+PeerCommand = Hello | AgentClosed | PeerLost | Disconnected
+SenderCommand = PeerCommand | StartSend | Staged | SendMore | StopSending
 TransferCommand = SenderCommand | ExpectWrites | OpenAgent | CloseAgent
 TransferEvent = (
     WriteComplete
     | ChecksumMismatch
     | WriteTimed
     | SendFinished
+    | BlocksSent
     | SendingStopped
     | Failed
     | Endpoint

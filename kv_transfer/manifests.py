@@ -1,6 +1,6 @@
 """Reads a manifest group by group, and checks it before any write."""
 
-from itertools import accumulate
+from itertools import accumulate, cycle, islice
 from typing import NamedTuple
 
 from kv_cache.groups import CacheGroup, CacheGroups, groups_of
@@ -26,6 +26,13 @@ def parts_of(manifest: Manifest, length: int, groups: CacheGroups) -> list[Manif
     ]
 
 
+def first_missing(manifest: Manifest, length: int, groups: CacheGroups) -> int:
+    """The first block that the receiver lacks in any group of full attention."""
+    later = manifest.later_counts
+    counts = [len(manifest.blocks) - sum(later), *later][: groups.full]
+    return max(0, blocks_for(length, groups.block_size) - max(counts, default=0))
+
+
 def wants_no_state(manifest: Manifest, groups: CacheGroups) -> bool:
     """Whether the model has a state, and the receiver has found it in its own cache."""
     return groups.state is not None and manifest.later_counts[-1:] == [0]
@@ -44,7 +51,7 @@ def manifest_error(manifest: Manifest, length: int, kv: KvFormat, peer: Hello | 
         return f"it should count the blocks of {len(groups.all)} cache groups"
     stop = blocks_for(length, size)
     needed = stop - manifest.prefix // size + sum(later)
-    if not needed == len(manifest.blocks) == len(set(manifest.blocks)):
+    if needed != len(manifest.blocks) or not _are_distinct(manifest, length, groups):
         return f"it should name {needed} distinct blocks"
     blocks, states = peer.endpoint.blocks, peer.endpoint.states
     for part in parts_of(manifest, length, groups):
@@ -55,3 +62,15 @@ def manifest_error(manifest: Manifest, length: int, kv: KvFormat, peer: Hello | 
         if not all(block in pool for block in part.blocks):
             return f"it names a block outside the pool of {len(pool)}"
     return None
+
+
+def _are_distinct(manifest: Manifest, length: int, groups: CacheGroups) -> bool:
+    """Under a limit, a group of full attention repeats the blocks that come before the limit."""
+    named = []
+    for part in parts_of(manifest, length, groups):
+        is_ring = manifest.limit is not None and part.group.reach is None
+        ring = part.blocks[: (manifest.limit or 0) - part.start] if is_ring else part.blocks
+        if part.blocks != list(islice(cycle(ring), len(part.blocks))):
+            return False
+        named += ring
+    return len(named) == len(set(named))

@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from msgspec import structs
+
+from kv_cache.groups import groups_of
 from kv_cache.hashes import blocks_for
 from kv_cache.manager import CacheManager
 from kv_transfer.events import WriteComplete
 from kv_transfer.quarantine import Quarantine
-from relay_protocol.messages import Hello, Manifest
+from relay_protocol.messages import Hello, Manifest, SendMore
 
 _MIN_BANDWIDTH = 5e7  # bytes a second, below which a transfer counts as stalled
 
@@ -20,6 +23,7 @@ class _IncomingTransfer:
     missing: set[int]  # These are indices, and not a count, because notifications may repeat.
     deadline: float = math.inf
     last_write: WriteComplete | None = None  # the write of the prompt's last chunk
+    arrived: int = 0  # For a paged prompt, this counts each ring's leading entries that are here.
 
 
 class Receiver:
@@ -40,13 +44,20 @@ class Receiver:
     def agents_in_use(self) -> set[str]:
         return {transfer.manifest.agent for transfer in self._incoming.values()}
 
-    def open(self, attempt: int, sender: str, length: int, missing: list[list[int]]) -> Manifest:
+    def open(
+        self,
+        attempt: int,
+        sender: str,
+        length: int,
+        missing: list[list[int]],
+        limit: int | None = None,
+    ) -> Manifest:
         """Expect `sender` to write what each group lacks of a prompt of `length` tokens."""
         size, (count, *later_counts) = self._me.format.block_size, map(len, missing)
         prefix = (blocks_for(length, size) - count) * size
         blocks = [block for group in missing for block in group]
         names = self._me.incarnation, self.quarantine.agent
-        manifest = Manifest(attempt, *names, prefix, blocks, later_counts)
+        manifest = Manifest(attempt, *names, prefix, blocks, later_counts, limit)
         self._incoming[attempt] = _IncomingTransfer(sender, manifest, set(range(len(blocks))))
         return manifest
 
@@ -62,6 +73,29 @@ class Receiver:
             transfer.missing.difference_update(range(notice.first, notice.first + notice.count))
             if notice.first_tokens:
                 transfer.last_write = notice
+
+    def arrived_until(self, attempt: int) -> int:
+        """The boundary up to which every group of full attention has arrived."""
+        transfer, groups = self._incoming[attempt], groups_of(self._me.format)
+        manifest, missing = transfer.manifest, transfer.missing
+        count = len(manifest.blocks) - sum(manifest.later_counts)
+        offsets = [group * count for group in range(groups.full)]
+        while transfer.arrived < count and not any(
+            x + transfer.arrived in missing for x in offsets
+        ):
+            transfer.arrived += 1
+        return manifest.prefix // groups.block_size + transfer.arrived
+
+    def raise_limit(self, attempt: int, limit: int, now: float) -> SendMore | None:
+        """The sender may have been waiting for this, so any stall timer starts again."""
+        transfer = self._incoming[attempt]
+        if not transfer.missing or limit == transfer.manifest.limit:
+            return None
+        transfer.manifest = structs.replace(transfer.manifest, limit=limit)
+        if transfer.deadline < math.inf:
+            transfer.deadline = math.inf
+            self.start_timer(attempt, now)
+        return SendMore(attempt, limit)
 
     def is_open(self, attempt: int) -> bool:
         return attempt in self._incoming
@@ -83,5 +117,5 @@ class Receiver:
     def close(self, attempt: int) -> None:
         """End a transfer, if it is open. The blocks of an incomplete one go into quarantine."""
         if (transfer := self._incoming.pop(attempt, None)) and transfer.missing:
-            manifest = transfer.manifest
-            self.quarantine.add(attempt, transfer.sender, manifest.agent, manifest.blocks)
+            manifest, blocks = transfer.manifest, list(dict.fromkeys(transfer.manifest.blocks))
+            self.quarantine.add(attempt, transfer.sender, manifest.agent, blocks)

@@ -1,12 +1,14 @@
 """The sending end of transfers: which blocks to write, and when the last write has ended."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kv_cache.groups import STATE, groups_of
 from kv_cache.hashes import blocks_for
 from kv_transfer.batch_rows import BatchRows, Staged
 from kv_transfer.events import (
+    BlocksSent,
     SenderCommand,
     SendFinished,
     StartSend,
@@ -23,15 +25,28 @@ from relay_protocol.messages import (
     Manifest,
     PeerLost,
     SendingStopped,
+    SendMore,
     StopSending,
 )
+
+
+class _Run(NamedTuple):
+    """Consecutive blocks of one group, which are computed and not yet posted."""
+
+    entry: int  # the first one's index in the manifest
+    sources: list[int]
+    position: int | None = None  # and in the prompt, if the receiver's limit applies to the group
 
 
 @dataclass(slots=True)
 class _OutgoingTransfer:
     manifest: Manifest
     slot: int
-    next_block: int  # the first of the prompt's blocks that has not been sent
+    next_block: int  # the first of the prompt's blocks that has not been staged
+    limit: int | None  # as in `Manifest`
+    reports_progress: bool
+    unsent: list[_Run] = field(default_factory=list)
+    handoff: tuple[list[int], list[int]] = ([], [])  # the first tokens and the drafts, once known
     posting: bool = True  # This is False after the last chunk, a failure or a stop.
     writes: int = 0  # posted and not yet finished
     stop: StopSending | None = None
@@ -61,6 +76,9 @@ class Sender:
                 return self.writes_for(command.take())
             case StartSend():
                 self.open(command)
+            case SendMore(attempt, limit) if out := self._outgoing.get(attempt):
+                out.limit = max(out.limit or 0, limit)
+                return self._take_writes(out)
             case StopSending():
                 self.stop(command)
             case Hello():
@@ -81,7 +99,9 @@ class Sender:
     def open(self, send: StartSend) -> None:
         manifest = send.manifest
         first = send.staged // self._format.block_size
-        self._outgoing[manifest.attempt] = _OutgoingTransfer(manifest, send.slot, first)
+        self._outgoing[manifest.attempt] = _OutgoingTransfer(
+            manifest, send.slot, first, manifest.limit, send.reports_progress
+        )
         peer = self.peers.get(manifest.agent)
         if fault := manifest_error(manifest, send.prompt_length, self._format, peer):
             self._fail(manifest.attempt, f"the manifest was refused: {fault}")
@@ -95,13 +115,9 @@ class Sender:
                 continue
             if rows.request_pool_indices[row] != out.slot:  # Its blocks would be the wrong ones.
                 raise RuntimeError(f"attempt {attempt} has a row from another admission")
-            handoff = rows.decode_input_ids[row], rows.spec_candidate_ids[row]
-            for first, sources in self._advance(out, rows, row):
-                destinations = out.manifest.blocks[first : first + len(sources)]
-                notice = WriteComplete(attempt, first, len(sources), None, *handoff)
-                writes.append(Write(out.manifest.agent, sources, destinations, notice))
-                out.writes += 1
-            self._finish_if_done(attempt)
+            out.handoff = rows.decode_input_ids[row], rows.spec_candidate_ids[row]
+            out.unsent += self._advance(out, rows, row)
+            writes += self._take_writes(out)
         return writes
 
     def record_finished(self, write: Write) -> None:
@@ -131,7 +147,7 @@ class Sender:
 
     def stop(self, stop: StopSending) -> None:
         if out := self._outgoing.get(stop.attempt):
-            out.posting, out.stop = False, stop
+            out.posting, out.unsent, out.stop = False, [], stop
             self._finish_if_done(stop.attempt)
         else:
             self._acknowledge(stop)
@@ -140,10 +156,24 @@ class Sender:
         events, self._events = self._events, []
         return events
 
-    def _advance(
-        self, out: _OutgoingTransfer, rows: BatchRows, row: int
-    ) -> list[tuple[int, list[int]]]:
-        """Each group's blocks that can now be sent, with the manifest's index for the first."""
+    def _take_writes(self, out: _OutgoingTransfer) -> list[Write]:
+        """Post as much as the receiver has room for."""
+        manifest, writes, runs, out.unsent = out.manifest, [], out.unsent, []
+        for entry, sources, position in runs:
+            count = len(sources)
+            if position is not None and out.limit is not None and position + count > out.limit:
+                count = max(0, out.limit - position)
+                out.unsent.append(_Run(entry + count, sources[count:], position + count))
+            if count:
+                destinations = manifest.blocks[entry : entry + count]
+                notice = WriteComplete(manifest.attempt, entry, count, None, *out.handoff)
+                writes.append(Write(manifest.agent, sources[:count], destinations, notice))
+        out.writes += len(writes)
+        self._finish_if_done(manifest.attempt)
+        return writes
+
+    def _advance(self, out: _OutgoingTransfer, rows: BatchRows, row: int) -> list[_Run]:
+        """Each group's blocks that this row has completed."""
         size, length = self._format.block_size, rows.prefill_lengths[row]
         computed = rows.extend_prefix_lens[row] + rows.input_lengths[row]
         out.posting = computed < length
@@ -153,20 +183,28 @@ class Sender:
             table, start = rows.tables[part.group.name][row], max(part.start, out.next_block)
             if part.group.name == STATE:
                 if not (out.posting or rows.state_prefix_cached[row]):
-                    ready.append((part.offset, table))
+                    ready.append(_Run(part.offset, table))
             elif start < complete:
-                ready.append((part.offset + start - part.start, table[start:complete]))
+                position = None if part.group.reach else start
+                ready.append(
+                    _Run(part.offset + start - part.start, table[start:complete], position)
+                )
         out.next_block = max(out.next_block, complete)
         return ready
 
     def _fail(self, attempt: int, error: str) -> None:
-        self._outgoing[attempt].posting = False
+        self._outgoing[attempt].posting, self._outgoing[attempt].unsent = False, []
         self._events.append(Failed(attempt, error, "link"))
         self._finish_if_done(attempt)
 
     def _finish_if_done(self, attempt: int) -> None:
         out = self._outgoing[attempt]
-        if out.posting or out.writes:
+        if out.writes:
+            return
+        if out.posting or out.unsent:
+            if out.reports_progress:
+                waiting = (run.position for run in out.unsent if run.position is not None)
+                self._events.append(BlocksSent(attempt, min(waiting, default=out.next_block)))
             return
         del self._outgoing[attempt]
         self._events.append(SendFinished(attempt))

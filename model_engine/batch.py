@@ -1,6 +1,6 @@
 """A step's rows as the flat tensors that kernels read, and the block tables behind them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -108,6 +108,7 @@ class ForwardBatch(NamedTuple):
     adapters: Sequence[int] = ()  # each row's, if any row has one
     images: ImageBatch | None = None
     rotary: Tensor | None = None  # the positions that RoPE takes, if they are not `positions`
+    paged: Callable[..., Tensor] | None = None  # the attention to run, if the one row is paged
 
     @classmethod
     def of(
@@ -159,6 +160,7 @@ class ForwardBatch(NamedTuple):
             adapters=adapters if any(adapters) else (),
             images=images,
             rotary=rotary,
+            paged=None,
             spans=[(row.start, row.stop) for row in step.rows],
             num_extends=step.num_extends,
             shallow=step.shallow,

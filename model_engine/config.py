@@ -18,6 +18,7 @@ from model_engine.loader.checkpoint import loads_weights, locate, revision
 from model_engine.loader.config import load_spec
 from model_engine.loader.weights import Checkpoint, WeightLoader, random_source
 from model_engine.lora.peft import adaptable_modules
+from model_engine.paging.tiles import TILE_BYTES
 from model_engine.quantization.kv import KV_DTYPES
 from model_engine.quantization.schemes import LOAD_TIME_FORMATS, WeightFormat
 from model_engine.spec import ModelSpec
@@ -79,8 +80,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     enforce_eager: bool
     attention_backend: str
     agree: Agree
-    spare_bytes: int = 0  # GPU memory that the pool leaves for adapters and the vision tower's work
+    spare_bytes: int = 0  # GPU memory that the pool leaves for adapters, images and paging
     drafter: DrafterConfig | None = None
+    has_swap: bool = False
     # The backend fills in these two, as in `KvFormat`.
     kv_scales: str = ""
     numerics: str = ""
@@ -133,6 +135,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             enforce_eager=settings.enforce_eager or collective.experts is not None,
             attention_backend=settings.attention_backend,
             agree=agree,
+            has_swap=settings.has_swap,
             spare_bytes=_spare_bytes(own, settings, dtype, path),
             drafter=DrafterConfig.of(model, settings),
         )
@@ -152,6 +155,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     @property
     def layout(self) -> CacheLayout:
         return CacheLayout.of(self.model)
+
+    @property
+    def may_page(self) -> bool:
+        return self.has_swap and self.model.impl == "native" and 0 in self.layout.windows
 
     @property
     def groups(self) -> int:
@@ -231,8 +238,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
 def _spare_bytes(model: ModelSpec, settings: WorkerSettings, dtype: torch.dtype, path: Path) -> int:
     sides = sum(map(sum, adaptable_modules(model).values())) if settings.enable_lora else 0
-    for_adapters = settings.max_loras * settings.max_lora_rank * sides * dtype.itemsize
-    return for_adapters + (0 if image_support(path, settings).refusal else _ENCODER_BYTES)
+    spare = settings.max_loras * settings.max_lora_rank * sides * dtype.itemsize
+    if settings.has_swap:  # A paged chunk has its running softmax, and two tiles at once.
+        tokens = StepLimits.of(settings, gpu=True).max_prefill_tokens
+        spare += tokens * model.heads * (model.head_dim + 2) * 4 + 2 * TILE_BYTES
+    return spare + (0 if image_support(path, settings).refusal else _ENCODER_BYTES)
 
 
 def _auto_dtype(model: ModelSpec, device: torch.device) -> torch.dtype:

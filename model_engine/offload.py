@@ -3,8 +3,11 @@
 import logging
 import os
 import tempfile
+from array import array
 from contextlib import nullcontext
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
@@ -34,16 +37,23 @@ class RankSwap:
     def __init__(self, engine: Engine, settings: WorkerSettings) -> None:
         pools = zip((engine.pool, engine.states), swap_sizes(settings, engine.format), strict=False)
         self.stores = [OffloadStore(pool, sizes, settings.swap_dir) for pool, sizes in pools]
+        if engine.paging:
+            engine.paging.read_from(self.stores[0])
 
     def copy(self, job: SwapJob) -> set[int]:
         return self.stores[job.pool].copy(job.moves)
 
 
 class OffloadStore:
+    """On disk a block is laid out layer by layer, so that live paging can read one layer of it."""
+
     def __init__(self, pool: Tensor, sizes: SwapSizes, folder: str | None) -> None:
         self._pool = pool.flatten(1).view(torch.uint8)
         self._size = self._pool.shape[1]
-        self._sums: dict[int, int] = {}  # The checksum of each disk slot stays in memory.
+        heads, layers = pool.shape[1:3] if pool.dim() > 3 else (1, 1)
+        self._by_head = heads, layers, self._size // (heads * layers)
+        self._by_layer = torch.empty(layers, heads, self._by_head[2], dtype=torch.uint8)
+        self._sums: dict[int, array[int]] = {}  # Each disk slot's checksums stay in memory.
         self._healthy = True
         # No step in flight touches a block that is moved, so no copy need wait for one.
         self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None  # type: ignore[no-untyped-call]
@@ -57,6 +67,7 @@ class OffloadStore:
                 )
         except RuntimeError as error:
             raise SettingsError("--swap-host-mib is more than this machine has") from error
+        self.host = self._host[:-1].view(pool.dtype).view(rows - 1, *pool.shape[1:])
         if "disk" in sizes:
             try:
                 self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
@@ -73,19 +84,47 @@ class OffloadStore:
                     self._put(self._get(source), destination)
             except OSError as error:
                 failed.add(index)
-                if self._healthy:
-                    log.warning("the swap's disk is failing, so blocks are recomputed: %s", error)
-                self._healthy = False
+                self._warn(error)
         return failed
+
+    def read_layer(self, pages: list[int], layer: int, out: Tensor) -> bool:
+        """Fill [page, head, byte], on any thread. The disk's pages are numbered after the host's.
+
+        False means that a page was damaged.
+        """
+        in_memory, rows = self._host.view(-1, *self._by_head)[:-1, :, layer], out.numpy()
+        if max(pages, default=0) < len(in_memory):
+            torch.index_select(in_memory, 0, torch.tensor(pages, dtype=torch.int64), out=out)
+            return True
+        try:
+            for page, row in zip(pages, rows, strict=True):
+                if page < len(in_memory):
+                    row[:] = in_memory[page].numpy()
+                else:
+                    self._read(page - len(in_memory), layer, row[None])
+        except OSError as error:
+            self._warn(error)
+            return False
+        return True
+
+    def _warn(self, error: OSError) -> None:
+        if self._healthy:
+            log.warning("the swap's disk is failing, so blocks are recomputed: %s", error)
+        self._healthy = False
+
+    def _read(self, slot: int, first: int, layers: npt.NDArray[np.uint8]) -> None:
+        """Read some consecutive layers of a block on disk."""
+        offset = slot * self._size + first * layers[0].nbytes
+        count, sums = os.preadv(self._file.fileno(), [layers.data], offset), self._sums.get(slot)
+        if count != layers.nbytes or not sums or _sums(layers) != sums[first : first + len(layers)]:
+            raise OSError("a block is not as it was written")
 
     def _get(self, location: Location) -> Tensor:
         tier, slot = location
         if tier != "disk":
             return (self._pool if tier == "pool" else self._host)[slot]
-        data = self._host[-1].numpy().data
-        count = os.preadv(self._file.fileno(), [data], slot * self._size)
-        if count != self._size or xxh3_64_intdigest(data) != self._sums.get(slot):
-            raise OSError("a block is not as it was written")
+        self._read(slot, 0, self._by_layer.numpy())
+        self._host[-1].view(self._by_head).copy_(self._by_layer.transpose(0, 1))
         return self._host[-1]
 
     def _put(self, block: Tensor, location: Location) -> None:
@@ -93,7 +132,12 @@ class OffloadStore:
         if tier != "disk":
             (self._pool if tier == "pool" else self._host)[slot].copy_(block)
             return
-        data = (self._host[-1].copy_(block) if block.is_cuda else block).numpy().data
-        self._sums[slot] = xxh3_64_intdigest(data)
-        if os.pwrite(self._file.fileno(), data, slot * self._size) != self._size:
+        block = self._host[-1].copy_(block) if block.is_cuda else block
+        layers = self._by_layer.copy_(block.view(self._by_head).transpose(0, 1)).numpy()
+        self._sums[slot] = _sums(layers)
+        if os.pwrite(self._file.fileno(), layers.data, slot * self._size) != self._size:
             raise OSError("a block was written only in part")
+
+
+def _sums(layers: npt.NDArray[np.uint8]) -> "array[int]":
+    return array("Q", [xxh3_64_intdigest(layer.data) for layer in layers])

@@ -13,9 +13,10 @@ from model_engine.batch import BlockTables, ForwardBatch, states_wanted
 from model_engine.config import EngineConfig
 from model_engine.drafters.base import TrainedDrafter
 from model_engine.layers.decoder import CausalLM, Decoder
+from model_engine.paging.passes import PagedRunner
 from model_engine.sampling.penalties import TokenCounts
 from model_engine.sampling.sampler import LogprobsTensors, SamplingKernels, entropies, sample
-from model_engine.step import LaunchedStep, Row, Step, StepResult
+from model_engine.step import LaunchedStep, PagedStep, Row, Step, StepResult
 from model_engine.upload import upload_ints
 from relay_protocol.requests import Adapter, Logprobs
 from relay_protocol.views import ExpertLoad, SelfCheck
@@ -33,6 +34,7 @@ class StepTensors(Struct):
     logprobs: list[LogprobsTensors]  # those draws' logprobs, in slices
     scores: dict[int, list[LogprobsTensors]]  # prompt logprobs by row, in slices
     entropies: list[tuple[list[int], Tensor]] = []  # draws, and a value for each
+    read_damaged_page: bool = False
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "StepTensors":
         def moved(parts: list[LogprobsTensors]) -> list[LogprobsTensors]:
@@ -40,7 +42,8 @@ class StepTensors(Struct):
 
         scores = {row: moved(parts) for row, parts in self.scores.items()}
         entropy = [(draws, move(values)) for draws, values in self.entropies]
-        return StepTensors(move(self.tokens), self.num_top, moved(self.logprobs), scores, entropy)
+        tensors = move(self.tokens), self.num_top, moved(self.logprobs), scores, entropy
+        return StepTensors(*tensors, self.read_damaged_page)
 
     def result(self) -> StepResult:
         ranked = (entry for part in self.logprobs for entry in part.read())
@@ -57,7 +60,7 @@ class StepTensors(Struct):
             for draws, values in self.entropies
             for draw, value in zip(draws, values.tolist(), strict=True)
         }
-        return StepResult(self.tokens.tolist(), logprobs, scores, by_draw)
+        return StepResult(self.tokens.tolist(), logprobs, scores, by_draw, self.read_damaged_page)
 
 
 class _HeadOutput(Struct):
@@ -66,6 +69,7 @@ class _HeadOutput(Struct):
     logits: Tensor | None = None  # for the last token of each row that draws, if any does
     scores: dict[int, list[LogprobsTensors]] = {}
     hidden: Tensor | None = None  # of every token, if a trained drafter is to follow the step
+    read_damaged_page: bool = False
 
 
 class _DeferredDraw:
@@ -115,7 +119,10 @@ class ModelRunner:
         self._counts = TokenCounts(sequences, config.model.vocab_size, config.device)
         self._drawn = torch.empty(0, dtype=torch.int64, device=config.device)
         self._deferred: _DeferredDraw | None = None  # the previous step's draws, if deferred
-        self._expert_parallel = model.expert_parallel if isinstance(model, Decoder) else None
+        self._expert_parallel = model.decoder and model.decoder.expert_parallel
+        self.paging: PagedRunner | None = None
+        if config.may_page and model.decoder:
+            self.paging = PagedRunner(model.decoder, pool, self.states)
 
     def launch(self, step: Step) -> LaunchedStep:
         deferred, self._deferred = self._deferred, None
@@ -163,10 +170,21 @@ class ModelRunner:
             raise
 
     def _run(self, step: Step) -> _HeadOutput:
+        if step.paging:
+            return self._run_stages(step, step.paging)
         if step.drafter_pass:
             assert self.drafter is not None
             return _HeadOutput(self.drafter.logits(step.rows, step.drafter_pass))
         return self._run_head(step.rows, self.compute(step), self._drafter_follows(step))
+
+    def _run_stages(self, step: Step, stages: PagedStep) -> _HeadOutput:
+        assert self.paging is not None
+        if stages.start == 0:
+            self.paging.begin(ForwardBatch.of(step, self.tables, self._drawn), stages)
+        hidden = self.paging.advance(stages)
+        if self.paging.found_damage(stages):
+            return _HeadOutput(read_damaged_page=True)
+        return _HeadOutput() if hidden is None else self._run_head(step.rows, hidden, False)
 
     def _drafter_follows(self, step: Step) -> bool:
         return self.drafter is not None and not step.shallow
@@ -201,7 +219,7 @@ class ModelRunner:
 
     def _draw(self, rows: list[Row], head: _HeadOutput) -> LaunchedStep:
         with self._launching():
-            outputs = StepTensors(self._drawn[:0], {}, [], head.scores)
+            outputs = StepTensors(self._drawn[:0], {}, [], head.scores, [], head.read_damaged_page)
             if head.logits is not None and self.config.collective.shard.leads:
                 self._sample(rows, head.logits, outputs)
             self._drawn = outputs.tokens

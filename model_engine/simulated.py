@@ -38,6 +38,8 @@ class SimulatedEngine:
 
     drafter = None
 
+    paging = None
+
     def __init__(self, path: Path, settings: WorkerSettings) -> None:
         config, size = load_spec(path, settings.model_impl), settings.block_size
         self.pool = torch.zeros(settings.kv_blocks or _POOL_TOKENS // size, size, dtype=torch.uint8)

@@ -16,6 +16,8 @@ from relay_protocol.views import ExpertLoad, SelfCheck
 if TYPE_CHECKING:
     import torch
 
+    from model_engine.offload import OffloadStore
+
 
 class Row(Struct, gc=False):
     """Compute `tokens[start:stop]`, given the KV of `tokens[:start]`.
@@ -60,6 +62,18 @@ class Row(Struct, gc=False):
         return rows
 
 
+class PagedStep(Struct, frozen=True):
+    """Some stages of the forward pass of a step's only row, whose older blocks are in the swap.
+
+    The step that starts at stage 0 begins the pass, and only the one with the last stage samples.
+    """
+
+    pages: list[int]  # of the full blocks before the row. Groups of full attention take turns.
+    resident: int  # The row's `blocks` are valid from this index on, in those groups.
+    start: int
+    stop: int
+
+
 class Step(Struct):
     rows: list[Row]  # prefill rows first, then decode rows with one token and one sample each
     num_extends: int
@@ -73,6 +87,7 @@ class Step(Struct):
     # If set, only the trained drafter runs, and this counts its passes since the model's last step.
     # Each row is a decode row whose sample is a draft. No step may be unread.
     drafter_pass: int = 0
+    paging: PagedStep | None = None
 
     @property
     def work(self) -> StepWork:
@@ -88,6 +103,7 @@ class StepResult(Struct):
     logprobs: dict[int, Logprobs] = {}  # by sample, for rows that ask for them
     scores: dict[int, list[Logprobs]] = {}  # by row, for scored rows
     entropies: dict[int, float] = {}  # by sample, in nats, for rows that ask for them
+    read_damaged_page: bool = False  # Nothing that the paged row has computed can be used.
 
 
 class EngineLostError(Exception):
@@ -121,6 +137,14 @@ class Drafter(Protocol):
         """Whether a first pass may have a row with these blocks, and this start."""
 
 
+class PageReader(Protocol):
+    """The part of an engine that runs paged rows."""
+
+    stages: int
+
+    def read_from(self, store: "OffloadStore") -> None: ...
+
+
 class Engine(Protocol):
     """Runs steps in the order launched. At most two are ever unread."""
 
@@ -135,6 +159,9 @@ class Engine(Protocol):
 
     @property
     def drafter(self) -> Drafter | None: ...
+
+    @property
+    def paging(self) -> PageReader | None: ...
 
     def launch(self, step: Step) -> LaunchedStep: ...
 

@@ -5,31 +5,41 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
+from kv_cache.allocation import Allocation
 from kv_cache.manager import CacheManager
 from kv_transfer.batch_rows import BatchRows, Staged
-from kv_transfer.events import SendFinished, StartSend
-from kv_transfer.manifests import wants_no_state
+from kv_transfer.events import BlocksSent, SendFinished, StartSend
+from kv_transfer.manifests import first_missing, wants_no_state
 from model_engine.step import Row, StepResult
 from prefill_worker.first_drafts import FirstDrafts
-from relay_protocol.messages import Prefill, Prefilled, StopSending
+from relay_protocol.messages import Failed, Prefill, Prefilled, StopSending
 from relay_protocol.requests import Token
 from relay_protocol.settings import WorkerSettings
 from worker_runtime.scheduling.batching import catch_up, next_to_compute, waves
 from worker_runtime.scheduling.interface import SchedulerArgs, SchedulerStats
 from worker_runtime.scheduling.output import SchedulerOutput
+from worker_runtime.scheduling.paging import PagedScheduler
 from worker_runtime.scheduling.sequence import GuidedStates, Sequence
 from worker_runtime.scheduling.two_phase import TwoPhasePrefill
 from worker_runtime.spec_decode.proposer import DraftRequest
 
 
 class PrefillSequence(Sequence):
-    __slots__ = ("manifest", "slot", "staged")
+    __slots__ = ("_first_missing", "manifest", "slot", "staged")
 
     def __init__(self, command: Prefill, cache: CacheManager, guided: GuidedStates | None) -> None:
         super().__init__(command.attempt, command.request, cache, guided)
         self.manifest = command.manifest
         self.slot = -1
         self.staged = 0  # tokens given to the data plane, whose blocks must not be sent again
+        self._first_missing = first_missing(self.manifest, self.prompt_length, cache.groups)
+        self._first_missing *= cache.block_size
+
+    def plan(self, room: int = 0) -> Allocation:
+        """Only blocks in the pool can be sent, so a paged prompt computes all that decode lacks."""
+        if self.pages and not self.needs_logprobs:
+            return self.pages.plan_compute(room, self._first_missing)
+        return super().plan(room)
 
 
 class _Chunk(NamedTuple):
@@ -64,11 +74,17 @@ class PrefillScheduler:
         self._preemptions = 0
         self._two_phase, self._encoder = TwoPhasePrefill(args), args.encoder
         self._staged = Staged()
+        self._paged = PagedScheduler[PrefillSequence](args, SchedulerOutput.add_chunk)
+        self._paged_seconds = args.settings.itl_target / 1000  # Other prompts wait this long.
 
     def handle(self, message: object, now: float, guided: GuidedStates | None = None) -> None:
         match message:
             case Prefill(_, manifest):
                 self._waiting[manifest.attempt] = PrefillSequence(message, self._cache, guided)
+                self._paged.prepare(self._waiting[manifest.attempt])
+            case BlocksSent(attempt, boundary):
+                if pages := self._admitted[attempt].pages:
+                    pages.record_sent(boundary)
             case SendFinished(attempt):
                 self._computing.pop(attempt, None)
                 self._drafting.pop(attempt, None)
@@ -76,8 +92,7 @@ class PrefillScheduler:
                 self._free_slots.append(seq.slot)
                 self._in_flight.free(seq.table)
                 if self._preempted.pop(attempt, None):
-                    seq.reset_after_preemption()
-                    self._waiting[attempt] = seq
+                    self._requeue(seq)
             case WorkerSettings():
                 self._first_drafts = FirstDrafts(message, self._drafters)
             case _:
@@ -88,6 +103,12 @@ class PrefillScheduler:
             yield from self._draft()
         if self._first_drafts.drafter and any(each.prefill_samples for each in self._in_flight):
             return  # The drafter goes on from that step's hidden states, before any other runs.
+        paged = self._paged.among(self._computing.values())
+        if paged and self._in_flight:
+            return
+        for failure in self._paged.failures(paged):
+            self._outbox.events.append(failure)
+            self.abort(failure.attempt)
         catch_up(self._computing.values(), self._in_flight)
         short = [seq for seq in sorted(self._computing.values(), key=_order) if not self._grow(seq)]
         if short and not self._will_free_blocks():
@@ -103,7 +124,16 @@ class PrefillScheduler:
             self._outbox.events.append(ending)
             self.abort(ending.attempt)
         prompts = [seq for seq in self._computing.values() if seq.unscheduled and seq not in short]
+        prompts = [seq for seq in prompts if not seq.pages]
         prompts = next_to_compute(prompts, partial(sorted, key=_order), self._in_flight)
+        paged = [seq for seq in self._paged.among(self._computing.values()) if seq not in short]
+        if (
+            paged
+            and not self._in_flight
+            and (stages := self._paged.schedule(paged, self._paged_seconds, False, bool(prompts)))
+        ):
+            yield stages
+            return
         lengths = [seq.chunk_length(self._max_tokens, self._cache.block_size) for seq in prompts]
         output: _Output = SchedulerOutput()
         if not self._two_phase.try_add(output, prompts):
@@ -113,6 +143,8 @@ class PrefillScheduler:
 
     def update_from_output(self, output: _Output, result: StepResult, now: float) -> None:
         """The device has finished this step, so its blocks can be sent while the next one runs."""
+        if output.step.paging and not self._paged.finish_step(output, result, now):
+            return
         chunks = []
         for seq, row, logprobs, first in output.chunk_results(result, self._has_ended):
             seq.table.publish(row.stop)
@@ -168,7 +200,15 @@ class PrefillScheduler:
         return seq.attempt not in self._computing
 
     def _grow(self, seq: PrefillSequence) -> bool:
-        return seq.table.grow_to(seq.chunk_end(self._max_tokens))
+        return self._paged.is_in_pass(seq) or seq.table.grow_to(seq.chunk_end(self._max_tokens))
+
+    def _requeue(self, seq: PrefillSequence) -> None:
+        """If either end is paged, staged blocks may be unsent, so the transfer cannot go on."""
+        if seq.pages or seq.manifest.limit is not None:
+            self._outbox.events.append(Failed(seq.attempt, "it was preempted", "preempted"))
+        else:
+            seq.reset_after_preemption()
+            self._waiting[seq.attempt] = seq
 
     def _will_free_blocks(self) -> bool:
         """Whether a step, a write or a restore is under way, whose end may release some."""
@@ -183,7 +223,11 @@ class PrefillScheduler:
             seq.slot = self._free_slots.pop()
             self._admitted[seq.attempt] = self._computing[seq.attempt] = seq
             del self._waiting[seq.attempt]
-            start = StartSend(seq.manifest, seq.prompt_length, seq.slot, seq.staged)
+            if seq.pages:
+                seq.pages.record_sent(0)
+            start = StartSend(
+                seq.manifest, seq.prompt_length, seq.slot, seq.staged, bool(seq.pages)
+            )
             self._outbox.transfers.append(start)
         return None
 

@@ -64,6 +64,13 @@ class Endpoint(Struct, frozen=True):
     states: int = 0  # Its state slots are numbered after its blocks.
 
 
+class Paging(Struct, frozen=True):
+    """How a worker serves a sequence that outgrows its pool, from blocks in the swap."""
+
+    length: int  # A sequence of this many tokens or more is paged.
+    stages: int  # Its forward pass can be divided among this many steps.
+
+
 class Hello(Message, frozen=True):
     """A worker's first message, repeated for each new agent. The router passes it to peers."""
 
@@ -84,6 +91,10 @@ class Hello(Message, frozen=True):
     # Each of a worker's data-parallel ranks joins by itself, with its id in `worker`.
     dp_ranks: int = 1
     in_lockstep: bool = False  # Those ranks share experts, so they all enter every step.
+    paging: Paging | None = None
+
+    def pages(self, length: int) -> bool:
+        return self.paging is not None and length >= self.paging.length
 
     def bytes_of(self, ids: list[int]) -> int:
         """The size of some of the worker's blocks and state slots."""
@@ -109,6 +120,16 @@ class Manifest(Message, frozen=True):
     prefix: int
     blocks: list[int]
     later_counts: list[int] = []
+    # A paged receiver lists the same few blocks again and again for each group of full attention.
+    # Only the prompt's blocks before this index may be written, until `SendMore` raises it.
+    limit: int | None = None
+
+
+class SendMore(Message, frozen=True):
+    """The receiver has moved some blocks to its swap, and so has a new `Manifest.limit`."""
+
+    attempt: int
+    limit: int
 
 
 class Prefilled(Message, frozen=True):
@@ -169,7 +190,7 @@ class Refused(Message, frozen=True):
 
 
 class Failed(Message, frozen=True):
-    """A fault in `preparing` is one in loading the request's adapter, or in encoding its image."""
+    """A fault in `preparing` is one in the request's adapter, its image or its pages."""
 
     attempt: int
     error: str
@@ -219,7 +240,8 @@ class ExpertTokens(Message, frozen=True):
     load: ExpertLoad
 
 
-AttemptEvent = Manifest | Prefilled | Promoted | PromptLogprobs | CachedTokens | Refused | Failed
+TransferStep = Manifest | SendMore | Prefilled | Promoted
+AttemptEvent = TransferStep | PromptLogprobs | CachedTokens | Refused | Failed
 LinkEvent = LinkPassed | LinkFailed | LinkSpeed | Pulled
 OwnEvent = CacheCleared | ExpertTokens
 PeerEvent = Hello | AgentClosed | Quarantined | SendingStopped | OwnEvent | LinkEvent
@@ -400,6 +422,7 @@ Command = (
     | Prefilled
     | FetchPrefix
     | SendPrefix
+    | SendMore
     | Cancel
     | StopSending
     | SendingStopped

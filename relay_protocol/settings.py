@@ -417,6 +417,10 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
         return 15 * self.step_timeout
 
     @property
+    def has_swap(self) -> bool:
+        return bool(self.swap_host_mib or self.swap_disk_mib)
+
+    @property
     def proposers(self) -> list[str]:
         return [] if self.speculative == "off" else self.speculative.split(",")
 

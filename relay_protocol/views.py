@@ -46,6 +46,7 @@ class WorkerLoad(Struct, frozen=True):
     encoded_images: int = 0
     encoded_tokens: int = 0  # of those images
     encode_seconds: float = 0.0
+    pages: int = 0  # the slots of the swap that paged sequences hold now
 
 
 class ExpertLayer(Struct, frozen=True):
@@ -164,6 +165,7 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     dp_rank: int = 0  # Each of a worker's data-parallel ranks has a view of its own.
     dp_ranks: int = 1
     experts: ExpertLoad | None = None  # under expert parallelism
+    pages: int = 0
 
 
 class StartingWorker(Struct, frozen=True):
@@ -232,6 +234,7 @@ class ClusterView(Struct, frozen=True, kw_only=True):
             or w.blocks.quarantined
             or w.states.in_use
             or w.states.quarantined
+            or w.pages
             or w.transfers
             or w.requests
             or w.booked_tokens

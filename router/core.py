@@ -167,7 +167,7 @@ class RouterCore:
         req = RequestState(
             request, self._check_and_hash(request), pins, self._new_receipt(request), now
         )
-        req.fit_to(self.registry.max_context)
+        req.fit_to(self.registry.context_for(request))
         if earlier:
             req.resume_from(earlier)
         if (booked := self.reservations.use(request, pins, now)) is None:
@@ -320,13 +320,15 @@ class RouterCore:
 
     def _check_and_hash(self, request: Request) -> HashedPrompt:
         self.check_open()
-        length, limit = len(request.prompt), self.registry.max_context
+        length, limit = len(request.prompt), self.registry.context_for(request)
         if not length:
             raise InvalidRequestError("the prompt is empty", "prompt")
         if length >= limit:
             raise InvalidRequestError(
                 f"the prompt has {length} tokens, but the maximum context length is {limit}"
-                " tokens, prompt and output together",
+                " tokens, prompt and output together"
+                + ", as this model's images cannot be paged"
+                * (limit < self.registry.max_context),
                 "prompt",
             )
         for option, worker in self.registry.unsupported_options.items():

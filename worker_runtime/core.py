@@ -28,6 +28,7 @@ from worker_runtime.transfers.prefix_fetch import PrefixFetcher
 
 POLL_SECONDS = 0.1  # between checks of stalled and quarantined transfers
 _EXPERT_LOAD_SECONDS = 1.0  # between reports of it
+_URGENT = m.SendPrefix, m.SendMore
 _NO_STATES = Blocks()
 
 Inbound = list[m.Command] | t.TransferEvent | SwapDone
@@ -42,8 +43,8 @@ class WorkerActions(NamedTuple):
 
 
 def is_urgent(message: Inbound) -> bool:
-    """Whether another worker is waiting for a prefix, which can be sent in the middle of a step."""
-    return isinstance(message, list) and any(isinstance(each, m.SendPrefix) for each in message)
+    """Whether another worker is waiting for blocks, which can be sent in the middle of a step."""
+    return isinstance(message, list) and any(isinstance(each, _URGENT) for each in message)
 
 
 class WorkerCore:
@@ -71,7 +72,7 @@ class WorkerCore:
         self._adapters = adapters or AdapterQueue(settings.max_loras)
         self._encoder = encoder or EncoderCache(hello.limits.max_prefill_tokens)
         parts = cache, self.in_flight, self._receiver, self.step_time, drafters or {}, self._outbox
-        self._args = SchedulerArgs(settings, hello.limits, *parts, self._encoder)
+        self._args = SchedulerArgs(settings, hello.limits, *parts, self._encoder, hello.paging)
         self._roles, self.scheduler = roles, roles[hello.role](self._args)
         self._role_change: m.ChangeRole | None = None
         self._closed_agents = deque[m.AgentClosed](maxlen=_CLOSED_AGENTS_KEPT)
@@ -105,7 +106,7 @@ class WorkerCore:
 
     def handle_command(self, command: m.Command, now: float) -> None:
         match command:
-            case m.Hello() | m.AgentClosed():
+            case m.Hello() | m.AgentClosed() | m.SendMore():
                 self._outbox.transfers.append(command)
             case m.PeerLost(incarnation):
                 self._bandwidths.pop(incarnation, None)
@@ -179,7 +180,8 @@ class WorkerCore:
 
     def update_from_output(self, result: StepResult, now: float) -> None:
         output = self.in_flight.finish_oldest()
-        self._has_new_timing |= self.step_time.observe(output.work, now - self._busy_since)
+        if output.step.paging is None:
+            self._has_new_timing |= self.step_time.observe(output.work, now - self._busy_since)
         output.started, self._busy_since = self._busy_since, now
         self.scheduler.update_from_output(output, result, now)
         self._steps += 1
@@ -204,7 +206,7 @@ class WorkerCore:
     def _begin_step(self, output: SchedulerOutput[Any], now: float) -> Step:
         if not self.in_flight:
             self._busy_since = now + output.draft_seconds
-        if self.cache.groups.state:
+        if self.cache.groups.state and not (output.step.paging and output.step.paging.start):
             output.assign_states()
         self.in_flight.append(output)
         return output.step
@@ -342,6 +344,7 @@ class WorkerCore:
             encoded_images=self._encoder.images,
             encoded_tokens=self._encoder.tokens,
             encode_seconds=self._encoder.seconds,
+            pages=cache.pages.in_use,
         )
 
 

@@ -19,7 +19,7 @@ from kv_transfer.nixl.agent import NixlAgent
 from kv_transfer.nixl.agents import serve_follower
 from model_engine.list_tracker import ListDelta, ListTracker
 from model_engine.offload import RankSwap, swap_sizes
-from model_engine.step import Engine, EngineLostError, LaunchedStep, Row, Step
+from model_engine.step import Engine, EngineLostError, LaunchedStep, PagedStep, Row, Step
 from relay_protocol.errors import SettingsError
 from relay_protocol.link import BEAT_SECONDS
 from relay_protocol.requests import Adapter, Image, SamplingParams
@@ -46,6 +46,7 @@ class _FollowerStep(Struct, array_like=True):
     adapters: dict[int, int]  # This and the next are by row, for the rows that have any.
     images: dict[int, list[Image]]
     drafter_pass: int
+    paging: PagedStep | None
 
 
 class FollowerGroup:
@@ -106,7 +107,7 @@ class TensorParallelEngine:
         self.kv_heads, self.state_heads = own.kv_heads, own.state_heads
         self.limits, self.max_context = own.limits, own.max_context
         self.self_check, self.expert_load = own.self_check, own.expert_load
-        self.drafter = own.drafter
+        self.drafter, self.paging = own.drafter, own.paging
         self._tables = ListTracker(own.limits.max_batch_size)
 
     def launch(self, step: Step) -> LaunchedStep:
@@ -143,6 +144,7 @@ class TensorParallelEngine:
             {index: row.adapter for index, row in enumerate(rows) if row.adapter},
             {index: list(row.images) for index, row in enumerate(rows) if row.images},
             step.drafter_pass,
+            step.paging,
         )
 
 
@@ -193,7 +195,7 @@ class FollowerRank:
             for index, images in step.images.items():
                 rows[index].images = images
             common = rows, step.num_extends, step.copies, step.shallow
-            engine.launch(Step(*common, drafter_pass=step.drafter_pass))
+            engine.launch(Step(*common, drafter_pass=step.drafter_pass, paging=step.paging))
 
     def _copy_blocks(self, copy: CopyBlocks) -> None:
         while True:

@@ -26,6 +26,7 @@ from worker_runtime.scheduling.background import Submit
 from worker_runtime.scheduling.encoder_cache import EncoderCache
 from worker_runtime.scheduling.grammar_queue import GrammarQueue
 from worker_runtime.scheduling.interface import Roles
+from worker_runtime.scheduling.paging import with_paging
 from worker_runtime.scheduling.timing import calibrate
 from worker_runtime.spec_decode.models import DraftModelProposer, SelfDraftProposer
 from worker_runtime.spec_decode.proposer import Proposer
@@ -123,9 +124,13 @@ class Worker:
             engine.limits.max_prefill_tokens, encode_image, self._helper("images")
         )
         sizes = swap_sizes(settings, engine.format)
+        fitting = self.hello  # Calibration's steps must fit the pool.
+        if engine.paging and not lockstep:  # Ranks in lockstep must all run every layer of a step.
+            pages, stages = sum(sizes[0].values()), engine.paging.stages
+            self.hello = with_paging(fitting, pages, stages, engine.max_context)
         parts = grammars, drafters, sizes, adapters, encoder, engine.expert_load
         core = WorkerCore(self.hello, settings, roles, *parts)
-        calibrate(core.step_time, self.hello, partial(_time_step, all_ranks, lockstep))
+        calibrate(core.step_time, fitting, partial(_time_step, all_ranks, lockstep))
         overlap = engine.pool.is_cuda if settings.overlap is None else settings.overlap
         self.loop = StepLoop(core, all_ranks, overlap, lockstep)
         self.plane = DataPlane(agents, self.hello, self.loop.submit, settings.verify_transfers)

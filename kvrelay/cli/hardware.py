@@ -59,7 +59,7 @@ def load(args: argparse.Namespace) -> tuple[Settings, dict[str, Profile]]:
         raise SettingsError("only simulate takes --prefill-dp and --decode-dp")
     if model.may_keep_step and not args.profile:
         raise SettingsError("simulate takes expert parallelism only from a real --profile")
-    if settings.worker.proposers or settings.worker.swap_host_mib or settings.worker.swap_disk_mib:
+    if settings.worker.proposers or settings.worker.has_swap:
         raise SettingsError("the simulator models neither --speculative nor a swap")
     gpu = {name: value for name in _GPU_FLAGS if (value := getattr(args, f"gpu_{name}"))}
     if args.profile and gpu:

@@ -224,9 +224,10 @@ def _context_warning(settings: Settings, usable: int, wanted: int | None) -> str
     if wanted is None or usable >= wanted or settings.model.attach:
         return None
     whose = "--max-model-len" if settings.worker.max_model_len else "the model's"
+    store = "KV pool or its swap" if settings.worker.has_swap else "KV pool"
     return (
         f"the context is cut from {whose} {wanted:,} tokens to {usable:,}, which is all that a"
-        f" worker's KV pool holds. If there is memory for it, --kv-blocks"
+        f" worker's {store} holds. If there is memory for it, --kv-blocks"
         f" {blocks_for(wanted, settings.worker.block_size)} gives the whole context;"
         f" --max-model-len {usable} accepts this one"
     )

@@ -52,7 +52,7 @@ class SelfAttention:
 
     def mix(self, projected: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
         rule = self.softmax, self.sinks, self.kv_scales
-        mixed = self._kernels.attention(projected, cache, batch, *rule)
+        mixed = (batch.paged or self._kernels.attention)(projected, cache, batch, *rule)
         # The kernels are causal, so plain torch computes an image's tokens again.
         for row, token, start, stop in batch.images.bidirectional if batch.images else ():
             own = slice(token, token + stop - start)

@@ -1,6 +1,7 @@
 """The decoder that every family runs on. It is built from a `ModelSpec` and a backend's kernels."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from itertools import repeat, zip_longest
 from typing import Protocol
 
@@ -31,6 +32,10 @@ class CausalLM(Protocol):
     @property
     def adapters(self) -> AdapterSet | None:
         """None means that the model takes no adapters."""
+
+    @property
+    def decoder(self) -> "Decoder | None":
+        """Its layers, which can run one at a time. None means that they are transformers'."""
 
     def forward(self, batch: ForwardBatch, pool: Tensor, states: Tensor | None = None) -> Tensor:
         """Update the cache, and return the final hidden states of the batch's wanted tokens."""
@@ -162,16 +167,27 @@ class Decoder(LayerStack):
         if not spec.tied_embeddings:
             self.lm_head = kernels.linear(weights.vocabulary("lm_head"))
 
+    @property
+    def decoder(self) -> "Decoder":
+        return self
+
     def forward(self, batch: ForwardBatch, pool: Tensor, states: Tensor | None = None) -> Tensor:
+        with self.adapters.applying(batch):
+            [x] = deque(self.layer_outputs(batch, pool, states), maxlen=1)
+        return x.index_select(0, batch.wanted)
+
+    def layer_outputs(
+        self, batch: ForwardBatch, pool: Tensor, states: Tensor | None
+    ) -> Iterator[Tensor]:
+        """Run one layer for each item. The caller must be applying the batch's adapters."""
         kept = shallow_layers(len(self.layers)) if batch.shallow else range(len(self.layers))
         x, residual = self.embed(batch.tokens, batch.images)
         caches, batches = self.layout.views(pool, states), batch.by_group()
-        with self.adapters.applying(batch):
-            for index, next_index in zip_longest(kept, kept[1:]):
-                mixer, cache = self.layers[index].mixer, caches[index]
-                mixed = _mix(mixer, x, cache, batches[self.layout.tables[index]])
-                x, residual = self.after_mixing(mixed, x, residual, index, next_index)
-        return x.index_select(0, batch.wanted)
+        for index, next_index in zip_longest(kept, kept[1:]):
+            mixer, cache = self.layers[index].mixer, caches[index]
+            mixed = _mix(mixer, x, cache, batches[self.layout.tables[index]])
+            x, residual = self.after_mixing(mixed, x, residual, index, next_index)
+            yield x
 
     def forward_in_two_phases(
         self, whole: ForwardBatch, chunks: list[ForwardBatch], pool: Tensor, states: Tensor

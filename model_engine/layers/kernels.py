@@ -78,6 +78,32 @@ class AttentionBackend(Protocol):
         """
 
 
+class KeyTile(NamedTuple):
+    """The keys of one row from position `first` up to `stop`, and its softmax over those before."""
+
+    table: Tensor  # [1, block]: where they are. The first entry is that of `first`.
+    first: int
+    stop: int  # The last tile's may be past the row's end.
+    running: Tensor  # float32 [token, head, dim + 2], whose meaning is the backend's own
+
+
+class TileAttention(Protocol):
+    def __call__(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        batch: ForwardBatch,
+        softmax: SoftmaxSpec,
+        sinks: Tensor | None,
+        scales: Tensor | None,
+        tile: KeyTile,
+    ) -> Tensor:
+        """As `AttentionBackend`, for a batch of one row, whose tiles come in order.
+
+        Each call updates `tile.running`. Only the result of the last means anything.
+        """
+
+
 class RecurrenceWeights(NamedTuple):
     """All are float32."""
 
@@ -167,6 +193,7 @@ class LayerKernels(NamedTuple):
     rope_store: RopeStore
     store_latent: StoreLatent
     attention: AttentionBackend
+    attend_to_tile: TileAttention
     recurrence: Recurrence
     sigmoid: Callable[[Tensor], Tensor]
     low_rank: LowRankKernels

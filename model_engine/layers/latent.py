@@ -67,9 +67,8 @@ class LatentAttention:
         return torch.cat([self.absorb_keys(q_plain), rotated[:, :-1]], dim=2)
 
     def mix(self, projected: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
-        return self._kernels.attention(
-            projected, cache, batch, self._softmax, None, self._kv_scales
-        )
+        attention = batch.paged or self._kernels.attention
+        return attention(projected, cache, batch, self._softmax, None, self._kv_scales)
 
     def output(self, mixed: Tensor, x: Tensor) -> Tensor:
         return self.o_proj(self.expand_values(mixed).flatten(1))

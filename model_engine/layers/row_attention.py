@@ -20,21 +20,27 @@ def attend_to_row(
     is_causal: bool = True,
 ) -> Tensor:
     """The queries are one sequence's, from position `start` on. A window hides only the past."""
-    size, stop = kv.shape[3], start + len(q)
+    stop = start + len(q)
     window = softmax.window or stop
     first = max(0, start + 1 - window)
-    pages = kv[table[first // size : blocks_for(stop, size)]]
-    # The unseen slots are cut off, because a mask would leave zero times NaN.
-    seen = pages.permute(2, 1, 0, 3, 4).flatten(2, 3).narrow(2, first % size, stop - first)
-    if is_quantized(kv):
-        assert scales is not None
-        seen = seen.float() * scales[:, :, None]
-    seen = seen.to(q.dtype)
+    seen = gather_kv(kv, table, first, stop, scales).to(q.dtype)
     visible = torch.ones(len(q), stop - first, dtype=torch.bool, device=q.device)
     visible = visible.triu(start - first + 1 - window)
     visible = visible.tril(start - first) if is_causal else visible
     values = seen[-1, :, :, : softmax.value_dim]
     return _attend(q.transpose(0, 1), seen[0], values, visible, softmax, sinks).transpose(0, 1)
+
+
+def gather_kv(kv: Tensor, table: Tensor, first: int, stop: int, scales: Tensor | None) -> Tensor:
+    """The KV of these positions: [K or V, KV head, token, dim]."""
+    size = kv.shape[3]
+    blocks = kv[table[first // size : blocks_for(stop, size)]]
+    # The unseen slots are cut off, because a mask would leave zero times NaN.
+    seen = blocks.permute(2, 1, 0, 3, 4).flatten(2, 3).narrow(2, first % size, stop - first)
+    if not is_quantized(kv):
+        return seen
+    assert scales is not None
+    return seen.float() * scales[:, :, None]
 
 
 def _attend(

@@ -54,7 +54,7 @@ def optional_parts(config: EngineConfig) -> list[str]:
     """The parts of an engine that only some models have."""
     model, quantized = config.model, config.weight_formats
     has = {"linear": quantized, "experts": model.moes, "recurrence": model.recurrence}
-    return [part for part, spec in has.items() if spec]
+    return [part for part, spec in has.items() if spec] + ["paging"] * config.may_page
 
 
 class RandomInputs:

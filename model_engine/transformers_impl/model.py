@@ -52,6 +52,8 @@ class TransformersModel:
 
     adapters = None
 
+    decoder = None
+
     def __init__(self, config: EngineConfig) -> None:
         self.attention: AttentionBackend = TorchAttention()
         length = min(_CHECKED_TOKENS, config.max_context)

@@ -2126,6 +2126,7 @@ class Worker(_message.Message):
     DP_RANK_FIELD_NUMBER: _builtins.int
     DP_RANKS_FIELD_NUMBER: _builtins.int
     EXPERTS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode" """
@@ -2183,6 +2184,8 @@ class Worker(_message.Message):
     dp_rank: _builtins.int
     """Each data-parallel rank is listed by itself, with an id like decode-0.dp1."""
     dp_ranks: _builtins.int
+    pages: _builtins.int
+    """the slots of the swap that sequences longer than the pool hold"""
     @_builtins.property
     def blocks(self) -> Global___Blocks: ...
     @_builtins.property
@@ -2253,10 +2256,11 @@ class Worker(_message.Message):
         dp_rank: _builtins.int = ...,
         dp_ranks: _builtins.int = ...,
         experts: Global___ExpertLoad | None = ...,
+        pages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_experts", b"_experts", "_profile", b"_profile", "blocks", b"blocks", "capabilities", b"capabilities", "experts", b"experts", "machine", b"machine", "profile", b"profile", "self_check", b"self_check", "states", b"states"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_experts", b"_experts", "_profile", b"_profile", "accepted", b"accepted", "adapter_loads", b"adapter_loads", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "capabilities", b"capabilities", "decoding", b"decoding", "device", b"device", "dp_rank", b"dp_rank", "dp_ranks", b"dp_ranks", "drafted", b"drafted", "encode_seconds", b"encode_seconds", "encoded_images", b"encoded_images", "encoded_tokens", b"encoded_tokens", "experts", b"experts", "generated", b"generated", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "model", b"model", "pid", b"pid", "pool", b"pool", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "restarts", b"restarts", "restored", b"restored", "revision", b"revision", "role", b"role", "self_check", b"self_check", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "states", b"states", "steps", b"steps", "swapped", b"swapped", "tokens_per_second", b"tokens_per_second", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_experts", b"_experts", "_profile", b"_profile", "accepted", b"accepted", "adapter_loads", b"adapter_loads", "blocks", b"blocks", "booked_blocks", b"booked_blocks", "booked_tokens", b"booked_tokens", "capabilities", b"capabilities", "decoding", b"decoding", "device", b"device", "dp_rank", b"dp_rank", "dp_ranks", b"dp_ranks", "drafted", b"drafted", "encode_seconds", b"encode_seconds", "encoded_images", b"encoded_images", "encoded_tokens", b"encoded_tokens", "experts", b"experts", "generated", b"generated", "id", b"id", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "mismatches", b"mismatches", "model", b"model", "pages", b"pages", "pid", b"pid", "pool", b"pool", "preemptions", b"preemptions", "prefilling", b"prefilling", "profile", b"profile", "ranks", b"ranks", "requests", b"requests", "restarts", b"restarts", "restored", b"restored", "revision", b"revision", "role", b"role", "self_check", b"self_check", "send_seconds", b"send_seconds", "sent_bytes", b"sent_bytes", "state", b"state", "states", b"states", "steps", b"steps", "swapped", b"swapped", "tokens_per_second", b"tokens_per_second", "transfers", b"transfers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__experts: _TypeAlias = _typing.Literal["experts"]  # noqa: Y015
     _WhichOneofArgType__experts: _TypeAlias = _typing.Literal["_experts", b"_experts"]  # noqa: Y015

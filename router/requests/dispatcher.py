@@ -77,7 +77,7 @@ class Dispatcher:
         for req, booked in itertools.islice(self._book_waiting(now), limit):
             started += 1
             # A replacement with a smaller pool may have lowered the maximum context length.
-            if req.refit_to(self._registry.max_context):
+            if req.refit_to(self._registry.context_for(req.request)):
                 self._start(req, booked, now)
             else:
                 self._routing.release(booked, now)
@@ -176,6 +176,9 @@ class Dispatcher:
             self._on_failure(attempt, worker, event, now)
         elif isinstance(event, m.PromptLogprobs):
             attempt.req.prompt_logprobs.put(event.start, event.logprobs)
+        elif isinstance(event, m.SendMore):
+            if sender:
+                self._send(sender, event)
         elif isinstance(event, m.CachedTokens):
             attempt.req.receipt.cached_tokens = event.tokens
         elif isinstance(event, m.Refused):

@@ -118,6 +118,8 @@ class FairQueue:
         if not (workers := self._registry.ready["decode"]):
             return 0.0
         hello, blocks = workers[0].hello, workers[0].groups.held(prompt.blocks)
+        if hello.pages(prompt.length):
+            blocks = workers[0].blocks_when_paged(prompt.blocks)
         return max(prompt.choices / hello.limits.max_batch_size, blocks / hello.blocks)
 
     def _prompts_queue(self) -> bool:

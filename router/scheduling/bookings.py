@@ -103,6 +103,11 @@ class Booking:
     is_prefilled: bool = False
     is_released: bool = False
 
+    @property
+    def is_paged(self) -> bool:
+        """A paged prompt takes only a part of the pool, and shares none of that."""
+        return self.worker.hello.pages(self.prompt.length)
+
 
 class Bookings:
     def __init__(self) -> None:
@@ -157,7 +162,8 @@ class Bookings:
             load.backlog.add(booking, seconds, now, PrefillOrder.of(prompt))
         else:
             load.incoming += 1
-        self.active.add(worker.index, prompt.hashes)
+        if not booking.is_paged:
+            self.active.add(worker.index, prompt.hashes)
         self.pending.add(worker.index, prompt.hashes)
         return booking
 
@@ -179,7 +185,8 @@ class Bookings:
             booking.is_released = True
             self.released += 1
             _count(booking, -1)
-            self.active.remove(booking.worker.index, booking.prompt.hashes)
+            if not booking.is_paged:
+                self.active.remove(booking.worker.index, booking.prompt.hashes)
             self.on_advance(booking)
 
 
@@ -188,7 +195,12 @@ def _count(booking: Booking, sign: int) -> None:
     load.requests += sign
     load.sequences += sign * prompt.choices
     load.context += sign * prompt.choices * prompt.length
-    load.private_blocks += sign * (groups.held(prompt.blocks) - groups.full * len(prompt.hashes))
+    if booking.is_paged:
+        load.private_blocks += sign * booking.worker.blocks_when_paged(prompt.blocks)
+    else:
+        load.private_blocks += sign * (
+            groups.held(prompt.blocks) - groups.full * len(prompt.hashes)
+        )
     load.by_priority[prompt.priority] += sign * prompt.choices
     if not load.by_priority[prompt.priority]:
         del load.by_priority[prompt.priority]

@@ -105,6 +105,8 @@ class CostModel:
         """
         blocks = worker.load.blocks if worker.load else Blocks()
         held = max(self._bookings.blocks(worker), blocks.in_use) + blocks.quarantined
+        if worker.hello.pages(self.prompt.length):
+            return held + worker.blocks_when_paged(self.prompt.blocks)
         shared = worker.groups.full * self._active.of(worker.index)
         return held + worker.groups.held(self.prompt.blocks) - shared
 
@@ -140,6 +142,10 @@ class CostModel:
     def remote(self, prefill: WorkerInfo, receive: CostEstimate) -> CostEstimate:
         decode, missing = receive.worker, self.missing_blocks(receive.worker)
         plan = self._best_plan(prefill, receive, self._message_delay(decode))
+        if prefill.hello.pages(self.prompt.length):  # It computes all that decode lacks.
+            cached = self.cached.of(decode.index)
+            reused = min(plan.reused, cached + sum(self.swapped(decode, cached)[:2]))
+            plan = self._plan(prefill, receive, self._message_delay(decode), reused, None)
         chunk = prefill.hello.limits.max_prefill_tokens // self.prompt.block_size + 1
         writes = self._write_time(prefill, decode, missing)
         if decode.capabilities.handoff == "pull":

@@ -19,6 +19,7 @@ _WORKER_GAUGES = [
     ("blocks_quarantined", "KV blocks that a write may still land in", "blocks.quarantined"),
     ("blocks_on_host", "KV blocks swapped to host memory", "blocks.host"),
     ("blocks_on_disk", "KV blocks swapped to disk", "blocks.disk"),
+    ("blocks_paged", "Swap slots that sequences longer than the pool hold", "pages"),
     ("state_slots", "Slots for recurrent states", "states.total"),
     ("state_slots_in_use", "State slots that requests hold", "states.in_use"),
     ("state_checkpoints", "State slots kept only as checkpoints", "states.cached"),

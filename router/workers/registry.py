@@ -7,6 +7,7 @@ from msgspec import structs
 from kv_cache.groups import groups_of
 from relay_protocol.errors import NotFoundError, SettingsError
 from relay_protocol.messages import Endpoint, ExpertTokens, Hello, KvFormat, OwnEvent
+from relay_protocol.requests import Request
 from relay_protocol.shard import dp_rank_of, worker_of
 from relay_protocol.views import ExpertLoad, Role, State, WorkerLoad
 
@@ -35,6 +36,11 @@ class WorkerInfo:
     def is_whole(self) -> bool:
         """Whether all of its replica's ranks are connected."""
         return sum(rank.state != "lost" for rank in self.ranks) == self.hello.dp_ranks
+
+    def blocks_when_paged(self, blocks: int) -> int:
+        """What a paged sequence of this many blocks takes of the pool."""
+        hello = self.hello
+        return self.groups.held_when_paged(blocks, hello.blocks, hello.limits.max_prefill_tokens)
 
     def tokens_per_second(self, now: float) -> float:
         if not (self.load and self.load.decoding and now > self.token_counts[0][0]):
@@ -90,6 +96,13 @@ class WorkerRegistry:
         self.max_context = min(each.hello.max_context for each in self.by_name.values())
         self.has_started |= len(self.by_name) >= self._expected
         return worker
+
+    def context_for(self, request: Request) -> int:
+        """Tokens that all attend to each other need their whole context in the pool."""
+        if not any(image.is_bidirectional for image in request.images):
+            return self.max_context
+        pagings = filter(None, (each.hello.paging for each in self.by_name.values()))
+        return min([self.max_context, *(paging.length for paging in pagings)])
 
     def mark_draining(self, worker: WorkerInfo) -> None:
         if worker.state == "ready":

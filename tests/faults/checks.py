@@ -25,10 +25,18 @@ def check_blocks(worker):
         *(held.blocks for held in core._receiver.quarantine._held.values()),
     ]
     holds = Counter(block for blocks in claims for block in blocks)
+    check_pages(core.cache, holds)
     held = Counter({block: pool._holds[block] for pool in pools for block in pool._ids})
     assert holds == +held, "a hold has no owner, or two"
     unheld = [block for pool in pools for block in (*pool._blank, *pool._idle)]
     assert sorted([*holds, *unheld]) == list(range(len(worker.device.memory))), "a block is lost"
+
+
+def check_pages(cache, holds):
+    """This takes the pages out of `holds`. A copy holds each of its pages too."""
+    pages = Counter({page: holds.pop(page) for page in cache.pages.own(list(holds))})
+    pages += Counter({page: cache.copying[page] for page in cache.pages.own(cache.copying)})
+    assert pages == cache.pages._holds, "a page has no owner, or two"
 
 
 def check_index(worker, router):
@@ -49,7 +57,7 @@ def check_index(worker, router):
 def check_request(req, endings, cancelled, orphaned, earlier):
     """`orphaned` if its router died, which its client sees as a broken connection."""
     assert endings == 1 or (orphaned and not endings), f"{req.request.id} ended {endings} times"
-    if req.error is not None:
+    if req.error is not None and "the swap's disk" not in str(req.error):
         assert len(req.attempts) > MAX_STRIKES, f"{req.request.id} failed: {req.error}"
     check_output(req, whole=bool(endings) and not cancelled and req.error is None, earlier=earlier)
 

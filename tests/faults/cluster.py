@@ -5,6 +5,7 @@ from collections import defaultdict
 from msgspec import structs
 
 from relay_protocol import messages as m
+from relay_protocol.shard import rank_ids, worker_of
 from router.core import RouterCore
 from tests.faults.network import NetworkedCluster
 
@@ -17,6 +18,7 @@ class FaultyCluster(NetworkedCluster):
         self.stages = []  # generators: what is still to come of each fault
         self._commands, self._events = defaultdict(list), defaultdict(list)  # by worker's name
         self._restarts = self._controllers_down = 0
+        self._doomed = set()
         super().__init__(seed, **settings)
 
     def begin(self, fault, *subjects):
@@ -34,20 +36,29 @@ class FaultyCluster(NetworkedCluster):
     # Processes and streams
 
     def crash(self, worker):
-        if worker.agent.dead:
+        """Its other data-parallel ranks go on for a while, and are replaced with it."""
+        if worker.agent.dead or worker in self._doomed:
             return
-        worker.agent.dead = True
-        self.fabric.silence(worker.agent)
-        streams = list(worker.streams.values())
+        name = worker_of(worker.hello.worker)
+        others = [x for x in self.workers.values() if worker_of(x.hello.worker) == name]
+        ranks = list(dict.fromkeys([worker, *others]))
+        self._doomed.update(ranks)
+        for rank in ranks:
+            yield from self._end(rank)
+        for stage in self.random.sample([self.report_dead, self._succeed], 2):
+            yield
+            yield from self._wait_for_controller()
+            stage(worker)
+
+    def _end(self, rank):
+        rank.agent.dead = True
+        self.fabric.silence(rank.agent)
+        streams = list(rank.streams.values())
         for stream in streams:
             self._break(stream)
         for stream in self.random.sample(streams, len(streams)):
             yield
             self._lose(stream)
-        for stage in self.random.sample([self.report_dead, self._succeed], 2):
-            yield
-            yield from self._wait_for_controller()
-            stage(worker)
 
     def freeze(self, worker):
         """It thaws before the router minds, or after, or it is killed."""
@@ -149,6 +160,15 @@ class FaultyCluster(NetworkedCluster):
         yield
         worker.fails = lambda step: False
 
+    def fail_disk(self, worker):
+        """Some of what the disk holds is damaged, and for a while copies fail."""
+        device = worker.device
+        for place in [x for x in device.swapped if x[1] == "disk" and self.random.random() < 0.2]:
+            device.swapped[place] = [0] * device.size
+        device.is_disk_failing = True
+        yield
+        device.is_disk_failing = not worker.hello.paging
+
     # Messages
 
     def repeat_command(self, worker):
@@ -221,7 +241,8 @@ class FaultyCluster(NetworkedCluster):
 
     def _succeed(self, dead):
         """The replacement may be asked, by mistake, about its predecessor's writes."""
-        successor = self.start(dead.hello.worker, life=len(self.fabric.agents))
+        life, names = len(self.fabric.agents), (worker_of(dead.hello.worker), dead.hello.dp_ranks)
+        successor, *_ = [self.start(name, life) for name in rank_ids(*names)]
         if self.random.random() < 0.5:
             successor.commands += [
                 m.StopSending(event.attempt, worker.hello.incarnation)

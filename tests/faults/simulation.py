@@ -10,7 +10,7 @@ from tests.faults.cluster import FaultyCluster
 from tests.support.scenarios import fetching_always_pays, random_request, random_settings
 
 OF_WORKERS = (
-    *("crash", "freeze", "cut_off", "drain", "fail_step"),
+    *("crash", "freeze", "cut_off", "drain", "fail_step", "fail_disk"),
     *("repeat_command", "repeat_event", "drop_kv_events"),
 )
 OF_STREAMS = "cut_stream", "delay_commands"
@@ -27,6 +27,8 @@ _TURNS = 60
 class Simulation:
     def __init__(self, seed, say=lambda line: None):
         settings = random_settings(seed) | {"routers": (1, 2, 3)[seed % 3]}
+        if seed % 7 == 6:
+            settings |= {"prefill_dp": 1 + seed % 2, "decode_dp": 2}
         self.tenants = ["a", "a", "a", "b"] if seed % 4 == 3 else [""]
         self.cluster = FaultyCluster(seed, **settings)
         self.random, self.say = self.cluster.random, say

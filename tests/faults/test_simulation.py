@@ -7,6 +7,7 @@ import pytest
 from msgspec import structs
 
 from kv_cache.groups import CacheGroup
+from kv_cache.paged_table import PagedTable
 from kv_cache.state_table import RowState, StateTable
 from kv_cache.table import BlockTable
 from kv_transfer.data_plane import DataPlane
@@ -75,6 +76,7 @@ REMOVALS = {
     "the checksum": (DataPlane, "_verify_checksum", lambda _, notice: notice),
     "a window's last block": (CacheGroup, "first", free_a_block_early),
     "a slot for each draft": (StateTable, "schedule", overwrite_with_drafts),
+    "the wait for a paged prompt's writes": (PagedTable, "record_sent", lambda *_: None),
     "a checkpoint's own slot": (StateTable, "keeps", lambda states, at: at not in states.slots),
 }
 # Among all kinds of fault, these would take hundreds of seeds to show.
@@ -83,6 +85,7 @@ PROVOKING = {
     "the new agent": ["crash_in_write"],
     "the incarnation check": ["crash_in_write"],
     "the checksum": ["garble_write"],
+    "the wait for a paged prompt's writes": ["hold_write"],
 }
 
 
@@ -93,7 +96,7 @@ PROVOKING = {
 def test_a_row_reads_a_wrong_block_or_state_without(monkeypatch, safeguard):
     monkeypatch.setattr(*REMOVALS[safeguard], raising=False)
     with pytest.raises(AssertionError, match=r"a row read a wrong (block|state)"):
-        for seed in range(1000):
+        for seed in range(4, 5000, 5) if "paged" in safeguard else range(1000):
             simulation = Simulation(seed)
             simulation.kinds = PROVOKING.get(safeguard, simulation.kinds)
             simulation.run()

@@ -16,7 +16,7 @@ from tests.support.virtual import output_of
 def random_settings(seed):
     rng = random.Random(seed)
     size = rng.choice([1, 2, 4, 4, 8])
-    return {
+    settings = {
         "prefill": rng.choice([0, 1, 1, 2]),
         "decode": rng.choice([1, 1, 2]),
         "disagg": rng.choice(["auto", "isl-bounding", "always", "isl-or-load"]),
@@ -42,6 +42,12 @@ def random_settings(seed):
         "two_phase_prefill": rng.random() < 0.3,
         "max_loras": rng.choice([1, 2, 8]),
     }
+    if seed % 5 == 4:  # Most replies and many prompts then outgrow the pool.
+        host, disk = rng.choice([(96, 0), (400, 0), (64, 64), (0, 96)])
+        settings |= {"swap_host_mib": host // size, "swap_disk_mib": disk // size}
+        settings |= {"kv_blocks": 24 // size, "max_prefill_tokens": 3}
+        settings |= {"model": rng.choice(["toy", "toy", "toy-state", "toy-hybrid", "toy-windows"])}
+    return settings
 
 
 def _with_drafter(seed, *lookups):
@@ -75,7 +81,10 @@ def toy_adapter(key):
 def with_images(request, rng):
     """Prompts that differ only in their images, or in having none, have the same tokens."""
     runs = rng.choice([[[(1, 4)]], [[(0, 3), (5, 8)]], [[(1, 3)], [(5, 8)]]])
-    prompt, is_bidirectional = list(request.prompt), request.prompt[0] == 0
+    prompt, is_bidirectional = (
+        list(request.prompt),
+        request.prompt[0] == 0 and len(request.prompt) < 24,
+    )
     for start, stop in itertools.chain(*runs):
         prompt[start:stop] = [49] * (stop - start)
     images = [Image(rng.randint(60, 61), own, None, is_bidirectional) for own in runs]

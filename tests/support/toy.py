@@ -17,7 +17,7 @@ from model_engine.step import StepResult
 from relay_protocol.requests import Logprobs
 from worker_runtime.spec_decode.proposer import Draft, Proposer
 
-VOCABULARY = 50
+VOCABULARY, STAGES = 50, 3
 # By model name: the window of each paged group, where 0 is full attention, and if it has a state.
 TOYS = {
     "toy": ((0,), False),
@@ -100,11 +100,14 @@ class Oracle(Proposer):
 class ToyDevice:
     """Like a GPU, it runs a step some time after its launch. It checks every block that is read."""
 
-    def __init__(self, hello):
+    def __init__(self, hello, host_pages=0):
         self.size, self.windows = hello.format.block_size, hello.format.windows
         self.blocks, self.has_states = hello.blocks, hello.endpoint.states > 0
         self.memory = [[None] * self.size for _ in range(hello.blocks + hello.endpoint.states)]
         self.swapped = {}  # by pool, tier and slot
+        self.host_pages = host_pages
+        self.is_disk_failing = not hello.paging  # No paged sequence would survive that for long.
+        self._pass = None  # the paged row whose pass is under way, and its next stage
         self.queued = deque()
         self.drawn = []
         self.adapters = set()
@@ -112,12 +115,12 @@ class ToyDevice:
         self._seen = {}  # by identity: each list that a row has named, and what it then held
 
     def copy(self, job):
-        """One copy in eight to or from the disk fails, and so does reading what that left."""
+        """One copy in eight to or from a failing disk fails, and so does reading what that left."""
         failed = set()
         for index, ((tier, slot), (to_tier, to_slot)) in enumerate(job.moves):
             store, place = self._locate(job.pool, tier, slot)
             block = store[place]
-            is_unlucky = hash((block[-1] or 0, slot)) % 8 == 0
+            is_unlucky = self.is_disk_failing and hash((block[-1] or 0, slot)) % 8 == 0
             if "disk" in (tier, to_tier) and (is_unlucky or block == [0] * self.size):
                 failed.add(index)
             store, place = self._locate(job.pool, to_tier, to_slot)
@@ -147,15 +150,15 @@ class ToyDevice:
                 self._seen[id(items)] = items, list(items)
         rows = step.rows if step.defers_draws else map(copy.copy, step.rows)
         inputs = [(row, row.tokens[: row.stop], list(row.blocks)) for row in rows]
-        self.queued.append((step.copies, inputs))
+        self.queued.append((step, inputs))
 
     def fail_oldest(self):
         rows = [row for row, _, _ in self.queued.popleft()[1]]
         self._doomed, self.drawn = {id(row.tokens) for row in rows if self.queued}, []
 
     def run_oldest(self):
-        copies, inputs = self.queued.popleft()
-        for source, destination in copies:
+        step, inputs = self.queued.popleft()
+        for source, destination in step.copies:
             self.memory[destination] = list(self.memory[source])
         result = StepResult([])
         for index, (row, tokens, blocks) in enumerate(inputs):
@@ -164,10 +167,14 @@ class ToyDevice:
                 continue
             fed = tokens[row.start :] if row.feed is None else [self.drawn[row.feed]]
             kv = kv_of(inputs_of(tokens[: row.start] + fed, row.images), row.adapter)
+            if (stages := step.paging) and self._has_damage(row, stages):
+                return StepResult([], read_damaged_page=True)
             for group in range(len(self.windows)):
-                self._attend(row, kv, group, blocks[group :: len(self.windows)])
-            if self.has_states:
+                self._attend(row, kv, group, blocks[group :: len(self.windows)], stages)
+            if self.has_states and not (stages and stages.start):
                 self._recur(row, kv)
+            if stages and stages.stop < STAGES:
+                break
             for choice in row.choices:
                 if row.constraint and row.constraint.wants_entropy:
                     result.entropies[len(result.tokens)] = entropy_of(kv)
@@ -178,13 +185,27 @@ class ToyDevice:
         self.drawn, self._doomed = result.tokens, set()
         return result
 
-    def _attend(self, row, kv, group, table):
+    def _has_damage(self, row, stages):
+        assert not stages.start or self._pass == (row, stages.start), "a pass was broken"
+        self._pass = row, stages.stop
+        return any(self._page(page) == [0] * self.size for page in stages.pages)
+
+    def _page(self, page):
+        on_disk = page - self.host_pages
+        return self.swapped[(0, "host", page) if on_disk < 0 else (0, "disk", on_disk)]
+
+    def _attend(self, row, kv, group, table, stages):
         """As a real layer does, this stores the whole row before it reads."""
         first = max(0, row.start + 1 - (self.windows[group] or row.stop))
         for at in range(row.start, row.stop):
             self.memory[table[at // self.size]][at % self.size] = kv[at] + group
-        blocks = table[first // self.size : -(-row.stop // self.size)]
-        read = [entry for block in blocks for entry in self.memory[block]][first % self.size :]
+        blocks = [self.memory[x] for x in table[first // self.size : -(-row.stop // self.size)]]
+        if stages and not self.windows[group]:
+            pages = list(map(self._page, stages.pages[group :: self.windows.count(0)]))
+            is_same = pages[stages.resident :] == blocks[stages.resident : len(pages)]
+            assert is_same, "a row read a wrong block"
+            blocks[: len(pages)] = pages
+        read = [entry for block in blocks for entry in block][first % self.size :]
         wanted = [entry + group for entry in kv[first:]]
         assert read[: len(wanted)] == wanted, "a row read a wrong block"
 

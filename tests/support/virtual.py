@@ -4,6 +4,8 @@ import math
 import random
 from collections import Counter, deque
 
+from msgspec import structs
+
 from kv_cache.groups import groups_of
 from kv_cache.swap import SwapDone
 from kv_transfer.data_plane import DataPlane
@@ -21,14 +23,16 @@ from relay_protocol.messages import (
 )
 from relay_protocol.requests import Placement
 from relay_protocol.settings import Settings, StepLimits
+from relay_protocol.shard import rank_ids, worker_of
 from router.core import RouterCore
 from tests.support.fabric import Fabric, ToyAgent
 from tests.support.models import FIXED_POLICIES
-from tests.support.toy import GRAMMAR_BACKEND, TOYS, Oracle, ToyDevice, encode_image
+from tests.support.toy import GRAMMAR_BACKEND, STAGES, TOYS, Oracle, ToyDevice, encode_image
 from worker_runtime.core import WorkerCore
 from worker_runtime.scheduling.adapter_queue import AdapterQueue
 from worker_runtime.scheduling.encoder_cache import EncoderCache
 from worker_runtime.scheduling.grammar_queue import GrammarQueue
+from worker_runtime.scheduling.paging import with_paging
 
 CPU_LIMITS = StepLimits(64, 512, 576)
 
@@ -39,9 +43,10 @@ def hello(
     windows, has_state = TOYS[model]
     kv = KvFormat("toy", dtype, block_size, "toy", block_size, windows, 50 * has_state)
     blocks, states = blocks * len(windows), states * has_state
+    incarnation = name.replace(worker_of(name), f"{worker_of(name)}-{life}")
     return Hello(
         worker=name,
-        incarnation=f"{name}-{life}",
+        incarnation=incarnation,
         role=name.partition("-")[0],
         pid=0,
         device="virtual",
@@ -49,7 +54,7 @@ def hello(
         max_context=groups_of(kv).longest_sequence(blocks, limits.max_prefill_tokens, 2**30),
         limits=limits.within(states),
         format=kv,
-        endpoint=Endpoint(f"{name}-{life}/0", blocks, states=states),
+        endpoint=Endpoint(f"{incarnation}/0", blocks, states=states),
     )
 
 
@@ -60,10 +65,12 @@ class VirtualWorker:
         self.hello = hello(
             name, settings.worker.kv_blocks, settings.worker.block_size, limits, life=life, **toy
         )
-        self.device = ToyDevice(self.hello)
         # The two sizes count blocks here.
         sizes = {"host": settings.worker.swap_host_mib, "disk": settings.worker.swap_disk_mib}
         swap = [sizes] * 2 if any(sizes.values()) else []
+        self.hello = structs.replace(self.hello, dp_ranks=settings.model.dp(self.hello.role))
+        self.hello = with_paging(self.hello, sum(sizes.values()), STAGES, 2**30)
+        self.device = ToyDevice(self.hello, sizes["host"])
         self.compiling, self.swap_jobs, self.drafter = deque(), deque(), Oracle()
         grammars, drafters = (
             GrammarQueue(GRAMMAR_BACKEND, self.compiling.append),
@@ -149,7 +156,8 @@ class VirtualCluster:
         self.workers = {}
         for role in ("prefill", "decode"):
             for index in range(getattr(self.settings.model, role)):
-                self.start(f"{role}-{index}", life="i")
+                for name in rank_ids(f"{role}-{index}", self.settings.model.dp(role)):
+                    self.start(name, life="i")
         self.run()
 
     def submit(self, request, **pins):
@@ -171,7 +179,7 @@ class VirtualCluster:
         return worker
 
     def report_dead(self, worker):
-        self.dead.append(worker.hello.incarnation)
+        self.dead.append(worker_of(worker.hello.incarnation))
         self.update_router()
 
     def update_router(self, failures=None, max_ranks=math.inf):

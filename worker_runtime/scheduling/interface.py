@@ -8,7 +8,7 @@ from kv_cache.manager import CacheManager
 from kv_transfer.events import TransferCommand
 from kv_transfer.receiver import Receiver
 from model_engine.step import StepResult
-from relay_protocol.messages import Event
+from relay_protocol.messages import Event, Paging
 from relay_protocol.requests import Token
 from relay_protocol.settings import StepLimits, WorkerSettings
 from relay_protocol.views import Role
@@ -40,6 +40,7 @@ class SchedulerArgs(NamedTuple):
     drafters: Mapping[str, Proposer]
     outbox: Outbox
     encoder: EncoderCache
+    paging: Paging | None
 
 
 class SchedulerStats(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 from guided_decoding.state import GuidedDecodingState
 from kv_cache.allocation import Allocation
 from kv_cache.manager import CacheManager
+from kv_cache.paged_table import PagedTable
 from kv_cache.table import BlockTable
 from model_engine.step import Row, StepResult
 from relay_protocol.guidance import SamplingConstraint
@@ -27,6 +28,7 @@ class Sequence:
         "features",
         "guided_states",
         "images",
+        "pages",
         "prefill_drafts",
         "priority",
         "prompt_length",
@@ -54,6 +56,7 @@ class Sequence:
         self.adapter, self.images = request.adapter_key, request.images
         hashes = cache.hashes_of(self.tokens, request.cache_salt, self.adapter, self.images)
         self.table = BlockTable(cache, hashes)
+        self.pages: PagedTable | None = None  # That is `table` too, once it has outgrown the pool.
         # The encoder cache sets these two. No chunk may go past an image that lacks its features.
         self.features: dict[int, Any] | None = None
         self.encoded_until = 0 if self.images else math.inf

@@ -42,6 +42,7 @@ from model_engine.self_check.kernels import (
     check_sampling,
 )
 from model_engine.self_check.low_rank import check_low_rank
+from model_engine.self_check.paging import check_tiles
 from model_engine.self_check.recurrence import check_recurrence
 from relay_protocol.errors import SettingsError
 
@@ -176,6 +177,7 @@ def choose_build(config: EngineConfig, checker: SelfChecker) -> str | None:
                 "linear": partial(check_linear, config, kernels),
                 "experts": partial(check_experts, config, kernels.experts),
                 "recurrence": partial(check_recurrence, config, kernels.recurrence),
+                "paging": partial(check_tiles, config, kernels.attend_to_tile),
                 "sampling": partial(check_sampling, config, library.gumbel_max),
                 "penalties": partial(check_penalties, config, penalize_sparsely),
             }

@@ -13,7 +13,7 @@ from model_engine.backends.cpu.packing import WeightPacker
 from model_engine.backends.cpu.products import PackedExperts, PackedHeadLinear, PackedLinear
 from model_engine.backends.reference.kernels import store_latent
 from model_engine.batch import ForwardBatch
-from model_engine.layers.kernels import Gains, LayerKernels, RecurrenceWeights
+from model_engine.layers.kernels import Gains, KeyTile, LayerKernels, RecurrenceWeights
 from model_engine.spec import RecurrenceSpec, SoftmaxSpec
 
 
@@ -25,7 +25,7 @@ def native_kernels(
 ) -> LayerKernels:
     """Only the recurrence needs `deterministic`. Every other sum always has one order."""
     packer = WeightPacker(library, store or WeightStore())
-    pointwise = NativePointwise(library, dtype)
+    pointwise, attention = NativePointwise(library, dtype), NativeAttention(library, dtype)
     return LayerKernels(
         linear=partial(PackedLinear, library, packer),
         gated_linear=partial(PackedLinear, library, packer),
@@ -34,7 +34,8 @@ def native_kernels(
         add_norm=pointwise.add_norm,
         rope_store=pointwise.rope_store,
         store_latent=store_latent,
-        attention=NativeAttention(library, dtype),
+        attention=attention,
+        attend_to_tile=attention,
         recurrence=NativeRecurrence(library, dtype, stepwise=deterministic),
         sigmoid=pointwise.sigmoid,
         low_rank=NativeLowRank(library, dtype),
@@ -96,10 +97,13 @@ class NativeAttention:
         softmax: SoftmaxSpec,
         sinks: Tensor | None = None,
         scales: Tensor | None = None,
+        tile: KeyTile | None = None,
     ) -> Tensor:
         q, out = q.float(), torch.empty_like(q, dtype=self._dtype)
+        keys = tile and c.CKeyTile(tile.running.data_ptr(), tile.first, tile.stop)
+        batch = batch._replace(tables=tile.table) if tile else batch
         structs = c.CBatch.of(batch), c.CKv.of(kv, scales), c.CSoftmax.of(softmax, sinks)
-        self._attention(*structs, q.data_ptr(), out.data_ptr(), q.shape[1])
+        self._attention(*structs, q.data_ptr(), out.data_ptr(), q.shape[1], keys)
         return out[:, :, : softmax.value_dim] if softmax.value_dim else out
 
 

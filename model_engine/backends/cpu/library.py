@@ -97,6 +97,10 @@ class CSoftmax(Structure):
         return cls(address(sinks), spec.scale, spec.soft_cap or 0, spec.window or 2**31 - 1)
 
 
+class CKeyTile(Structure):
+    _fields_ = (("running", c_void_p), *_fields(c_int, "first stop"))
+
+
 class CExperts(Structure):
     _fields_ = _fields(CMatrix, "gate_up down") + _fields(c_int, "activation count")
 
@@ -186,7 +190,15 @@ _SIGNATURES: dict[str, list[Any]] = {
     "experts": [POINTER(CExperts), POINTER(CRouted)],
     "add_norm": [*[c_void_p] * 5, c_int, c_int, c_float],
     "rope_store": [POINTER(CRope), POINTER(CKv), *[c_void_p] * 4, c_int, c_int],
-    "attention": [POINTER(CBatch), POINTER(CKv), POINTER(CSoftmax), c_void_p, c_void_p, c_int],
+    "attention": [
+        POINTER(CBatch),
+        POINTER(CKv),
+        POINTER(CSoftmax),
+        c_void_p,
+        c_void_p,
+        c_int,
+        POINTER(CKeyTile),
+    ],
     "forward": [POINTER(CModel), POINTER(CStep)],
 }
 

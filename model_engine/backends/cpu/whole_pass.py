@@ -35,7 +35,7 @@ class WholePass:
     """
 
     def __init__(self, decoder: Decoder, library: c.NativeLibrary, dtype: torch.dtype) -> None:
-        self._decoder, self._dtype, spec = decoder, library.operand_dtype(dtype), decoder.spec
+        self.decoder, self._dtype, spec = decoder, library.operand_dtype(dtype), decoder.spec
         self._forward, self._workspace = library.function("forward", dtype), Workspace()
         self.adapters = decoder.adapters
         layers = [_describe(layer, spec.norm_eps) for layer in decoder.layers]
@@ -61,7 +61,7 @@ class WholePass:
 
     def forward(self, batch: ForwardBatch, pool: Tensor, states: Tensor | None = None) -> Tensor:
         if batch.images:  # Such a step is rare, and its vision tower has taken far longer.
-            return self._decoder.forward(batch, pool, states)
+            return self.decoder.forward(batch, pool, states)
         buffers = {
             name: self._workspace.reserve(name, batch.tokens.numel() * size)
             for name, size in self._bytes_per_token.items()
@@ -81,7 +81,7 @@ class WholePass:
         return buffers["normed"].view(self._dtype).as_strided(shape, strides)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._decoder.logits(hidden)
+        return self.decoder.logits(hidden)
 
 
 def _describe(layer: DecoderLayer, eps: float) -> c.CLayer:

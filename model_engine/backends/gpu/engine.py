@@ -30,6 +30,7 @@ from model_engine.self_check.checker import (
     require_collectives,
 )
 from model_engine.self_check.forward import check_decode_replay, check_mixed_replay
+from model_engine.self_check.paging import check_tiles
 from model_engine.self_check.recurrence import check_recurrence
 from model_engine.step import Row, Step
 from relay_protocol.errors import SettingsError
@@ -189,8 +190,9 @@ def _out_of_memory(config: EngineConfig, gpu: CudaDevice, left: int) -> Settings
         remedies.append("lower --state-slots")
     if config.spare_bytes:
         remedies.append(
-            f"free the {config.spare_bytes / GIB:.1f} GiB that is kept for images and adapters"
-            " (--language-model-only, or a lower --max-loras or --max-lora-rank)"
+            f"free the {config.spare_bytes / GIB:.1f} GiB that is kept for images,"
+            " adapters and paging (--language-model-only, or a lower --max-loras or"
+            " --max-lora-rank)"
         )
     remedies.append("lower --max-prefill-tokens and --max-batch-size")
     return SettingsError(
@@ -219,6 +221,7 @@ def choose_kernels(
 def _choose_layer_kernels(
     config: EngineConfig, gpu: CudaDevice, checker: SelfChecker, parts: list[str]
 ) -> LayerKernels:
+    from model_engine.backends.gpu.attention.backends import TritonAttention
     from model_engine.backends.gpu.kernels import pointwise
     from model_engine.backends.gpu.kernels.experts import TritonExperts
     from model_engine.backends.gpu.kernels.recurrence import recurrence
@@ -252,6 +255,10 @@ def _choose_layer_kernels(
         low_rank=TorchLowRank(activate),
         **chosen,
     )
+    if "paging" in parts:
+        tiles = {"triton": TritonAttention(config, gpu)}
+        attend = choose("paging", tiles, kernels.attend_to_tile, check_tiles)
+        kernels = kernels._replace(attend_to_tile=attend)
     return _choose_products(config, gpu, checker, kernels, activate)
 
 

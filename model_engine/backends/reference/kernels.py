@@ -9,8 +9,8 @@ from torch import Tensor
 from model_engine.backends.reference.low_rank import TorchLowRank
 from model_engine.backends.reference.recurrence import recurrence
 from model_engine.batch import ForwardBatch
-from model_engine.layers.kernels import Gains, LayerKernels
-from model_engine.layers.row_attention import attend_to_row
+from model_engine.layers.kernels import Gains, KeyTile, LayerKernels
+from model_engine.layers.row_attention import attend_to_row, gather_kv
 from model_engine.loader.weights import LinearWeights
 from model_engine.quantization.kv import encode
 from model_engine.quantization.matrix import dense
@@ -139,6 +139,36 @@ class TorchAttention:
         return torch.cat([attend_to_row(x, kv, table, at, *rule) for x, table, (at, _) in rows])
 
 
+def attend_to_tile(
+    q: Tensor,
+    kv: Tensor,
+    batch: ForwardBatch,
+    softmax: SoftmaxSpec,
+    sinks: Tensor | None,
+    scales: Tensor | None,
+    tile: KeyTile,
+) -> Tensor:
+    """`tile.running` has the result so far, and the logarithm of its weights' total."""
+    (start, stop), width = batch.spans[0], softmax.value_dim or q.shape[2]
+    mixed, log_total = tile.running[:, :, :width], tile.running[:, :, -1]
+    if not tile.first:
+        mixed.zero_()
+        log_total[:] = -torch.inf if sinks is None else sinks
+    positions = torch.arange(tile.first, min(tile.stop, stop), device=q.device)
+    seen = gather_kv(kv, tile.table[0], 0, len(positions), scales).float()
+    seen = seen.repeat_interleave(q.shape[1] // kv.shape[1], dim=1)
+    scores = torch.einsum("thd,hkd->thk", q.float(), seen[0]) * softmax.scale
+    if cap := softmax.soft_cap:
+        scores = cap * torch.tanh(scores / cap)
+    is_later = positions > torch.arange(start, stop, device=q.device)[:, None, None]
+    scores = scores.masked_fill(is_later, -torch.inf)
+    both = log_total.logaddexp(scores.logsumexp(2))
+    added = torch.einsum("thk,hkd->thd", (scores - both[:, :, None]).exp(), seen[-1, :, :, :width])
+    mixed.mul_((log_total - both).exp()[:, :, None]).add_(added)
+    log_total.copy_(both)
+    return mixed.to(q.dtype).contiguous()
+
+
 TORCH_KERNELS = LayerKernels(
     linear=TorchLinear,
     gated_linear=gated_linear,
@@ -148,6 +178,7 @@ TORCH_KERNELS = LayerKernels(
     rope_store=rope_store,
     store_latent=store_latent,
     attention=TorchAttention(),
+    attend_to_tile=attend_to_tile,
     recurrence=recurrence,
     sigmoid=torch.sigmoid,
     low_rank=TorchLowRank(act_and_mul),

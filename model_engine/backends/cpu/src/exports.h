@@ -67,10 +67,12 @@ EXPORT Status NAMED(rope_store)(ThreadPool *threads, const Rope *rope, const Kv 
 
 EXPORT Status NAMED(attention)(ThreadPool *threads, const Batch *batch, const Kv *kv,
                                const Softmax *softmax, const float *queries, operand *results,
-                               int heads) {
+                               int heads, const KeyTile *tile) {
     if (!has_valid_tables(batch, kv)) return OUT_OF_RANGE;
+    if (tile && (tile->first % KEY_TILE || tile->stop - tile->first > batch->table_width * kv->block_size))
+        return OUT_OF_RANGE;
     size_t width = heads * kv->dim;
-    Attention a = {batch, *kv, *softmax, queries, results, width, width, heads / kv->heads};
+    Attention a = {batch, *kv, *softmax, queries, results, width, width, heads / kv->heads, tile};
     return attend(threads, &a, false) ? DONE : OUT_OF_MEMORY;
 }
 

@@ -65,6 +65,12 @@ typedef struct {
     int window;      // INT_MAX if there is none
 } Softmax;
 
+// Some of a paged row's keys. The batch's table begins with the block of `first`.
+typedef struct {
+    float *running;   // [token][head][dim sums, peak, total]: the softmax over the keys before
+    int first, stop;  // positions, which are multiples of KEY_TILE unless they are past the row's end
+} KeyTile;
+
 typedef struct {
     Matrix gate_up, down;
     Epilogue activation;

@@ -8,7 +8,7 @@ from model_engine.backends.gpu.attention.library import AttentionUnavailableErro
 from model_engine.backends.gpu.device import CudaDevice
 from model_engine.batch import ForwardBatch
 from model_engine.config import EngineConfig
-from model_engine.layers.kernels import AttentionBackend
+from model_engine.layers.kernels import AttentionBackend, KeyTile
 from model_engine.spec import SoftmaxSpec
 from model_engine.step import padded_rows
 from relay_protocol.errors import SettingsError
@@ -38,9 +38,10 @@ class TritonAttention:
         softmax: SoftmaxSpec,
         sinks: Tensor | None = None,
         scales: Tensor | None = None,
+        tile: KeyTile | None = None,
     ) -> Tensor:
-        sizes = self._max_rows, self._processors
-        return self._attention(q, kv, batch, softmax, sinks, *sizes, scales, self._deterministic)
+        rule = self._max_rows, self._processors, scales, self._deterministic
+        return self._attention(q, kv, batch, softmax, sinks, *rule, tile)
 
 
 def attention_backends(config: EngineConfig, gpu: CudaDevice) -> dict[str, AttentionBackend]:

@@ -18,6 +18,7 @@ from torch import Tensor
 from model_engine.backends.gpu.kernels.eight_bit import load_kv, pool_arguments
 from model_engine.backends.gpu.kernels.pointwise import tile_side
 from model_engine.batch import ForwardBatch
+from model_engine.layers.kernels import KeyTile
 from model_engine.spec import SoftmaxSpec
 
 # Finite, so that a row with no keys subtracts it from itself safely.
@@ -25,6 +26,7 @@ _LOWEST = tl.constexpr(-1e30)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # Triton would compile afresh whenever one of these became 1, or a multiple of 16.
 _VARYING = ["row_stride", "entry_stride", "first_row", "first_token", "rows", "spare"]
+_TILE_BOUNDS = ["first_key", "key_stop"]
 
 
 class AttentionGeometry(NamedTuple):
@@ -153,11 +155,12 @@ def _empty_softmax(QUERIES: tl.constexpr, DIM: tl.constexpr):
     return tl.zeros([QUERIES, DIM], tl.float32), total + _LOWEST, total
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=_VARYING + _TILE_BOUNDS)
 def _extend(
     out, q, kv, scales, sinks, tables, offsets, lengths, row_stride, entry_stride, rows,
-    G: tl.constexpr, QUERIES: tl.constexpr,
+    running, first_key, key_stop, G: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
+    """With `running`, it takes only the keys of a paged row's tile, and G is deterministic."""
     head = tl.program_id(0) % G.kv_heads
     # Backwards, so that a row's longest tiles start first.
     item = (tl.num_programs(0) - 1 - tl.program_id(0)) // G.kv_heads
@@ -184,6 +187,14 @@ def _extend(
     own = cached + tokens
     acc, peak, total = _empty_softmax(QUERIES, G.padded_dim)
     start = _window_start(first_query, G)
+    if running is not None:
+        table -= first_key // G.block_size * entry_stride
+        start, stop = first_key, tl.minimum(stop, key_stop)
+        kept = running + heads * (G.dim + G.extra + 2)
+        resumes = tokens < tl.where(first_key > 0, size, 0)
+        acc = tl.load(kept[:, None] + dims, resumes[:, None] & (dims < G.dim), 0.0)
+        peak = tl.load(kept + G.dim, resumes, _LOWEST)
+        total = tl.load(kept + G.dim + 1, resumes, 0.0)
     if G.window == 0 and not G.deterministic:
         # Every query sees the whole tiles before the first, so those need no mask.
         start = (first_query + 1) // G.keys * G.keys
@@ -193,6 +204,10 @@ def _extend(
     acc, peak, total = _attend_tiles(
         queries, acc, peak, total, kv, table, entry_stride, start, stop, own, G, True
     )
+    if running is not None:
+        tl.store(kept[:, None] + dims, acc, real)
+        tl.store(kept + G.dim, peak, tokens < size)
+        tl.store(kept + G.dim + 1, total, tokens < size)
     if sinks is not None:
         total += tl.exp2(tl.load(sinks + head * G.group + pairs % G.group) * _LOG2_E - peak)
     total = tl.maximum(total, 1e-30)  # A padding row has no keys, and comes out as zeros.
@@ -279,8 +294,10 @@ def attention(
     processors: int,
     scales: Tensor | None = None,
     deterministic: bool = False,
+    tile: KeyTile | None = None,
 ) -> Tensor:
     """Paged attention for a contiguous `q`. `processors` is the GPU's multiprocessor count."""
+    deterministic |= tile is not None
     g = _geometry(q, kv, softmax, max(max_rows, len(batch.spans)), deterministic)
     pool = pool_arguments(kv, scales)
     out = q.new_empty(*q.shape[:2], g.dim)
@@ -294,9 +311,10 @@ def attention(
         # With heads this wide, two buffers of full tiles would pass the 99 KiB that some GPUs have.
         fitted = g._replace(keys=16) if g.padded_dim > 128 else g
         warps = 8 if queries * g.padded_dim >= 128 * 128 else 4
+        tables, first, stop, running = tile or (batch.tables, 0, 0, None)
         _extend[(tiles * g.kv_heads,)](
-            out, q, *pool, sinks, batch.tables, batch.offsets, batch.lengths,
-            *batch.tables.stride(), extends, fitted, queries, num_warps=warps, num_stages=3,
+            out, q, *pool, sinks, tables, batch.offsets, batch.lengths, *tables.stride(), extends,
+            running, first, stop, fitted, queries, num_warps=warps, num_stages=3,
         )  # fmt: skip
     if decodes:
         # Enough programs to even out unequal rows. Idle ones cost a little, so few rows get fewer.

@@ -80,6 +80,7 @@ export function drawWorkers(workers) {
   render($("workers-summary"), summary.join(", "));
   const hasStates = workers.some((worker) => worker.states?.total);
   const hasExperts = workers.some((worker) => worker.experts && worker.dp_ranks > 1);
-  const columns = [...COLUMNS, ...(hasStates ? STATE_COLUMNS : []), ...(hasExperts ? expertColumns(workers) : [])];
+  const paged = workers.some((worker) => worker.pages) ? [load("paged blocks", (w) => w.pages)] : [];
+  const columns = [...COLUMNS, ...paged, ...(hasStates ? STATE_COLUMNS : []), ...(hasExperts ? expertColumns(workers) : [])];
   drawTable($("workers"), columns, workers, (worker) => worker.name);
 }

@@ -116,6 +116,19 @@ INLINE void store_results(const Attention *a, const Piece *p, int dim, int first
         store_result(a, p, first + lane, dim, (const float *)rows[lane], q->total[v][lane]);
 }
 
+// Copies half `v` of a panel's softmax from the tiles before this one, or for those after it.
+static void carry_softmax(const Attention *a, const Piece *p, int first, Queries *q, int v, bool is_saving) {
+    int dim = a->kv.dim;
+    for (int lane = 0; lane < min(LANES, p->tokens * a->group - first); lane++) {
+        float *running = running_of(a, p, first + lane);
+        for (int d = 0; d < dim + 2; d++) {
+            floats *own = d < dim ? &q->sum[d][v] : d == dim ? &q->peak[v] : &q->total[v];
+            if (is_saving) running[d] = (*own)[lane];
+            else (*own)[lane] = running[d];
+        }
+    }
+}
+
 INLINE void attend_chunk(const Attention *a, const Piece *p, int dim) {
     int width = round_up(dim, LANES), panels = ceil_div(p->tokens * a->group, PANEL);
     Queries queries[panels];
@@ -126,6 +139,7 @@ INLINE void attend_chunk(const Attention *a, const Piece *p, int dim) {
         Queries *q = &queries[n];
         *q = (Queries){.total = {splat(1), splat(1)}, .query = packed[n], .sum = sums[n]};
         for (int v = 0; v < 2; v++) load_queries(a, p, dim, n * PANEL + v * LANES, q, v);
+        for (int v = 0; v < 2 && first_key(a); v++) carry_softmax(a, p, n * PANEL + v * LANES, q, v, false);
         q->first = q->position[0][0];
     }
 
@@ -144,7 +158,9 @@ INLINE void attend_chunk(const Attention *a, const Piece *p, int dim) {
     }
 
     for (int n = 0; n < panels; n++)
-        for (int v = 0; v < 2; v++) store_results(a, p, dim, n * PANEL + v * LANES, &queries[n], v);
+        for (int v = 0; v < 2; v++)
+            if (ends_softmax(a)) store_results(a, p, dim, n * PANEL + v * LANES, &queries[n], v);
+            else carry_softmax(a, p, n * PANEL + v * LANES, &queries[n], v, true);
 }
 
 // The usual head sizes get copies of the kernel with their loops unrolled.

@@ -135,14 +135,24 @@ static void join_tiles(const Attention *a, const Piece *p) {
     int dim = a->kv.dim;
     for (int q = 0; q < a->group; q++) {
         floats peak = splat(sink_of(a, p, q)), total = splat(1), sums[dim / LANES];
+        float *running = a->tile ? running_of(a, p, q) : NULL;
         memset(sums, 0, sizeof sums);
+        if (first_key(a)) {
+            memcpy(sums, running, sizeof sums);
+            peak = splat(running[dim]), total = splat(running[dim + 1]);
+        }
         for (int t = 0; t < p->tiles; t++) {
             const float *partial = p[t].partial + q * (dim + 2);
             Merge factors = start_merge(&peak, splat(partial[dim]));
             total = merge(factors, total, splat(partial[dim + 1]));
             for (int n = 0; n < dim / LANES; n++) sums[n] = merge(factors, sums[n], ((const floats *)partial)[n]);
         }
-        store_result(a, p, q, dim, (const float *)sums, total[0]);
+        if (ends_softmax(a)) {
+            store_result(a, p, q, dim, (const float *)sums, total[0]);
+        } else {
+            memcpy(running, sums, sizeof sums);
+            running[dim] = peak[0], running[dim + 1] = total[0];
+        }
     }
 }
 

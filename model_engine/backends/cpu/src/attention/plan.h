@@ -5,10 +5,13 @@
 #include "decode.h"
 
 // The first key that a query at this position sees.
-INLINE int window_start(const Attention *a, int position) { return max(0, position - a->softmax.window + 1); }
+INLINE int window_start(const Attention *a, int position) {
+    return max(first_key(a), position - a->softmax.window + 1);
+}
 
 static void list_decodes(Attention *a, int row, int head, int token) {
-    int end = a->batch->lengths[row], start = window_start(a, end - 1), first = start / KEY_TILE * KEY_TILE;
+    int length = a->batch->lengths[row], end = key_limit(a, length);
+    int start = window_start(a, length - 1), first = start / KEY_TILE * KEY_TILE;
     for (int key = first; key < end; key += KEY_TILE, a->decode_count++) {
         int tiles = key == first ? ceil_div(end - first, KEY_TILE) : 0;
         Piece piece = {row, head, token, 1, max(key, start), min(key + KEY_TILE, end), tiles};
@@ -20,7 +23,7 @@ static void list_chunks(Attention *a, int row, int head, int first, int end) {
     int max_tokens = max(1, CHUNK_QUERIES / a->group);
     for (int token = first; token < end; token += max_tokens, a->chunk_count++) {
         int tokens = min(max_tokens, end - token), position = a->batch->positions[token];
-        Piece piece = {row, head, token, tokens, window_start(a, position), position + tokens};
+        Piece piece = {row, head, token, tokens, window_start(a, position), key_limit(a, position + tokens)};
         if (a->chunks) a->chunks[a->chunk_count] = piece;
     }
 }

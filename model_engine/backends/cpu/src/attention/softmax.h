@@ -31,7 +31,8 @@ typedef struct {
     const float *queries;
     operand *results;
     size_t query_stride, result_stride;
-    int group;  // query heads for each KV head
+    int group;            // query heads for each KV head
+    const KeyTile *tile;  // NULL means all of each row's keys.
     // `attend` fills in the rest.
     Piece *chunks, *decodes;
     int chunk_count, decode_count;
@@ -49,6 +50,16 @@ typedef struct {
 INLINE int head_of(const Attention *a, const Piece *p, int i) { return p->head * a->group + i % a->group; }
 INLINE size_t query_offset(const Attention *a, const Piece *p, int i, size_t stride) {
     return (p->token + i / a->group) * stride + head_of(a, p, i) * a->kv.dim;
+}
+
+INLINE int first_key(const Attention *a) { return a->tile ? a->tile->first : 0; }
+INLINE int key_limit(const Attention *a, int end) { return a->tile ? min(end, a->tile->stop) : end; }
+INLINE bool ends_softmax(const Attention *a) { return !a->tile || a->tile->stop >= a->batch->lengths[0]; }
+
+// Where a query's softmax waits for the next of a paged row's tiles.
+INLINE float *running_of(const Attention *a, const Piece *p, int i) {
+    size_t query = (size_t)(p->token + i / a->group) * a->kv.heads * a->group + head_of(a, p, i);
+    return a->tile->running + query * (a->kv.dim + 2);
 }
 
 // Stores x * factor. For an 8-bit pool it applies the head's `scales` too, which spares every key or value.
@@ -108,7 +119,7 @@ INLINE floats merge(Merge m, floats old, floats tile) { return fused(old, m.old,
 INLINE void find_keys(const Attention *a, const Piece *p, int first, int count, const char **keys) {
     int size = a->kv.block_size, start = max(first, p->key), stop = min(count, p->key_end - first);
     size_t key_bytes = bytes_of(a->kv.coding, a->kv.dim);
-    const int32_t *block = a->batch->tables + (size_t)p->row * a->batch->table_width + start / size;
+    const int32_t *block = a->batch->tables + (size_t)p->row * a->batch->table_width + (start - first_key(a)) / size;
     for (int i = start - first, offset = start % size; i < stop; offset = 0) {
         const char *key = key_at(&a->kv, p->head, *block++, offset);
         for (int end = min(stop, i + size - offset); i < end; key += key_bytes) keys[i++] = key;

@@ -1,0 +1,1 @@
+"""Live paging: attention over a sequence whose older blocks are in the swap."""
