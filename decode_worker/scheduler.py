@@ -8,7 +8,7 @@ from decode_worker.policy import HEADROOM, FifoPolicy, SlaiPolicy, SlicePolicy, 
 from decode_worker.queues import DecodeSequence, Phase, RequestQueues
 from decode_worker.speculation import Speculator, is_accepted
 from model_engine.step import Row, StepResult, padded_rows
-from relay_protocol.messages import Cancel, Prefilled, Receive, Serve
+from relay_protocol.messages import Cancel, Prefilled, Receive, SenderBlocked, Serve
 from relay_protocol.settings import WorkerSettings
 from relay_protocol.step_time import RESUME_SECONDS, StepWork
 from worker_runtime.scheduling.batching import budget_prefix, next_to_compute, waves
@@ -45,6 +45,8 @@ class DecodeScheduler:
                 for seq in self._queues.of_attempt(attempt):
                     seq.first = first
                 self._receiver.start_timer(attempt, now)
+            case SenderBlocked(attempt, boundary):
+                self._receiver.start_timer(attempt, now, boundary)
             case Cancel(attempt, choice):
                 for seq in self._queues.of_attempt(attempt):
                     seq.choices = tuple(kept for kept in seq.choices if kept != choice)

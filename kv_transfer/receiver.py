@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from kv_cache.groups import groups_of
 from kv_cache.hashes import blocks_for
 from kv_cache.manager import CacheManager
 from kv_transfer.events import WriteComplete
+from kv_transfer.manifests import ManifestPart, parts_of
 from kv_transfer.quarantine import Quarantine
 from relay_protocol.messages import Hello, Manifest, SendMore
 
@@ -20,16 +20,18 @@ _MIN_BANDWIDTH = 5e7  # bytes a second, below which a transfer counts as stalled
 class _IncomingTransfer:
     sender: str
     manifest: Manifest
+    parts: list[ManifestPart]  # those of full attention
     missing: set[int]  # These are indices, and not a count, because notifications may repeat.
+    arrived: int  # Every group of full attention is known to be here up to this boundary.
+    due: float = 0  # The blocks before this boundary are computed, and must come by the deadline.
     deadline: float = math.inf
     last_write: WriteComplete | None = None  # the write of the prompt's last chunk
-    arrived: int = 0  # For a paged prompt, this counts each ring's leading entries that are here.
 
 
 class Receiver:
     def __init__(self, cache: CacheManager, me: Hello, timeout: float) -> None:
         self.quarantine = Quarantine(cache, me.endpoint.agent)
-        self._me, self._timeout = me, timeout
+        self._me, self._timeout, self._groups = me, timeout, cache.groups
         self._incoming: dict[int, _IncomingTransfer] = {}
 
     @property
@@ -58,15 +60,16 @@ class Receiver:
         blocks = [block for group in missing for block in group]
         names = self._me.incarnation, self.quarantine.agent
         manifest = Manifest(attempt, *names, prefix, blocks, later_counts, limit)
-        self._incoming[attempt] = _IncomingTransfer(sender, manifest, set(range(len(blocks))))
+        parts = parts_of(manifest, length, self._groups)[: self._groups.full]
+        first = min((part.start for part in parts), default=0)
+        entries = set(range(len(blocks)))
+        self._incoming[attempt] = _IncomingTransfer(sender, manifest, parts, entries, first)
         return manifest
 
-    def start_timer(self, attempt: int, now: float) -> None:
-        """Start the stall timer once the prompt is computed. It allows for other transfers."""
-        if transfer := self._incoming.get(attempt):
-            missing = [x.manifest.blocks[i] for x in self._incoming.values() for i in x.missing]
-            deadline = now + self._timeout + self._me.bytes_of(missing) / _MIN_BANDWIDTH
-            transfer.deadline = min(transfer.deadline, deadline)
+    def start_timer(self, attempt: int, now: float, boundary: float = math.inf) -> None:
+        """Start the stall timer once the prompt is computed, or once the sender has to wait."""
+        if (transfer := self._incoming.get(attempt)) and boundary > transfer.due:
+            transfer.due, transfer.deadline = boundary, self._deadline(now)
 
     def record_write(self, notice: WriteComplete) -> None:
         if transfer := self._incoming.get(notice.attempt):
@@ -76,15 +79,15 @@ class Receiver:
 
     def arrived_until(self, attempt: int) -> int:
         """The boundary up to which every group of full attention has arrived."""
-        transfer, groups = self._incoming[attempt], groups_of(self._me.format)
-        manifest, missing = transfer.manifest, transfer.missing
-        count = len(manifest.blocks) - sum(manifest.later_counts)
-        offsets = [group * count for group in range(groups.full)]
-        while transfer.arrived < count and not any(
-            x + transfer.arrived in missing for x in offsets
-        ):
+        transfer = self._incoming[attempt]
+
+        def lacks(part: ManifestPart) -> bool:
+            at = transfer.arrived - part.start
+            return at >= len(part.blocks) or (at >= 0 and part.offset + at in transfer.missing)
+
+        while transfer.parts and not any(map(lacks, transfer.parts)):
             transfer.arrived += 1
-        return manifest.prefix // groups.block_size + transfer.arrived
+        return transfer.arrived
 
     def raise_limit(self, attempt: int, limit: int, now: float) -> SendMore | None:
         """The sender may have been waiting for this, so any stall timer starts again."""
@@ -92,9 +95,8 @@ class Receiver:
         if not transfer.missing or limit == transfer.manifest.limit:
             return None
         transfer.manifest = structs.replace(transfer.manifest, limit=limit)
-        if transfer.deadline < math.inf:
-            transfer.deadline = math.inf
-            self.start_timer(attempt, now)
+        if transfer.due:
+            transfer.deadline = self._deadline(now)
         return SendMore(attempt, limit)
 
     def is_open(self, attempt: int) -> bool:
@@ -112,10 +114,16 @@ class Receiver:
         for attempt, transfer in self._incoming.items():
             if transfer.missing and transfer.deadline < now:
                 transfer.deadline = math.inf
-                yield attempt
+                if self.arrived_until(attempt) < transfer.due:
+                    yield attempt
 
     def close(self, attempt: int) -> None:
         """End a transfer, if it is open. The blocks of an incomplete one go into quarantine."""
         if (transfer := self._incoming.pop(attempt, None)) and transfer.missing:
             manifest, blocks = transfer.manifest, list(dict.fromkeys(transfer.manifest.blocks))
             self.quarantine.add(attempt, transfer.sender, manifest.agent, blocks)
+
+    def _deadline(self, now: float) -> float:
+        """This allows for all the transfers that are under way."""
+        missing = [x.manifest.blocks[i] for x in self._incoming.values() for i in x.missing]
+        return now + self._timeout + self._me.bytes_of(missing) / _MIN_BANDWIDTH

@@ -12,7 +12,7 @@ from kv_transfer.events import BlocksSent, SendFinished, StartSend
 from kv_transfer.manifests import first_missing, wants_no_state
 from model_engine.step import Row, StepResult
 from prefill_worker.first_drafts import FirstDrafts
-from relay_protocol.messages import Failed, Prefill, Prefilled, StopSending
+from relay_protocol.messages import Failed, Prefill, Prefilled, SenderBlocked, StopSending
 from relay_protocol.requests import Token
 from relay_protocol.settings import WorkerSettings
 from worker_runtime.scheduling.batching import catch_up, next_to_compute, waves
@@ -148,6 +148,8 @@ class PrefillScheduler:
         chunks = []
         for seq, row, logprobs, first in output.chunk_results(result, self._has_ended):
             seq.table.publish(row.stop)
+            if seq.pages and not first and row.stop == seq.pages.limit * self._cache.block_size:
+                self._outbox.events.append(SenderBlocked(seq.attempt, seq.pages.limit))
             chunk = _Chunk(seq, row, first, self._first_drafts.looked_up(seq, first))
             if first and not chunk.drafts and self._first_drafts.drafter and not self._in_flight:
                 self._drafting[seq.attempt] = chunk

@@ -132,6 +132,13 @@ class SendMore(Message, frozen=True):
     limit: int
 
 
+class SenderBlocked(Message, frozen=True):
+    """A paged sender can compute no more until its blocks before this boundary have been sent."""
+
+    attempt: int
+    boundary: int
+
+
 class Prefilled(Message, frozen=True):
     """The prompt is computed. `first` has each choice's first token, unless decode samples it."""
 
@@ -240,7 +247,7 @@ class ExpertTokens(Message, frozen=True):
     load: ExpertLoad
 
 
-TransferStep = Manifest | SendMore | Prefilled | Promoted
+TransferStep = Manifest | SendMore | SenderBlocked | Prefilled | Promoted
 AttemptEvent = TransferStep | PromptLogprobs | CachedTokens | Refused | Failed
 LinkEvent = LinkPassed | LinkFailed | LinkSpeed | Pulled
 OwnEvent = CacheCleared | ExpertTokens
@@ -423,6 +430,7 @@ Command = (
     | FetchPrefix
     | SendPrefix
     | SendMore
+    | SenderBlocked
     | Cancel
     | StopSending
     | SendingStopped

@@ -176,9 +176,9 @@ class Dispatcher:
             self._on_failure(attempt, worker, event, now)
         elif isinstance(event, m.PromptLogprobs):
             attempt.req.prompt_logprobs.put(event.start, event.logprobs)
-        elif isinstance(event, m.SendMore):
+        elif isinstance(event, m.SendMore | m.SenderBlocked):
             if sender:
-                self._send(sender, event)
+                self._send(sender if isinstance(event, m.SendMore) else attempt.decode, event)
         elif isinstance(event, m.CachedTokens):
             attempt.req.receipt.cached_tokens = event.tokens
         elif isinstance(event, m.Refused):
