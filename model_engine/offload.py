@@ -6,8 +6,6 @@ import tempfile
 from array import array
 from contextlib import nullcontext
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
@@ -92,16 +90,17 @@ class OffloadStore:
 
         False means that a page was damaged.
         """
-        in_memory, rows = self._host.view(-1, *self._by_head)[:-1, :, layer], out.numpy()
-        if max(pages, default=0) < len(in_memory):
+        in_memory, size = self._host.view(-1, *self._by_head)[:-1, :, layer], out[:1].nbytes
+        if max(pages, default=0) < (first_on_disk := len(in_memory)):
             torch.index_select(in_memory, 0, torch.tensor(pages, dtype=torch.int64), out=out)
             return True
+        rows, host_rows, data = out.numpy(), in_memory.numpy(), out.flatten().numpy().data
         try:
-            for page, row in zip(pages, rows, strict=True):
-                if page < len(in_memory):
-                    row[:] = in_memory[page].numpy()
+            for index, page in enumerate(pages):
+                if page < first_on_disk:
+                    rows[index] = host_rows[page]
                 else:
-                    self._read(page - len(in_memory), layer, row[None])
+                    self._read(page - first_on_disk, layer, data[index * size : (index + 1) * size])
         except OSError as error:
             self._warn(error)
             return False
@@ -112,18 +111,18 @@ class OffloadStore:
             log.warning("the swap's disk is failing, so blocks are recomputed: %s", error)
         self._healthy = False
 
-    def _read(self, slot: int, first: int, layers: npt.NDArray[np.uint8]) -> None:
-        """Read some consecutive layers of a block on disk."""
-        offset = slot * self._size + first * layers[0].nbytes
-        count, sums = os.preadv(self._file.fileno(), [layers.data], offset), self._sums.get(slot)
-        if count != layers.nbytes or not sums or _sums(layers) != sums[first : first + len(layers)]:
+    def _read(self, slot: int, layer: int, data: memoryview) -> None:
+        count = os.preadv(self._file.fileno(), [data], slot * self._size + layer * len(data))
+        sums = self._sums.get(slot)
+        if count != len(data) or not sums or xxh3_64_intdigest(data) != sums[layer]:
             raise OSError("a block is not as it was written")
 
     def _get(self, location: Location) -> Tensor:
         tier, slot = location
         if tier != "disk":
             return (self._pool if tier == "pool" else self._host)[slot]
-        self._read(slot, 0, self._by_layer.numpy())
+        for layer, data in enumerate(self._by_layer.flatten(1).numpy()):
+            self._read(slot, layer, data.data)
         self._host[-1].view(self._by_head).copy_(self._by_layer.transpose(0, 1))
         return self._host[-1]
 
@@ -134,10 +133,6 @@ class OffloadStore:
             return
         block = self._host[-1].copy_(block) if block.is_cuda else block
         layers = self._by_layer.copy_(block.view(self._by_head).transpose(0, 1)).numpy()
-        self._sums[slot] = _sums(layers)
+        self._sums[slot] = array("Q", [xxh3_64_intdigest(layer.data) for layer in layers])
         if os.pwrite(self._file.fileno(), layers.data, slot * self._size) != self._size:
             raise OSError("a block was written only in part")
-
-
-def _sums(layers: npt.NDArray[np.uint8]) -> "array[int]":
-    return array("Q", [xxh3_64_intdigest(layer.data) for layer in layers])
