@@ -275,7 +275,7 @@ class ToyDrafter(DraftModelProposer):
 def test_a_draft_model_may_have_windows_and_states_of_its_own(model, monkeypatch, caplog):
     accepted = 0
     for rng in map(random.Random, range(12)):
-        monkeypatch.setattr(virtual, "Oracle", lambda rng=rng: ToyDrafter(rng, model))
+        monkeypatch.setattr(virtual, "Oracle", lambda rng=rng, **_: ToyDrafter(rng, model))
         cluster = cluster_of(model, prefill=0, speculative="draft", adaptive_drafts=False)
         reqs = [cluster.submit(random_request(rng, str(number))) for number in range(6)]
         assert cluster.run()

@@ -1,14 +1,30 @@
+import contextlib
+
 import pytest
 
 import kvrelay
 from tests.support.models import FIXED_POLICIES, MODEL
 from tests.support.waiting import wait_until_clean
 
+_running = contextlib.ExitStack()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """An idle cluster still uses CPU, so the shared one ends with the last test of its group."""
+    try:
+        return (yield)
+    finally:
+        if item.nodeid.endswith("@cluster") and not (
+            nextitem and nextitem.nodeid.endswith("@cluster")
+        ):
+            _running.close()
+
 
 @pytest.fixture(scope="session")
 def cluster():
     """A real cluster, in float32. Every prompt is local, unless it pins `prefill-0`."""
-    with kvrelay.Cluster(
+    shared = kvrelay.Cluster(
         MODEL,
         dtype="float32",
         device="cpu",
@@ -17,8 +33,9 @@ def cluster():
         bypass_ratio=2,
         bypass_tokens=100_000,
         **FIXED_POLICIES,
-    ) as running:
-        yield running
+    )
+    with _running:
+        yield _running.enter_context(shared)
 
 
 @pytest.fixture

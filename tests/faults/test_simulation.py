@@ -14,6 +14,7 @@ from kv_transfer.data_plane import DataPlane
 from kv_transfer.quarantine import Quarantine
 from kv_transfer.receiver import Receiver
 from kv_transfer.sender import Sender
+from router.requests.attempts import TRANSITIONS, Attempt
 from tests.faults.simulation import FAULTS, Simulation
 
 stopped, scheduled, first_needed = Quarantine.record_stop, StateTable.schedule, CacheGroup.first
@@ -25,8 +26,20 @@ def quiet(caplog):
 
 
 @pytest.mark.slow
-def test_three_hundred_seeds_pass_and_reach_every_kind_of_recovery():
-    seen = Counter()
+def test_three_hundred_seeds_pass_and_reach_every_kind_of_recovery_and_transition(monkeypatch):
+    """An attempt also ignores a message that has no transition, such as a repeated one."""
+    seen, taken, ignored, advance = Counter(), set(), Counter(), Attempt.advance
+
+    def recorded(attempt, message):
+        before = attempt.phase
+        if moved := advance(attempt, message):
+            taken.add((before, type(message)))
+        else:
+            assert attempt.phase is before
+            ignored[type(message)] += 1
+        return moved
+
+    monkeypatch.setattr(Attempt, "advance", recorded)
     for seed in range(300):
         print("python -m tests.faults", seed)  # the last line replays a failure
         seen += Simulation(seed).run()
@@ -35,6 +48,8 @@ def test_three_hundred_seeds_pass_and_reach_every_kind_of_recovery():
         *("decode_step_failed", "worker_drained", "new agents", "waited for a heartbeat"),
     )
     assert min(seen[each] for each in (*FAULTS, *recoveries)) >= 20, seen
+    assert taken == set(TRANSITIONS)
+    assert ignored
 
 
 @pytest.mark.parametrize("seed", range(300, 320))
