@@ -9,15 +9,20 @@ from tests.support.waiting import wait_until_clean
 _running = contextlib.ExitStack()
 
 
+def _shares_cluster(item):
+    return bool(item) and any(
+        mark.args == ("cluster",) for mark in item.iter_markers("xdist_group")
+    )
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item, nextitem):
     """An idle cluster still uses CPU, so the shared one ends with the last test of its group."""
     try:
         return (yield)
     finally:
-        if item.nodeid.endswith("@cluster") and not (
-            nextitem and nextitem.nodeid.endswith("@cluster")
-        ):
+        is_grouped = item.config.getoption("loadgroup", False)  # Otherwise its tests are scattered.
+        if is_grouped and _shares_cluster(item) and not _shares_cluster(nextitem):
             _running.close()
 
 
