@@ -3,6 +3,7 @@
 import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -12,7 +13,11 @@ from model_engine.paging import attention
 from relay_protocol.errors import InvalidRequestError, KvRelayError
 from tests.model_engine.models.cases import write_case
 from tests.model_engine.tiny import random_tokens
+from tests.support.adapters import checked, write_adapter
+from tests.support.drafters import MtpReference
 from tests.support.ranked import DataParallelCluster
+from tests.support.threaded import ThreadedCluster, real_engine
+from tests.support.vision import TinyVlm, chat_with, picture
 
 POOL, PROMPT = 13, 4 * 13 * 16 + 5
 SETTINGS = {"dtype": "float32", "max_prefill_tokens": 64, "bypass_ratio": 2}
@@ -149,3 +154,41 @@ def test_the_swap_sets_the_context(llama):
         assert len(client.generate([1] * (context - 3), **OPTIONS).token_ids) == 3
         with pytest.raises(InvalidRequestError, match=f"maximum context length is {context}"):
             client.generate([1] * context, **OPTIONS)
+
+
+@slow
+def test_a_paged_sequence_keeps_its_adapter_beside_a_trained_drafters_streams(tmp_path):
+    model = MtpReference(tmp_path, "glm", **SHAPE).model
+    write_adapter(tmp_path / "adapter", model, target_modules=["q_proj", "o_proj"])
+    adapter = checked(tmp_path / "adapter", tmp_path)
+    requests = [(random_tokens(500), {"model": "adapter"}), (random_tokens(9), {"max_tokens": 60})]
+    outputs = []
+    for settings in {"kv_blocks": 256}, HOST | {"speculative": "mtp", "adaptive_drafts": False}:
+        with serving(tmp_path, **settings) as cluster, cluster.client() as client:
+            cluster.router.serve_adapters(adapter)
+            with ThreadPoolExecutor(2) as threads:
+                options = OPTIONS | PATHS["remote"]
+                both = [threads.submit(client.generate, x, **options | o) for x, o in requests]
+            outputs.append([answer(each.result()) for each in both])
+            cluster.wait_until_clean()
+            drafted = cluster.view().workers[-1].drafted
+    assert outputs[0] == outputs[1] and drafted
+
+
+@slow
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_images_are_paged_unless_their_tokens_attend_to_each_other(tmp_path, family):
+    vlm, parts = TinyVlm(tmp_path, family), ("Look: " * 40, picture(1), "What is it? " * 20)
+    settings = SETTINGS | HOST | {"kv_blocks": 8, "block_size": 8, "max_prefill_tokens": 16}
+    with (
+        ThreadedCluster(real_engine, path=vlm.folder, **settings) as cluster,
+        cluster.client() as client,
+    ):
+        assert cluster.workers["decode-0"].hello.pages(vlm.inputs(*parts)["input_ids"].shape[1])
+        ask = partial(client.generate, chat_with(*parts), max_tokens=8, temperature=0)
+        if family == "gemma3":
+            with pytest.raises(InvalidRequestError, match="this model's images cannot be paged"):
+                ask()
+        else:
+            for path, pins in PATHS.items():
+                assert ask(cache_salt=path, **pins).token_ids == vlm.greedy(*parts)[0]
