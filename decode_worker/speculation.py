@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 from operator import eq
+from statistics import fmean
 from typing import NamedTuple, cast
 
 from decode_worker.acceptance import AcceptanceEstimator
 from decode_worker.queues import DecodeSequence
 from model_engine.step import Row
-from relay_protocol.settings import TRAINED_DRAFTERS, WorkerSettings
+from relay_protocol.settings import WorkerSettings
 from relay_protocol.step_time import StepWork
 from worker_runtime.scheduling.output import SchedulerOutput
 from worker_runtime.scheduling.sequence import Sequence
@@ -35,6 +36,10 @@ class _DraftSource:
     proposer: Proposer
     acceptance: AcceptanceEstimator = field(default_factory=AcceptanceEstimator)
     unused_steps: int = 0
+
+    @property
+    def pass_seconds(self) -> float:
+        return _MARGIN * (self.proposer.pass_seconds or 0.0)
 
 
 class _DraftToken(NamedTuple):
@@ -67,10 +72,7 @@ class Speculator:
             "prompt-lookup": PromptLookup(),
             "shared-lookup": shared,
         }
-        self._sources = {
-            name: _DraftSource(each, AcceptanceEstimator(by_depth=name in TRAINED_DRAFTERS))
-            for name, each in {**lookups, **drafters}.items()
-        }
+        self._sources = {name: _DraftSource(each) for name, each in {**lookups, **drafters}.items()}
         self._from_prefill = _DraftSource(PrefillDraftProposer())
         self._last_drafts: dict[Sequence, list[tuple[_DraftSource, int, Draft]]] = {}  # with starts
         self._steps_until_due = 0
@@ -103,6 +105,8 @@ class Speculator:
                 if source.proposer.pass_seconds is None:
                     request.drafts = source.proposer.propose(request.widths)
                 else:
+                    if self.settings.adaptive_drafts:
+                        request.choose_longer = partial(self._choose_longer, source, plain)
                     yield request
                 offers += self._worthwhile(source, list(widths), request.drafts, plain)
                 output.draft_seconds += request.seconds
@@ -143,7 +147,8 @@ class Speculator:
             return {seq: width for seq in seqs if (width := _within_reply(seq, LOOKUP_WIDTH))}
         if not (seqs := list(filter(source.proposer.can_draft, seqs))[:rows]):
             return {}
-        width = self._model_width(source, seqs, plain, rows)
+        choose = self._trained_width if source.proposer.is_trained else self._model_width
+        width = choose(source, seqs, plain, rows)
         source.unused_steps += 1
         if not width and source.unused_steps >= _MODEL_INTERVAL:
             seqs, width = seqs[:1], 2  # The first pass catches up, and the second is timed.
@@ -157,22 +162,41 @@ class Speculator:
     def _model_width(
         self, source: _DraftSource, seqs: _Sequences, plain: _PlainStep, rows: int
     ) -> int:
-        """A model's drafts take time to make, so their number is decided before it runs.
+        """A model's drafts take time to make, so their number is decided before it runs."""
+        limit = min(self.settings.num_drafts, rows // len(seqs))
+        cost = source.pass_seconds + sum(map(self._row_seconds, seqs))
+        tokens, seconds = float(plain.tokens), plain.seconds
+        for width, chance in enumerate(source.acceptance.chances(Draft([0] * limit))):
+            if not self._pays(chance * len(seqs), cost, tokens, seconds):
+                return width
+            tokens, seconds = tokens + chance * len(seqs), seconds + cost
+        return limit
 
-        A block's one pass may pay only for several drafts, so every width's rate is compared.
-        """
+    def _trained_width(
+        self, source: _DraftSource, seqs: _Sequences, plain: _PlainStep, rows: int
+    ) -> int:
+        """Only the first pass is decided now. The drafter's confidence then decides the rest."""
         block = source.proposer.block_size
         limit = min(block - 1 if block else self.settings.num_drafts, rows // len(seqs))
-        if not self.settings.adaptive_drafts:
-            return limit
-        pass_seconds = _MARGIN * (source.proposer.pass_seconds or 0.0)
-        row_seconds = sum(map(self._row_seconds, seqs))
-        tokens, rates = float(plain.tokens), [plain.tokens / plain.seconds]
-        for width, chance in enumerate(source.acceptance.chances(Draft([0] * limit)), 1):
-            tokens += chance * len(seqs)
-            drafting = pass_seconds * (1 if block else width)
-            rates.append(tokens / (plain.seconds + drafting + width * row_seconds))
-        return rates.index(max(rates))
+        price = fmean(map(self._row_seconds, seqs)) * plain.tokens / plain.seconds
+        gain = len(seqs) * source.acceptance.expected_surplus(limit if block else 1, price)
+        return limit if self._pays(gain, source.pass_seconds, *plain) else 0
+
+    def _choose_longer(
+        self, source: _DraftSource, plain: _PlainStep, drafts: Mapping[Sequence, Draft]
+    ) -> list[Sequence]:
+        """Keep the chains whose next token should gain, if together they pay for a pass."""
+        chances = {seq: list(source.acceptance.chances(draft)) for seq, draft in drafts.items()}
+        row_seconds, lengths = fmean(map(self._row_seconds, drafts)), map(len, chances.values())
+        tokens = plain.tokens + sum(map(sum, chances.values()))
+        seconds = plain.seconds + max(lengths) * (source.pass_seconds + len(drafts) * row_seconds)
+        usual, price = source.acceptance.expected_surplus(1, 0), row_seconds * tokens / seconds
+        gains = {seq: gain for seq in drafts if (gain := chances[seq][-1] * usual - price) > 0}
+        return (
+            list(gains)
+            if self._pays(sum(gains.values()), source.pass_seconds, tokens, seconds)
+            else []
+        )
 
     def _worthwhile(
         self,
@@ -211,7 +235,7 @@ class Speculator:
         """Whether `gain` more tokens in `cost` more seconds would raise a step's rate."""
         return gain * seconds > cost * tokens or not self.settings.adaptive_drafts
 
-    def _row_seconds(self, seq: DecodeSequence) -> float:
+    def _row_seconds(self, seq: Sequence) -> float:
         step = self._step_time.model
         return max(_MARGIN * (step.per_row + step.per_context * seq.scheduled), 1e-9)
 

@@ -35,6 +35,7 @@ class StepTensors(Struct):
     scores: dict[int, list[LogprobsTensors]]  # prompt logprobs by row, in slices
     entropies: list[tuple[list[int], Tensor]] = []  # draws, and a value for each
     read_damaged_page: bool = False
+    confidences: Tensor | None = None
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "StepTensors":
         def moved(parts: list[LogprobsTensors]) -> list[LogprobsTensors]:
@@ -42,8 +43,9 @@ class StepTensors(Struct):
 
         scores = {row: moved(parts) for row, parts in self.scores.items()}
         entropy = [(draws, move(values)) for draws, values in self.entropies]
+        confidences = None if self.confidences is None else move(self.confidences)
         tensors = move(self.tokens), self.num_top, moved(self.logprobs), scores, entropy
-        return StepTensors(*tensors, self.read_damaged_page)
+        return StepTensors(*tensors, self.read_damaged_page, confidences)
 
     def result(self) -> StepResult:
         ranked = (entry for part in self.logprobs for entry in part.read())
@@ -60,7 +62,9 @@ class StepTensors(Struct):
             for draws, values in self.entropies
             for draw, value in zip(draws, values.tolist(), strict=True)
         }
-        return StepResult(self.tokens.tolist(), logprobs, scores, by_draw, self.read_damaged_page)
+        confidences = [] if self.confidences is None else self.confidences.tolist()
+        tokens = self.tokens.tolist()
+        return StepResult(tokens, logprobs, scores, by_draw, self.read_damaged_page, confidences)
 
 
 class _HeadOutput(Struct):
@@ -70,6 +74,7 @@ class _HeadOutput(Struct):
     scores: dict[int, list[LogprobsTensors]] = {}
     hidden: Tensor | None = None  # of every token, if a trained drafter is to follow the step
     read_damaged_page: bool = False
+    confidences: Tensor | None = None  # of a drafter's pass
 
 
 class _DeferredDraw:
@@ -174,7 +179,8 @@ class ModelRunner:
             return self._run_stages(step, step.paging)
         if step.drafter_pass:
             assert self.drafter is not None
-            return _HeadOutput(self.drafter.logits(step.rows, step.drafter_pass))
+            logits, confidences = self.drafter.guess(step.rows, step.drafter_pass)
+            return _HeadOutput(logits, confidences=confidences)
         return self._run_head(step.rows, self.compute(step), self._drafter_follows(step))
 
     def _run_stages(self, step: Step, stages: PagedStep) -> _HeadOutput:
@@ -220,6 +226,7 @@ class ModelRunner:
     def _draw(self, rows: list[Row], head: _HeadOutput) -> LaunchedStep:
         with self._launching():
             outputs = StepTensors(self._drawn[:0], {}, [], head.scores, [], head.read_damaged_page)
+            outputs.confidences = head.confidences
             if head.logits is not None and self.config.collective.shard.leads:
                 self._sample(rows, head.logits, outputs)
             self._drawn = outputs.tokens

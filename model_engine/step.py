@@ -104,6 +104,8 @@ class StepResult(Struct):
     scores: dict[int, list[Logprobs]] = {}  # by row, for scored rows
     entropies: dict[int, float] = {}  # by sample, in nats, for rows that ask for them
     read_damaged_page: bool = False  # Nothing that the paged row has computed can be used.
+    # By sample, in a drafter's pass: the highest probability that it gave to any token.
+    confidences: list[float] = []
 
 
 class EngineLostError(Exception):

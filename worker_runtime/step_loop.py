@@ -75,7 +75,7 @@ class StepLoop:
                         self._flush()
                     return action
                 started = time.monotonic()
-                action.drafts = action.proposer.propose(action.widths)
+                action.drafts = action.proposer.propose_while(action.widths, action.choose_longer)
                 action.seconds = time.monotonic() - started
         return None
 

@@ -28,6 +28,16 @@ class DrafterToken(NamedTuple):
     end: int  # It attends to the positions before this one.
 
 
+class Guess(NamedTuple):
+    logits: Tensor
+    confidences: Tensor  # as in `StepResult`
+
+    @classmethod
+    def of(cls, logits: Tensor) -> "Guess":
+        """Weights that overflow must not upset the scheduler's estimates."""
+        return cls(logits, logits.softmax(1).amax(1).nan_to_num_())
+
+
 class KeptStates:
     """Tensors that a later pass continues from. Each has one entry for each of the `places`."""
 
@@ -91,7 +101,7 @@ class TrainedDrafter(LayerStack, ABC):
     def can_draft(self, blocks: list[int], start: int) -> bool: ...
 
     @abstractmethod
-    def logits(self, rows: list[Row], number: int) -> Tensor:
+    def guess(self, rows: list[Row], number: int) -> Guess:
         """Run the pass that `Step.drafter_pass` describes. Every rank must."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from model_engine.batch import ForwardBatch
 from model_engine.config import EngineConfig
-from model_engine.drafters.base import DrafterToken, KeptStates, TrainedDrafter
+from model_engine.drafters.base import DrafterToken, Guess, KeptStates, TrainedDrafter
 from model_engine.drafters.spec import DFlashSpec
 from model_engine.layers.decoder import Decoder, DecoderLayer, Mixer
 from model_engine.layers.kernels import LayerKernels
@@ -91,7 +91,7 @@ class DFlashDrafter(TrainedDrafter):
         """All that it needs is in the pool."""
         return True
 
-    def logits(self, rows: list[Row], number: int) -> Tensor:
+    def guess(self, rows: list[Row], number: int) -> Guess:
         """Later passes only sample again from the first one's blocks."""
         if number == 1:
             firsts = {id(row.blocks): row for row in reversed(rows)}
@@ -99,7 +99,7 @@ class DFlashDrafter(TrainedDrafter):
             # A masked token's output is for its own position, where a row's is for the next.
             places = [(token.row, token.position - 1) for token in tokens]
             self._outputs = KeptStates(places, self._denoise(tokens))
-        return self._served.logits(*self._outputs.before(rows))
+        return Guess.of(self._served.logits(*self._outputs.before(rows)))
 
     def _sliced_attention(self, weights: WeightLoader, spec: AttentionSpec) -> SlicedAttention:
         shard, heads = weights.shard, self._served.spec.kv_heads

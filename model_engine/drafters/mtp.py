@@ -12,7 +12,7 @@ from torch import Tensor
 
 from model_engine.batch import feed
 from model_engine.config import EngineConfig
-from model_engine.drafters.base import DrafterToken, KeptStates, TrainedDrafter
+from model_engine.drafters.base import DrafterToken, Guess, KeptStates, TrainedDrafter
 from model_engine.drafters.spec import MtpSpec
 from model_engine.layers.decoder import Decoder, DecoderLayer
 from model_engine.layers.kernels import LayerKernels
@@ -43,14 +43,14 @@ class MtpDrafter(TrainedDrafter):
         projection = weights.linear(Dim(2 * size), {names.projection: weights.hidden})
         self.projection = kernels.linear(projection)
         count = names.draft_vocab_size
-        self.head = ShortHead(own, count, kernels) if count else served.logits
+        self.short_head = ShortHead(own, count, kernels) if count else None
         self._entries = KeptStates()  # of the last step's sampling rows, up to their attention
         self._outputs = KeptStates()  # of the last pass
 
     def can_draft(self, blocks: list[int], start: int) -> bool:
         return (id(blocks), start) in self._entries.indices
 
-    def logits(self, rows: list[Row], number: int) -> Tensor:
+    def guess(self, rows: list[Row], number: int) -> Guess:
         batch = self._batch(
             [DrafterToken(r, r.tokens[r.start], r.start - 1, r.start) for r in rows]
         )
@@ -62,7 +62,7 @@ class MtpDrafter(TrainedDrafter):
         mixed = self.layers[0].mixer.mix(projected, self._kv, batch)
         hidden, _ = self.after_mixing(mixed, x, residual, 0, None)
         self._outputs = KeptStates([(row, row.stop) for row in rows], hidden)
-        return self.head(hidden)
+        return self.short_head(hidden) if self.short_head else Guess.of(self._served.logits(hidden))
 
     def _use_kv(self, kv: Tensor) -> None:
         self._kv = kv[:, :, 0, 0]
@@ -108,15 +108,17 @@ class ShortHead:
             raise SettingsError("the next-token layer's head has tokens outside the vocabulary")
         self._tokens = tokens.to(weights.device)
 
-    def __call__(self, hidden: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor) -> Guess:
         """The logits have the whole vocabulary, because a token's noise is keyed by its id."""
-        own = self._linear(hidden).float()
+        own, confidences = Guess.of(self._linear(hidden).float())
         logits = own.new_full((len(own), self._vocab_size), -math.inf)
-        return logits.scatter_(1, self._tokens.expand_as(own), own)
+        return Guess(logits.scatter_(1, self._tokens.expand_as(own), own), confidences)
 
 
 def _following(rows: list[Row], drawn: Tensor) -> Tensor:
     """The token after each of a step's tokens. Where several choices follow, it is the first's."""
+    if len(drawn) == len(rows) and all(r.stop - r.start == len(r.choices) == 1 for r in rows):
+        return drawn.int()
     tokens: list[int] = []
     feeds: list[int] = []
     draws = 0

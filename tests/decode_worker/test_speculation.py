@@ -18,6 +18,7 @@ from tests.support.virtual import VirtualCluster, hello, output_of
 from worker_runtime.scheduling.sequence import Sequence
 from worker_runtime.spec_decode.lookup import PromptLookup, as_text, copy_ahead
 from worker_runtime.spec_decode.models import SelfDraftProposer
+from worker_runtime.spec_decode.proposer import Draft
 from worker_runtime.spec_decode.shared import SharedLookup
 
 
@@ -41,7 +42,7 @@ def test_a_copy_follows_the_latest_of_the_longest_matches():
         draft = copy_ahead(as_text(tokens), 3)
         if matches:
             length, end = max(matches)
-            assert draft == ((tokens[end:] * 3)[:3], length)
+            assert draft == Draft((tokens[end:] * 3)[:3], length)
         else:
             assert draft is None
 
@@ -60,11 +61,11 @@ def test_shared_lookup_keeps_salts_apart_and_forgets_the_oldest():
     shared = SharedLookup(1)
     shared.remember(sequence([1, 2, 3, 4], [5, 6, 7], "ours"))
     ours, theirs = sequence([9, 2, 3, 4], salt="ours"), sequence([9, 2, 3, 4], salt="theirs")
-    assert shared.propose({ours: 8, theirs: 8}) == {ours: ([5, 6, 7], 3)}
+    assert shared.propose({ours: 8, theirs: 8}) == {ours: Draft([5, 6, 7], 3)}
     for start in range(10, 100_000, 10_000):
         shared.remember(sequence([0], range(start, start + 10_000), "ours"))
     late = sequence([99_000, 99_001, 99_002], salt="ours")
-    assert shared.propose({ours: 8, late: 2}) == {late: ([99_003, 99_004], 3)}
+    assert shared.propose({ours: 8, late: 2}) == {late: Draft([99_003, 99_004], 3)}
 
 
 def drafted_share(sequences, per_row):

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 from unittest.mock import patch
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -129,22 +130,25 @@ class Round(NamedTuple):
 
 def record_rounds(engine, proposer):
     """Returns a list that gains a `Round` for each sequence that the proposer drafts for."""
-    rounds, seen, compute, propose = [], {}, engine.drafter.logits, proposer.propose
+    rounds, seen, compute, propose = [], {}, engine.drafter.guess, proposer.propose_while
 
-    def logits(rows, number):
+    def guess(rows, number):
         found = compute(rows, number)
-        seen.update({(id(r.blocks), r.stop): x.clone() for r, x in zip(rows, found, strict=True)})
+        seen.update(
+            {(id(r.blocks), r.stop): x.clone() for r, x in zip(rows, found.logits, strict=True)}
+        )
         return found
 
-    def proposing(widths):
-        drafts = propose(widths)
+    def proposing(widths, choose):
+        drafts = propose(widths, choose)
         assert drafts.keys() == widths.keys(), "a pass failed"
-        for seq, (tokens, _) in drafts.items():
+        for seq, (tokens, _, confidences) in drafts.items():
             own = [seen[id(seq.table.blocks), len(seq.tokens) + at] for at in range(len(tokens))]
             rounds.append(Round(list(seq.tokens), tokens, torch.stack(own)))
+            assert confidences == pytest.approx([x.softmax(0).max().item() for x in own], rel=1e-3)
         return drafts
 
-    engine.drafter.logits, proposer.propose = logits, proposing
+    engine.drafter.guess, proposer.propose_while = guess, proposing
     return rounds
 
 

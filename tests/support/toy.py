@@ -7,7 +7,7 @@ sliding windows and a recurrent state, which are cached apart and are checked in
 import copy
 import random
 from collections import deque
-from itertools import accumulate
+from itertools import accumulate, count
 
 import numpy as np
 
@@ -74,8 +74,7 @@ def expected_output(request, choice=0):
 class Oracle(Proposer):
     """Lookups find little in the toy's output. This knows it, and gets a fifth of it wrong."""
 
-    def __init__(self, block_size=0):
-        self.block_size = block_size
+    def __init__(self):
         self.random = random.Random(0)
         self.outputs = {}
         self.pass_seconds = self.seconds = 0.0
@@ -83,7 +82,7 @@ class Oracle(Proposer):
     def propose(self, widths):
         raise AssertionError("the core ran a draft model itself")
 
-    def run(self, widths):
+    def run(self, widths, choose_longer=list):
         drafts = {}
         for sequence, width in widths.items():
             if sequence not in self.outputs:
@@ -95,6 +94,28 @@ class Oracle(Proposer):
 
     def forget(self, sequence):
         self.outputs.pop(sequence, None)
+
+
+class TrainedOracle(Oracle):
+    """It is confident of exactly the tokens that it gets right."""
+
+    is_trained = True
+
+    def __init__(self, block_size=0):
+        super().__init__()
+        self.block_size, self.passes = block_size, 0
+
+    def run(self, widths, choose_longer=list):
+        whole, drafts, going = super().run(widths), {}, list(widths)
+        depths = count(self.block_size or 1)
+        while going and (depth := next(depths)):
+            self.passes += 1
+            for sequence in going:
+                tokens = whole[sequence].tokens[:depth]
+                drafts[sequence] = Draft(tokens, 0, tuple(0.05 if t == 7 else 0.95 for t in tokens))
+            short = {each: drafts[each] for each in going if depth < len(whole[each].tokens)}
+            going = short and choose_longer(short)
+        return drafts
 
 
 class ToyDevice:

@@ -27,7 +27,15 @@ from relay_protocol.shard import rank_ids, worker_of
 from router.core import RouterCore
 from tests.support.fabric import Fabric, ToyAgent
 from tests.support.models import FIXED_POLICIES
-from tests.support.toy import GRAMMAR_BACKEND, STAGES, TOYS, Oracle, ToyDevice, encode_image
+from tests.support.toy import (
+    GRAMMAR_BACKEND,
+    STAGES,
+    TOYS,
+    Oracle,
+    ToyDevice,
+    TrainedOracle,
+    encode_image,
+)
 from worker_runtime.core import WorkerCore
 from worker_runtime.scheduling.adapter_queue import AdapterQueue
 from worker_runtime.scheduling.encoder_cache import EncoderCache
@@ -74,7 +82,7 @@ class VirtualWorker:
         self.compiling, self.swap_jobs, self.drafter = deque(), deque(), Oracle()
         grammars, drafters = (
             GrammarQueue(GRAMMAR_BACKEND, self.compiling.append),
-            {"draft": self.drafter, "mtp": Oracle(), "dflash": Oracle(block_size=6)},
+            {"draft": self.drafter, "mtp": TrainedOracle(), "dflash": TrainedOracle(block_size=6)},
         )
         slots, chunk = settings.worker.max_loras, limits.max_prefill_tokens
         adapters = AdapterQueue(slots, self.device.load_adapter, self.compiling.append)
@@ -106,8 +114,9 @@ class VirtualWorker:
             if isinstance(action, Step):
                 return action
             proposer = action.proposer
-            action.drafts, action.seconds = proposer.run(action.widths), proposer.seconds
-            for seq, width in action.widths.items() if proposer is not self.drafter else ():
+            action.drafts = proposer.run(action.widths, action.choose_longer)
+            action.seconds = proposer.seconds
+            for seq, width in action.widths.items() if proposer.is_trained else ():
                 block = min(proposer.block_size, seq.table.capacity - seq.scheduled)
                 self.device.scribble(seq, max(block, width + 1))
         return None

@@ -6,7 +6,10 @@ They use the request's own noise, so a drafter with similar logits samples the s
 import logging
 import time
 from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from msgspec import structs
 
@@ -20,18 +23,21 @@ log = logging.getLogger(__name__)
 
 _UP_TO_DATE = 2  # tokens that a drafter has not seen when all its drafts were right
 _CATCHING_UP = 1 / 4  # A draft model prefills at most this share of a chunk before each step.
-_MEMORY = 0.8  # in the moving average of `pass_seconds`
+_TIMED_PASSES = 5  # `pass_seconds` is their median, so one stall does not stop the drafting.
+
+_RollOut = Callable[[Widths], dict[Sequence, Draft]]
 
 
 class ModelProposer(Proposer):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.pass_seconds = 0.0  # A pessimistic start would mean that it was never tried.
+        self._pass_times = deque([0.0], _TIMED_PASSES)
 
-    def propose(self, widths: Widths) -> dict[Sequence, Draft]:
+    def _guarded(self, roll_out: _RollOut, widths: Widths) -> dict[Sequence, Draft]:
         """A pass that fails costs its drafts, and nothing else."""
         try:
-            return self._roll_out(widths)
+            return roll_out(widths)
         except EngineLostError:
             raise
         except Exception:
@@ -40,17 +46,18 @@ class ModelProposer(Proposer):
                 self.forget(seq)
             return {}
 
-    @abstractmethod
-    def _roll_out(self, widths: Widths) -> dict[Sequence, Draft]: ...
-
     def _record_pass(self, seconds: float) -> None:
-        self.pass_seconds = _MEMORY * (self.pass_seconds or seconds) + (1 - _MEMORY) * seconds
+        self._pass_times.append(seconds)
+        self.pass_seconds = median_low(self._pass_times)
 
 
 class DecoderProposer(ModelProposer):
     """Each pass is a step of a whole decoder, which reads the draft that the last one sampled."""
 
     shallow = False
+
+    def propose(self, widths: Widths) -> dict[Sequence, Draft]:
+        return self._guarded(self._roll_out, widths)
 
     def _roll_out(self, widths: Widths) -> dict[Sequence, Draft]:
         drafts, rows = dict[Sequence, Draft](), self._first_rows(widths)

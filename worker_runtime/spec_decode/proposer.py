@@ -1,7 +1,7 @@
 """The interface between the decode scheduler and a source of draft tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +16,11 @@ Widths = Mapping[Sequence, int]  # the most draft tokens wanted for each sequenc
 class Draft(NamedTuple):
     tokens: list[int]
     match: int = 0  # for a lookup, the length of the n-gram that matched
+    confidences: tuple[float, ...] = ()  # for a trained drafter, as in `StepResult`
+
+
+# Given some drafts so far, this says whose are worth another pass.
+ChooseLonger = Callable[[Mapping[Sequence, Draft]], Collection[Sequence]]
 
 
 class Proposer(ABC):
@@ -25,6 +30,7 @@ class Proposer(ABC):
     """
 
     pass_seconds: float | None = None  # a model's time for each pass; None for a lookup
+    is_trained = False  # Its drafts have confidences.
     block_size = 0  # as in `Drafter`. It wants room for a whole block, whatever the width.
 
     def can_draft(self, seq: Sequence) -> bool:
@@ -34,6 +40,10 @@ class Proposer(ABC):
     @abstractmethod
     def propose(self, widths: Widths) -> dict[Sequence, Draft]:
         """Each sequence's table already has room for its width."""
+
+    def propose_while(self, widths: Widths, choose: ChooseLonger) -> dict[Sequence, Draft]:
+        """As `propose`, but a proposer that drafts a token at a time may stop short of a width."""
+        return self.propose(widths)
 
     def observe(self, seq: Sequence, right: int, then_wrong: bool) -> None:  # noqa: B027
         """Learn how many leading tokens of the sequence's last draft were right."""
@@ -51,5 +61,6 @@ class DraftRequest:
 
     proposer: Proposer
     widths: Widths
+    choose_longer: ChooseLonger = list
     drafts: dict[Sequence, Draft] = field(default_factory=dict)
     seconds: float = 0.0

@@ -5,7 +5,7 @@ As with other models, drafts are sampled with the request's own noise, penalties
 
 import time
 from abc import abstractmethod
-from itertools import count
+from functools import partial
 
 from msgspec import structs
 
@@ -13,7 +13,10 @@ from model_engine.step import Drafter, Engine, Row, Step
 from relay_protocol.guidance import SamplingConstraint
 from worker_runtime.scheduling.sequence import Sequence
 from worker_runtime.spec_decode.models import ModelProposer
-from worker_runtime.spec_decode.proposer import Draft, Widths
+from worker_runtime.spec_decode.proposer import ChooseLonger, Draft, Widths
+
+_Drafts = dict[Sequence, Draft]
+_Rows = dict[Sequence, list[Row]]  # for consecutive drafts of each sequence
 
 
 def trained_proposer(engine: Engine, drafter: Drafter) -> "TrainedProposer":
@@ -21,7 +24,7 @@ def trained_proposer(engine: Engine, drafter: Drafter) -> "TrainedProposer":
 
 
 class TrainedProposer(ModelProposer):
-    """It runs passes until no sequence has a row for the next one."""
+    is_trained = True
 
     def __init__(self, engine: Engine, drafter: Drafter) -> None:
         super().__init__(engine)
@@ -30,41 +33,44 @@ class TrainedProposer(ModelProposer):
     def can_draft(self, seq: Sequence) -> bool:
         return self._drafter.can_draft(seq.table.blocks, seq.scheduled)
 
-    def _roll_out(self, widths: Widths) -> dict[Sequence, Draft]:
-        drafts: dict[Sequence, list[int]] = {seq: [] for seq in widths}
-        last: dict[Sequence, list[Row]] = {seq: [] for seq in widths}
-        for number in count(1):
-            rows = {seq: self._next_rows(seq, drafts[seq], widths[seq], last[seq]) for seq in last}
-            if not (last := {seq: own for seq, own in rows.items() if own}):
-                break
-            step = Step([row for own in last.values() for row in own], 0, drafter_pass=number)
-            began = time.monotonic()
-            tokens = iter(self._engine.launch(step).result().tokens)
-            if number == 1 or not self.block_size:
-                self._record_pass(time.monotonic() - began)
-            for seq, own in last.items():
-                first = own[0].stop - len(seq.tokens)
-                drafts[seq][first : first + len(own)] = [next(tokens) for _ in own]
-        return {seq: Draft(tokens) for seq, tokens in drafts.items() if tokens}
+    def propose(self, widths: Widths) -> _Drafts:
+        return self.propose_while(widths, list)
+
+    def propose_while(self, widths: Widths, choose: ChooseLonger) -> _Drafts:
+        return self._guarded(partial(self._roll_out, choose=choose), widths)
 
     @abstractmethod
-    def _next_rows(
-        self, seq: Sequence, drafts: list[int], width: int, last: list[Row]
-    ) -> list[Row]:
-        """Rows for consecutive drafts, new or to be replaced. `last` has the last pass's rows."""
+    def _roll_out(self, widths: Widths, choose: ChooseLonger) -> _Drafts: ...
+
+    def _run(self, rows: _Rows, number: int, drafts: _Drafts) -> None:
+        """Run a pass, and put each of its samples in its place in `drafts`."""
+        step = Step([row for own in rows.values() for row in own], 0, drafter_pass=number)
+        began, end = time.monotonic(), 0
+        result = self._engine.launch(step).result()
+        if number == 1 or not self.block_size:
+            self._record_pass(time.monotonic() - began)
+        for seq, own in rows.items():
+            old, at = drafts.get(seq, Draft([])), own[0].stop - len(seq.tokens)
+            new, rest = slice(end, end := end + len(own)), at + len(own)
+            tokens = [*old.tokens[:at], *result.tokens[new], *old.tokens[rest:]]
+            confidences = *old.confidences[:at], *result.confidences[new], *old.confidences[rest:]
+            drafts[seq] = Draft(tokens, confidences=confidences)
 
 
 class ChainProposer(TrainedProposer):
     """Each draft follows from the one before, so its mask is known before it is sampled."""
 
-    def _next_rows(
-        self, seq: Sequence, drafts: list[int], width: int, last: list[Row]
-    ) -> list[Row]:
-        if len(drafts) == width:
-            return []
-        constraints = _constraints(seq, drafts)
-        has_ended = len(constraints) == len(drafts)
-        return [] if has_ended else [_row(seq, drafts, len(drafts), constraints[-1])]
+    def _roll_out(self, widths: Widths, choose: ChooseLonger) -> _Drafts:
+        drafts, depth = _Drafts(), 0
+        rows = {seq: [_row(seq, [], 0, seq.constraint())] for seq in widths}
+        while rows:
+            self._run(rows, depth := depth + 1, drafts)
+            unfinished, rows = {seq: drafts[seq] for seq in rows if depth < widths[seq]}, {}
+            for seq in choose(unfinished) if unfinished else ():
+                tokens = drafts[seq].tokens
+                if len(constraints := _constraints_after(seq, tokens)) == depth:
+                    rows[seq] = [_row(seq, tokens, depth, constraints[-1])]
+        return drafts
 
 
 class BlockProposer(TrainedProposer):
@@ -73,28 +79,31 @@ class BlockProposer(TrainedProposer):
     Its tokens do not depend on each other, so one that a grammar forbids is sampled again alone.
     """
 
-    def _next_rows(
-        self, seq: Sequence, drafts: list[int], width: int, last: list[Row]
-    ) -> list[Row]:
-        constraints = _constraints(seq, drafts)
-        if not last:
-            (first,) = constraints
-            later = first and SamplingConstraint(first.temperature)
-            return [_row(seq, [], at, later if at else first) for at in range(width)]
-        stopped_at = len(constraints) - 1
-        if stopped_at == len(drafts):
-            return []
-        if last[0].stop == len(seq.tokens) + stopped_at:  # It was masked, so it ends the reply.
-            del drafts[stopped_at + 1 :]
-            return []
-        return [_row(seq, [], stopped_at, constraints[-1])]
+    def _roll_out(self, widths: Widths, choose: ChooseLonger) -> _Drafts:
+        drafts, number = _Drafts(), 0
+        rows = {seq: _block_rows(seq, width) for seq, width in widths.items()}
+        while rows:
+            self._run(rows, number := number + 1, drafts)
+            masked, rows = {seq: own[0].stop - len(seq.tokens) for seq, own in rows.items()}, {}
+            for seq in masked:
+                tokens, _, confidences = drafts[seq]
+                stop = len(constraints := _constraints_after(seq, tokens))
+                if stop == masked[seq]:  # That token is allowed, so it must end the reply.
+                    drafts[seq] = Draft(tokens[: stop + 1], confidences=confidences[: stop + 1])
+                elif stop < len(tokens):
+                    rows[seq] = [_row(seq, [], stop, constraints[-1])]
+        return drafts
 
 
-def _constraints(seq: Sequence, drafts: list[int]) -> list[SamplingConstraint | None]:
-    """The constraint on each draft and on the token after them, up to a draft that cannot go on."""
-    if seq.guided is None:
-        return [None] * (len(drafts) + 1)
-    return [seq.constraint(), *(seq.guided.preview(drafts) if drafts else ())]
+def _block_rows(seq: Sequence, width: int) -> list[Row]:
+    first = seq.constraint()
+    later = first and SamplingConstraint(first.temperature)
+    return [_row(seq, [], at, later if at else first) for at in range(width)]
+
+
+def _constraints_after(seq: Sequence, drafts: list[int]) -> list[SamplingConstraint | None]:
+    """The constraint after each draft, up to one that is forbidden or that ends the reply."""
+    return list(seq.guided.preview(drafts)) if seq.guided else [None] * len(drafts)
 
 
 def _row(seq: Sequence, before: list[int], at: int, constraint: SamplingConstraint | None) -> Row:
