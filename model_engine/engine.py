@@ -59,6 +59,7 @@ def load_encoder(path: Path, settings: WorkerSettings, resources: RankResources)
     if reason is None:
         from model_engine.vision.encoder import VisionEncoder  # This is slow to import.
 
+        settings = structs.replace(settings, speculative="off")
         try:
             return VisionEncoder(
                 EngineConfig.of(path, settings, resources), settings.mm_processor_kwargs

@@ -15,7 +15,13 @@ from model_engine.drafters.base import TrainedDrafter
 from model_engine.layers.decoder import CausalLM, Decoder
 from model_engine.paging.passes import PagedRunner
 from model_engine.sampling.penalties import TokenCounts
-from model_engine.sampling.sampler import LogprobsTensors, SamplingKernels, entropies, sample
+from model_engine.sampling.sampler import (
+    LogprobsTensors,
+    SamplingKernels,
+    entropies,
+    sample,
+    takes_argmax,
+)
 from model_engine.step import LaunchedStep, PagedStep, Row, Step, StepResult
 from model_engine.upload import upload_ints
 from relay_protocol.requests import Adapter, Logprobs
@@ -75,6 +81,7 @@ class _HeadOutput(Struct):
     hidden: Tensor | None = None  # of every token, if a trained drafter is to follow the step
     read_damaged_page: bool = False
     confidences: Tensor | None = None  # of a drafter's pass
+    tokens: Tensor | None = None  # in place of `logits`, if they need no sampling
 
 
 class _DeferredDraw:
@@ -178,9 +185,7 @@ class ModelRunner:
         if step.paging:
             return self._run_stages(step, step.paging)
         if step.drafter_pass:
-            assert self.drafter is not None
-            logits, confidences = self.drafter.guess(step.rows, step.drafter_pass)
-            return _HeadOutput(logits, confidences=confidences)
+            return self._run_drafter(step)
         return self._run_head(step.rows, self.compute(step), self._drafter_follows(step))
 
     def _run_stages(self, step: Step, stages: PagedStep) -> _HeadOutput:
@@ -191,6 +196,15 @@ class ModelRunner:
         if self.paging.found_damage(stages):
             return _HeadOutput(read_damaged_page=True)
         return _HeadOutput() if hidden is None else self._run_head(step.rows, hidden, False)
+
+    def _run_drafter(self, step: Step) -> _HeadOutput:
+        """A pass is so short that skipping the sampler, where it can be, saves much of its time."""
+        assert self.drafter is not None
+        guess = self.drafter.guess(step.rows, step.drafter_pass)
+        if all(map(takes_argmax, step.rows)):
+            return _HeadOutput(confidences=guess.confidences(), tokens=guess.likeliest())
+        logits = guess.by_token(self.config.model.vocab_size)
+        return _HeadOutput(logits, confidences=guess.confidences())
 
     def _drafter_follows(self, step: Step) -> bool:
         return self.drafter is not None and not step.shallow
@@ -225,7 +239,8 @@ class ModelRunner:
 
     def _draw(self, rows: list[Row], head: _HeadOutput) -> LaunchedStep:
         with self._launching():
-            outputs = StepTensors(self._drawn[:0], {}, [], head.scores, [], head.read_damaged_page)
+            tokens = self._drawn[:0] if head.tokens is None else head.tokens
+            outputs = StepTensors(tokens, {}, [], head.scores, [], head.read_damaged_page)
             outputs.confidences = head.confidences
             if head.logits is not None and self.config.collective.shard.leads:
                 self._sample(rows, head.logits, outputs)

@@ -12,6 +12,7 @@ from model_engine.batch import BlockTables, ForwardBatch
 from model_engine.config import EngineConfig
 from model_engine.layers.decoder import Decoder, LayerStack
 from model_engine.layers.input_order import with_input_order
+from model_engine.sampling.sampler import argmax
 from model_engine.step import Row
 from model_engine.upload import upload_ints
 
@@ -29,13 +30,25 @@ class DrafterToken(NamedTuple):
 
 
 class Guess(NamedTuple):
-    logits: Tensor
-    confidences: Tensor  # as in `StepResult`
+    """The outcome of a drafter's pass."""
 
-    @classmethod
-    def of(cls, logits: Tensor) -> "Guess":
-        """Weights that overflow must not upset the scheduler's estimates."""
-        return cls(logits, logits.softmax(1).amax(1).nan_to_num_())
+    logits: Tensor  # float32 [row, candidate]
+    candidates: Tensor | None = None  # their token ids, if they are not the whole vocabulary
+
+    def confidences(self) -> Tensor:
+        """As in `StepResult`. Weights that overflow must not upset the scheduler's estimates."""
+        return self.logits.softmax(1).amax(1).nan_to_num_()
+
+    def likeliest(self) -> Tensor:
+        best = argmax(self.logits)
+        return best if self.candidates is None else self.candidates[best]
+
+    def by_token(self, vocab_size: int) -> Tensor:
+        """The sampler needs these logits, because its masks and its noise go by token id."""
+        if self.candidates is None:
+            return self.logits
+        logits = self.logits.new_full((len(self.logits), vocab_size), -math.inf)
+        return logits.scatter_(1, self.candidates.expand_as(self.logits), self.logits)
 
 
 class KeptStates:

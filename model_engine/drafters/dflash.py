@@ -99,7 +99,7 @@ class DFlashDrafter(TrainedDrafter):
             # A masked token's output is for its own position, where a row's is for the next.
             places = [(token.row, token.position - 1) for token in tokens]
             self._outputs = KeptStates(places, self._denoise(tokens))
-        return Guess.of(self._served.logits(*self._outputs.before(rows)))
+        return Guess(self._served.logits(*self._outputs.before(rows)))
 
     def _sliced_attention(self, weights: WeightLoader, spec: AttentionSpec) -> SlicedAttention:
         shard, heads = weights.shard, self._served.spec.kv_heads

@@ -4,7 +4,7 @@ The layer's entry at a position joins the hidden state there with the token that
 needs only that entry, so each step stores KV cheaply, and attention runs only when drafting.
 """
 
-import math
+from collections.abc import Callable
 from itertools import accumulate
 
 import torch
@@ -15,7 +15,6 @@ from model_engine.config import EngineConfig
 from model_engine.drafters.base import DrafterToken, Guess, KeptStates, TrainedDrafter
 from model_engine.drafters.spec import MtpSpec
 from model_engine.layers.decoder import Decoder, DecoderLayer
-from model_engine.layers.kernels import LayerKernels
 from model_engine.loader.weights import Dim, WeightLoader
 from model_engine.step import Row
 from model_engine.upload import upload_ints
@@ -42,8 +41,11 @@ class MtpDrafter(TrainedDrafter):
         self.hidden_norm = weights.gain(names.hidden_norm, size)
         projection = weights.linear(Dim(2 * size), {names.projection: weights.hidden})
         self.projection = kernels.linear(projection)
-        count = names.draft_vocab_size
-        self.short_head = ShortHead(own, count, kernels) if count else None
+        self.head: Callable[[Tensor], Tensor] = served.logits
+        self._candidates = None
+        if count := names.draft_vocab_size:
+            self.head = kernels.linear(own.linear(own.hidden, {"shared_head.head": Dim(count)}))
+            self._candidates = _short_head_tokens(own, count)
         self._entries = KeptStates()  # of the last step's sampling rows, up to their attention
         self._outputs = KeptStates()  # of the last pass
 
@@ -62,7 +64,7 @@ class MtpDrafter(TrainedDrafter):
         mixed = self.layers[0].mixer.mix(projected, self._kv, batch)
         hidden, _ = self.after_mixing(mixed, x, residual, 0, None)
         self._outputs = KeptStates([(row, row.stop) for row in rows], hidden)
-        return self.short_head(hidden) if self.short_head else Guess.of(self._served.logits(hidden))
+        return Guess(self.head(hidden).float(), self._candidates)
 
     def _use_kv(self, kv: Tensor) -> None:
         self._kv = kv[:, :, 0, 0]
@@ -91,28 +93,16 @@ class MtpDrafter(TrainedDrafter):
         return [layer.mixer.project(x, self._kv, positions, slots), x, residual]
 
 
-class ShortHead:
-    """An LM head for only some tokens. As in EAGLE-3, its row i is for the token i + `d2t[i]`."""
-
-    def __init__(self, weights: WeightLoader, count: int, kernels: LayerKernels) -> None:
-        self._linear = kernels.linear(
-            weights.linear(weights.hidden, {"shared_head.head": Dim(count)})
-        )
-        self._vocab_size, tokens = weights.model.vocab_size, torch.arange(count)
-        if weights.stored:
-            name = f"{weights.model.prefix}{weights.prefix}d2t"
-            if not weights.has("d2t") or weights.stored[name].shape != tokens.shape:
-                raise SettingsError(f"draft_vocab_size is {count}, so {name} must be that long")
-            tokens += weights.stored[name].long()
-        if not 0 <= tokens.min() <= tokens.max() < self._vocab_size:
-            raise SettingsError("the next-token layer's head has tokens outside the vocabulary")
-        self._tokens = tokens.to(weights.device)
-
-    def __call__(self, hidden: Tensor) -> Guess:
-        """The logits have the whole vocabulary, because a token's noise is keyed by its id."""
-        own, confidences = Guess.of(self._linear(hidden).float())
-        logits = own.new_full((len(own), self._vocab_size), -math.inf)
-        return Guess(logits.scatter_(1, self._tokens.expand_as(own), own), confidences)
+def _short_head_tokens(weights: WeightLoader, count: int) -> Tensor:
+    """As in EAGLE-3, the head's row i is for the token i + `d2t[i]`."""
+    tokens, name = torch.arange(count), f"{weights.model.prefix}{weights.prefix}d2t"
+    if weights.stored:
+        if name not in weights.stored or weights.stored[name].shape != tokens.shape:
+            raise SettingsError(f"draft_vocab_size is {count}, so {name} must be that long")
+        tokens += weights.stored[name].long()
+    if not 0 <= tokens.min() <= tokens.max() < weights.model.vocab_size:
+        raise SettingsError(f"{name} has tokens outside the vocabulary")
+    return tokens.to(weights.device)
 
 
 def _following(rows: list[Row], drawn: Tensor) -> Tensor:

@@ -73,12 +73,27 @@ def sample(
             columns["temperature"][i] = constraint.temperature
         metadata = SamplingMetadata.from_columns(columns, logits.shape[1], device)
         tokens = kernels.pick(logits, metadata)
-    elif device.type == "cpu":
-        tokens = torch.from_numpy(logits.numpy().argmax(axis=1))  # torch's is not vectorized
     else:
-        tokens = logits.argmax(dim=1)
+        tokens = argmax(logits)
     top = LogprobsTensors.of(logprobs, tokens[asking], max(num_top.values())) if num_top else None
     return tokens, num_top, top
+
+
+def argmax(logits: Tensor) -> Tensor:
+    if logits.device.type == "cpu":
+        return torch.from_numpy(logits.numpy().argmax(axis=1))  # torch's is not vectorized
+    return logits.argmax(dim=1)
+
+
+def takes_argmax(row: Row) -> bool:
+    """Whether `sample` would give the row its likeliest token, whatever the logits are."""
+    rules = row.sampling
+    is_penalized = (
+        rules.repetition_penalty != 1 or rules.frequency_penalty or rules.presence_penalty
+    )
+    return not (
+        rules.temperature or rules.logit_bias or rules.min_tokens or is_penalized or row.constraint
+    )
 
 
 def entropies(logits: Tensor, draws: list[Draw]) -> tuple[list[int], Tensor] | None:

@@ -134,9 +134,8 @@ def record_rounds(engine, proposer):
 
     def guess(rows, number):
         found = compute(rows, number)
-        seen.update(
-            {(id(r.blocks), r.stop): x.clone() for r, x in zip(rows, found.logits, strict=True)}
-        )
+        logits = found.by_token(engine.config.model.vocab_size)
+        seen.update({(id(r.blocks), r.stop): x.clone() for r, x in zip(rows, logits, strict=True)})
         return found
 
     def proposing(widths, choose):

@@ -122,6 +122,8 @@ def test_a_short_head_scores_only_its_own_tokens(tmp_path):
         wanted = torch.full_like(logits, -torch.inf)
         wanted[:, tokens] = reference.logits(history, drafts)[:, tokens]
         torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
+        assert set(drafts) <= set(tokens.tolist())
+        assert history[:22] != REQUESTS[0].prompt or drafts == wanted.argmax(1).tolist()
 
     weights["model.layers.2.d2t"][-1] += 3
     save_file(weights, file)
