@@ -149,14 +149,14 @@ class Speculator:
             return {}
         choose = self._trained_width if source.proposer.is_trained else self._model_width
         width = choose(source, seqs, plain, rows)
-        source.unused_steps += 1
+        source.unused_steps, block = source.unused_steps + 1, source.proposer.block_size
         if not width and source.unused_steps >= _MODEL_INTERVAL:
-            seqs, width = seqs[:1], 2  # The first pass catches up, and the second is timed.
+            # A draft model's first pass catches up, and its second is timed.
+            seqs, width = seqs[:1], block - 1 if block else 2
         if not width:
             return {}
-        for seq in seqs if source.proposer.block_size else ():
-            block_end = seq.scheduled + source.proposer.block_size
-            seq.table.grow_to(block_end, plain.tokens * len(seq.table.groups))
+        for seq in seqs if block else ():
+            seq.table.grow_to(seq.scheduled + block, plain.tokens * len(seq.table.groups))
         return {seq: room for seq in seqs if (room := self._grow(seq, width, plain.tokens))}
 
     def _model_width(
@@ -192,11 +192,8 @@ class Speculator:
         seconds = plain.seconds + max(lengths) * (source.pass_seconds + len(drafts) * row_seconds)
         usual, price = source.acceptance.expected_surplus(1, 0), row_seconds * tokens / seconds
         gains = {seq: gain for seq in drafts if (gain := chances[seq][-1] * usual - price) > 0}
-        return (
-            list(gains)
-            if self._pays(sum(gains.values()), source.pass_seconds, tokens, seconds)
-            else []
-        )
+        pays = self._pays(sum(gains.values()), source.pass_seconds, tokens, seconds)
+        return list(gains) if pays else []
 
     def _worthwhile(
         self,

@@ -53,9 +53,9 @@ class MtpDrafter(TrainedDrafter):
         return (id(blocks), start) in self._entries.indices
 
     def guess(self, rows: list[Row], number: int) -> Guess:
-        batch = self._batch(
-            [DrafterToken(r, r.tokens[r.start], r.start - 1, r.start) for r in rows]
-        )
+        # A row's token is part of the entry one position before it.
+        tokens = [DrafterToken(r, r.tokens[r.start], r.start - 1, r.start) for r in rows]
+        batch = self._batch(tokens)
         if number == 1:  # Its KV is stored already, perhaps in a block that others are reading.
             projected, x, residual = self._entries.before(rows)
         else:

@@ -64,7 +64,7 @@ class Family(Struct, kw_only=True):
     dtype: str | None = None
     torch_dtype: str | None = None
     num_nextn_predict_layers: int | None = 0
-    num_mtp_layers: int | None = None  # Transformers 5 saves that count under this name.
+    num_mtp_layers: int | None = None  # Transformers also takes that count under this name.
     draft_vocab_size: Count | None = None
 
     def __post_init__(self) -> None:

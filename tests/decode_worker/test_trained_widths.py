@@ -46,6 +46,15 @@ def test_a_slow_pass_that_drafts_a_block_pays_where_a_chain_of_them_does_not():
     assert per_round("mtp", pass_seconds=0.008)[2] < 0.5
 
 
+def test_a_drafter_that_was_too_slow_is_tried_again():
+    bench = Bench(speculative="dflash")
+    drafter = drafter_of(bench.worker, "dflash")
+    drafter.pass_seconds = 1.0
+    bench.serve(1, 2, max_tokens=200)
+    rows = [bench.step()[1] for _ in range(135)]
+    assert drafter.passes == 1 and set(rows[1:128]) == {1}
+
+
 def test_a_chain_stops_after_a_token_that_its_drafter_doubts():
     _, all_accepted, all_passes = per_round("mtp", pass_seconds=0.0005, adaptive_drafts=False)
     _, accepted, passes = per_round("mtp", pass_seconds=0.0005)
