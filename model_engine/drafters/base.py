@@ -30,13 +30,17 @@ class DrafterToken(NamedTuple):
 
 
 class Guess(NamedTuple):
-    """The outcome of a drafter's pass."""
+    """The outcome of a drafter's pass.
+
+    It may have NaNs, as a paged sequence leaves blocks that lack the drafter's KV. Even then, every
+    method must give values that a scheduler and a step can take.
+    """
 
     logits: Tensor  # float32 [row, candidate]
     candidates: Tensor | None = None  # their token ids, if they are not the whole vocabulary
 
     def confidences(self) -> Tensor:
-        """As in `StepResult`. Weights that overflow must not upset the scheduler's estimates."""
+        """As in `StepResult`."""
         return self.logits.softmax(1).amax(1).nan_to_num_()
 
     def likeliest(self) -> Tensor:
@@ -45,10 +49,11 @@ class Guess(NamedTuple):
 
     def by_token(self, vocab_size: int) -> Tensor:
         """The sampler needs these logits, because its masks and its noise go by token id."""
+        own = self.logits.nan_to_num(0, 0, 0)
         if self.candidates is None:
-            return self.logits
-        logits = self.logits.new_full((len(self.logits), vocab_size), -math.inf)
-        return logits.scatter_(1, self.candidates.expand_as(self.logits), self.logits)
+            return own
+        logits = own.new_full((len(own), vocab_size), -math.inf)
+        return logits.scatter_(1, self.candidates.expand_as(own), own)
 
 
 class KeptStates:

@@ -126,6 +126,7 @@ class Round(NamedTuple):
     tokens: list[int]
     drafts: list[int]
     logits: torch.Tensor  # for each draft
+    confidences: tuple[float, ...]
 
 
 def record_rounds(engine, proposer):
@@ -143,8 +144,7 @@ def record_rounds(engine, proposer):
         assert drafts.keys() == widths.keys(), "a pass failed"
         for seq, (tokens, _, confidences) in drafts.items():
             own = [seen[id(seq.table.blocks), len(seq.tokens) + at] for at in range(len(tokens))]
-            rounds.append(Round(list(seq.tokens), tokens, torch.stack(own)))
-            assert confidences == pytest.approx([x.softmax(0).max().item() for x in own], rel=1e-3)
+            rounds.append(Round(list(seq.tokens), tokens, torch.stack(own), confidences))
         return drafts
 
     engine.drafter.guess, proposer.propose_while = guess, proposing
@@ -153,7 +153,8 @@ def record_rounds(engine, proposer):
 
 def assert_match(reference, rounds, atol=1e-3):
     assert rounds
-    for tokens, drafts, logits in rounds:
+    for tokens, drafts, logits, confidences in rounds:
+        assert confidences == pytest.approx(logits.softmax(1).amax(1).tolist(), rel=1e-3)
         torch.testing.assert_close(logits, reference.logits(tokens, drafts), atol=atol, rtol=0)
 
 

@@ -87,7 +87,7 @@ def test_decode_verifies_prefills_drafts_first_and_then_drafts_from_prefills_kv(
     launch, prompt = engine.launch, random_tokens(70)
     monkeypatch.setattr(engine, "launch", lambda step: steps.append(step) or launch(step))
     output = client.generate(prompt, **HOT | PATHS["remote"])
-    ((history, drafts, _),) = cluster.rounds["prefill-0"]
+    ((history, drafts, *_),) = cluster.rounds["prefill-0"]
     assert history == prompt + output.token_ids[:1]
     assert not steps[0].drafter_pass
     assert [row.tokens[row.start] for row in steps[0].rows[1:]] == drafts
@@ -115,8 +115,8 @@ def test_every_draft_is_one_that_the_grammar_allows(cluster, client):
     assert tokens_of(*outputs) == tokens_of(client.generate(prompt, **asked)) * 2
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_path())
     rounds = cluster.rounds["prefill-0"] + cluster.rounds["decode-0"]
-    assert max(len(drafts) for _, drafts, _ in rounds) >= 3, name
-    for history, drafts, _ in rounds:
+    assert max(len(drafts) for _, drafts, *_ in rounds) >= 3, name
+    for history, drafts, *_ in rounds:
         text = tokenizer.decode(history[3:] + drafts, skip_special_tokens=True)
         assert re.fullmatch(pattern, text + ("aa0;" * 6)[len(text) :])
 

@@ -118,7 +118,7 @@ def test_a_short_head_scores_only_its_own_tokens(tmp_path):
     weights["model.layers.2.d2t"] = tokens - torch.arange(len(tokens))
     save_file(weights, file)
     edit_config(tmp_path, draft_vocab_size=len(tokens))
-    for history, drafts, logits in served(tmp_path, reference):
+    for history, drafts, logits, _ in served(tmp_path, reference):
         wanted = torch.full_like(logits, -torch.inf)
         wanted[:, tokens] = reference.logits(history, drafts)[:, tokens]
         torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
@@ -150,3 +150,13 @@ def test_a_next_token_layer_in_deepseeks_fp8(tmp_path):
         tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [128] * 2}
     )
     assert_are_near(reference, served(tmp_path, reference))
+
+
+def test_nan_in_a_drafters_kv_costs_only_its_drafts(tmp_path):
+    settings = SMALL | MtpReference(tmp_path, "llama").settings
+    engine = load(tmp_path, cpu_engine, **settings)
+    follow = engine.drafter.follow
+    engine.drafter.follow = lambda *step: follow(*step) or engine.pool[:, :, -1].fill_(torch.nan)
+    replies, rounds = serve_offline(engine, WorkerSettings(**settings), REQUESTS)
+    assert replies == serve(load(tmp_path), WorkerSettings(), REQUESTS).tokens
+    assert rounds and all(0 <= token < VOCAB for each in rounds for token in each.drafts)
