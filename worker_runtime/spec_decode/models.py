@@ -6,10 +6,8 @@ They use the request's own noise, so a drafter with similar logits samples the s
 import logging
 import time
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from statistics import median_low
 
 from msgspec import structs
 
@@ -23,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _UP_TO_DATE = 2  # tokens that a drafter has not seen when all its drafts were right
 _CATCHING_UP = 1 / 4  # A draft model prefills at most this share of a chunk before each step.
-_TIMED_PASSES = 5  # `pass_seconds` is their median, so one stall does not stop the drafting.
+_MEMORY = 0.8  # in the moving average of `pass_seconds`
 
 _RollOut = Callable[[Widths], dict[Sequence, Draft]]
 
@@ -32,7 +30,6 @@ class ModelProposer(Proposer):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.pass_seconds = 0.0  # A pessimistic start would mean that it was never tried.
-        self._pass_times = deque([0.0], _TIMED_PASSES)
 
     def _guarded(self, roll_out: _RollOut, widths: Widths) -> dict[Sequence, Draft]:
         """A pass that fails costs its drafts, and nothing else."""
@@ -45,10 +42,6 @@ class ModelProposer(Proposer):
             for seq in widths:
                 self.forget(seq)
             return {}
-
-    def _record_pass(self, seconds: float) -> None:
-        self._pass_times.append(seconds)
-        self.pass_seconds = median_low(self._pass_times)
 
 
 class DecoderProposer(ModelProposer):
@@ -89,7 +82,8 @@ class DecoderProposer(ModelProposer):
         began = time.monotonic()
         tokens = self._engine.launch(step).result().tokens
         if max(lengths.values()) <= _UP_TO_DATE:  # Catching up happens once, so it is not timed.
-            self._record_pass(time.monotonic() - began)
+            seconds = time.monotonic() - began
+            self.pass_seconds = _MEMORY * (self.pass_seconds or seconds) + (1 - _MEMORY) * seconds
         return list(zip([each for each in order if rows[each].choices], tokens, strict=True))
 
 

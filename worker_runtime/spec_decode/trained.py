@@ -5,6 +5,7 @@ As with other models, drafts are sampled with the request's own noise, penalties
 
 import time
 from abc import abstractmethod
+from collections import deque
 from functools import partial
 
 from msgspec import structs
@@ -14,6 +15,10 @@ from relay_protocol.guidance import SamplingConstraint
 from worker_runtime.scheduling.sequence import Sequence
 from worker_runtime.spec_decode.models import ModelProposer
 from worker_runtime.spec_decode.proposer import ChooseLonger, Draft, Widths
+
+# The fastest of these counts. A pass is short, and often waits while the last step's tokens are
+# sent, which would take as long without it.
+_TIMED_PASSES = 8
 
 _Drafts = dict[Sequence, Draft]
 _Rows = dict[Sequence, list[Row]]  # for consecutive drafts of each sequence
@@ -29,6 +34,7 @@ class TrainedProposer(ModelProposer):
     def __init__(self, engine: Engine, drafter: Drafter) -> None:
         super().__init__(engine)
         self._drafter, self.block_size = drafter, drafter.block_size
+        self._pass_times = deque([0.0], _TIMED_PASSES)
 
     def can_draft(self, seq: Sequence) -> bool:
         return self._drafter.can_draft(seq.table.blocks, seq.scheduled)
@@ -48,7 +54,8 @@ class TrainedProposer(ModelProposer):
         began, end = time.monotonic(), 0
         result = self._engine.launch(step).result()
         if number == 1 or not self.block_size:
-            self._record_pass(time.monotonic() - began)
+            self._pass_times.append(time.monotonic() - began)
+            self.pass_seconds = min(self._pass_times)
         for seq, own in rows.items():
             old, at = drafts.get(seq, Draft([])), own[0].stop - len(seq.tokens)
             new, rest = slice(end, end := end + len(own)), at + len(own)

@@ -4,7 +4,8 @@
 
 The layer is stored as DeepSeek-V3 stores its own. It learns the model's whole next distribution,
 which teaches far more than the one sampled token, and the model's next hidden state, which a chain
-feeds back. Its head has only the commonest tokens, because a small model's head is so much of it.
+feeds back. A pass must cost little beside so small a model, so the layer's head has only the
+commonest tokens, and its matrices are saved in int8. The model's own weights stay as they are.
 """
 
 import argparse
@@ -30,6 +31,12 @@ CHATS_A_STEP, HELD_OUT = 12, 48
 LEARNING_RATE, WEIGHT_DECAY = 3e-3, 0.05
 STATE_LOSS_WEIGHT = 3.0
 ALWAYS_SCORED = 2048  # To save time, a step scores only these commonest tokens and its own.
+
+INT8 = {
+    "quant_method": "compressed-tensors",
+    "format": "int-quantized",
+    "config_groups": {"layer": {"weights": {"num_bits": 8, "type": "int", "strategy": "channel"}}},
+}
 
 Chat = tuple[Tensor, Tensor, int]  # its tokens, their hidden states, and where its reply starts
 
@@ -124,13 +131,23 @@ def fit(layer: NextTokenLayer, chats: list[Chat], epochs: int) -> None:
         print(f"{seconds:.0f} s: {agreement:.1%} of held-out tokens agree", flush=True)
 
 
-def save(layer: NextTokenLayer, source: Path, output: Path) -> None:
+def in_int8(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    quantized = {}
+    for name, x in tensors.items():
+        if x.dim() == 2:
+            scales = x.float().abs().amax(1, keepdim=True) / 127
+            quantized |= {name: (x / scales).round().to(torch.int8), f"{name}_scale": scales}
+    return tensors | quantized
+
+
+def save(tensors: dict[str, Tensor], source: Path, output: Path) -> None:
     shutil.copytree(source, output, dirs_exist_ok=True)
     config = json.loads((source / "config.json").read_text())
-    config |= {"num_nextn_predict_layers": 1, "draft_vocab_size": len(layer.vocabulary)}
+    config |= {"num_nextn_predict_layers": 1, "draft_vocab_size": len(tensors["d2t"])}
+    config["quantization_config"] = INT8
     (output / "config.json").write_text(json.dumps(config, indent=2))
     prefix = f"model.layers.{config['num_hidden_layers']}."
-    added = {prefix + name: x.contiguous() for name, x in layer.tensors().items()}
+    added = {prefix + name: x.contiguous() for name, x in in_int8(tensors).items()}
     weights = load_file(source / "model.safetensors") | added
     save_file(weights, output / "model.safetensors", {"format": "pt"})
 
@@ -153,7 +170,7 @@ def main() -> None:
     vocabulary = commonest(chats, model.config.vocab_size, args.draft_vocab_size)
     layer = NextTokenLayer(model, vocabulary)
     fit(layer, chats, args.epochs)
-    save(layer, source, args.output)
+    save(layer.tensors(), source, args.output)
 
 
 if __name__ == "__main__":
