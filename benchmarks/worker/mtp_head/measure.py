@@ -1,12 +1,13 @@
 """Decode rates with a fitted next-token layer, over those of a cluster that never loaded it.
 
-    python -m benchmarks.worker.mtp_head.measure FITTED [--streams N ...] [--temperature T]
+    python -m benchmarks.worker.mtp_head.measure FITTED [--streams N] [--rounds N] [--temperature T]
 
 The two clusters have the default settings, and take turns. The one without the layer also runs
 prompt lookup, whose gain shows how much of the text merely repeats itself.
 """
 
 import argparse
+import random
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import kvrelay
 from benchmarks.figures import print_header, print_row, spread
 
-TOKENS, PROMPTS_ALONE = 128, 4  # A run with one stream asks that many prompts, one after another.
+TOKENS = 128
 REPEAT_LENGTH = 6
 # The layer was fitted to prompts that the model made up, so it has seen none of these.
 PROMPTS = [
@@ -38,25 +39,29 @@ PROMPTS = [
 ]
 
 
+class Side(NamedTuple):
+    client: kvrelay.Client
+    speculative: str
+
+
 class Run(NamedTuple):
-    rate: float  # tokens a second, from each batch's first token to its last
+    rate: float  # tokens a second, from the first token to the last
     replies: list[list[int]]
     drafted: int
     accepted: int
 
 
-def run(client: kvrelay.Client, batches: list[list[str]], temperature: float) -> Run:
+def run(client: kvrelay.Client, prompts: list[str], temperature: float) -> Run:
     def ask(prompt: str) -> list[tuple[int, float]]:
         stream = client.stream(chat(prompt), max_tokens=TOKENS, temperature=temperature, seed=0)
         return [(token, time.monotonic()) for output in stream for token in output.token_ids]
 
-    before, replies, seconds = drafts(client), [], 0.0
-    for prompts in batches:
-        client.generate_batch(list(map(chat, prompts)), max_tokens=1)  # This caches the prompts.
-        with ThreadPoolExecutor(len(prompts)) as threads:
-            arrivals = list(threads.map(ask, prompts))
-        replies += [[token for token, _ in each] for each in arrivals]
-        seconds += max(each[-1][1] for each in arrivals) - min(each[0][1] for each in arrivals)
+    client.generate_batch(list(map(chat, prompts)), max_tokens=1)  # This caches the prompts.
+    before = drafts(client)
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        arrivals = list(threads.map(ask, prompts))
+    replies = [[token for token, _ in each] for each in arrivals]
+    seconds = max(each[-1][1] for each in arrivals) - min(each[0][1] for each in arrivals)
     counts = (now - then for now, then in zip(drafts(client), before, strict=True))
     return Run(sum(len(reply) - 1 for reply in replies) / seconds, replies, *counts)
 
@@ -76,20 +81,17 @@ def repeated_share(replies: list[list[int]]) -> float:
     return 1 - sum(len(set(each)) for each in runs) / sum(map(len, runs))
 
 
-def compare(
-    clients: dict[str, kvrelay.Client], streams: int, rounds: int, temperature: float
-) -> None:
-    """`clients` has the cluster that runs each value of `speculative`."""
-    runs: dict[str, list[Run]] = {name: [] for name in clients}
+def compare(sides: dict[str, Side], streams: int, rounds: int, temperature: float) -> None:
+    """Each side's runs are compared with the first side's."""
+    runs: dict[str, list[Run]] = {name: [] for name in sides}
     for number in range(rounds):
-        count = PROMPTS_ALONE if streams == 1 else streams
-        prompts = [PROMPTS[(number * count + at) % len(PROMPTS)] for at in range(count)]
-        batches = [prompts[at : at + streams] for at in range(0, count, streams)]
-        for name in list(clients)[:: 1 if number % 2 else -1]:
-            clients[name].levers(speculative=name)
-            runs[name].append(run(clients[name], batches, temperature))
+        prompts = [PROMPTS[(number + stream) % len(PROMPTS)] for stream in range(streams)]
+        for name in random.Random(number).sample(list(sides), len(sides)):
+            client, speculative = sides[name]
+            client.levers(speculative=speculative)
+            runs[name].append(run(client, prompts, temperature))
     for name, own in runs.items():
-        pairs = list(zip(own, runs["off"], strict=True))
+        pairs = list(zip(own, next(iter(runs.values())), strict=True))
         print_row(
             name,
             streams,
@@ -104,10 +106,9 @@ def compare(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fitted", help="the folder that `fit` wrote")
-    parser.add_argument("--speculative", nargs="+", default=["prompt-lookup", "mtp"])
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--streams", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=32)
     parser.add_argument("--temperature", type=float, default=0)
-    parser.add_argument("--rounds", type=int, default=8)
     args = parser.parse_args()
     with (
         kvrelay.Cluster(args.fitted) as without,
@@ -115,12 +116,16 @@ def main() -> None:
         without.client() as plain,
         loaded.client() as drafting,
     ):
-        clients = {x: drafting if "mtp" in x else plain for x in ("off", *args.speculative)}
+        sides = {
+            "none": Side(plain, "off"),
+            "prompt-lookup": Side(plain, "prompt-lookup"),
+            "mtp, turned off": Side(drafting, "off"),
+            "mtp": Side(drafting, "mtp"),
+        }
         print_header(
-            "proposers", "streams", "tokens/s", "ratio", "accepted", "same replies", "repeated"
+            "proposer", "streams", "tokens/s", "ratio", "accepted", "same replies", "repeated"
         )  # fmt: skip
-        for streams in args.streams:
-            compare(clients, streams, args.rounds, args.temperature)
+        compare(sides, args.streams, args.rounds, args.temperature)
 
 
 if __name__ == "__main__":
