@@ -9,7 +9,7 @@ from relay_protocol.messages import Failed, Promoted, Receive, Serve
 from relay_protocol.requests import Token
 from worker_runtime.scheduling.batching import catch_up
 from worker_runtime.scheduling.interface import SchedulerArgs
-from worker_runtime.scheduling.paging import PagedScheduler
+from worker_runtime.scheduling.paging import PagedScheduler, victims_for_pages, waits_for_pages
 from worker_runtime.scheduling.sequence import GuidedStates
 
 
@@ -75,10 +75,10 @@ class AdmissionController:
             fork = DecodeSequence(seq.attempt, seq.request, self._cache, seq.guided_states)
             self._queues.add(fork)
             _continue_with(fork, token, now)
+            if seq.pages:
+                self._paged.prepare(fork)
             # A fork that gets no room waits, as if it had been preempted.
-            # So does one of a paged prompt, and it then shares that prompt's pages.
-            has_room = self._batch_has_room() and not seq.pages
-            if has_room and fork.table.open_as_fork(seq.table, seq.scheduled):
+            if self._batch_has_room() and fork.table.open_as_fork(seq.table, seq.scheduled):
                 fork.scheduled = seq.scheduled
                 self._queues.move(fork, Phase.DECODING)
         _continue_with(seq, unfinished[0], now)
@@ -133,8 +133,7 @@ class AdmissionController:
             return
         must_page = not seq.pages and self._paged.outgrows(stop - 1)
         while seq.phase is not Phase.WAITING and (must_page or not seq.table.grow_to(stop)):
-            if self._in_flight or self._cache.is_restoring:
-                self.is_blocked = True
+            if not self._can_preempt():
                 return
             running = [*self._queues.prefilling, *self._queues.decoding]
             if seq.pages and not seq.pages.has_pages_for(stop):
@@ -143,12 +142,19 @@ class AdmissionController:
             self._preempt(seq if must_page else max(running, key=attrgetter("order")))
 
     def _admit_waiting(self) -> None:
-        while seq := self._queues.next_waiting():
+        """Sequences go in order, but one that lacks pages holds back only those that need some."""
+        passed: set[DecodeSequence] = set()
+        while seq := self._queues.next_waiting(passed):
             self._paged.prepare(seq)
-            if not self._try_admit(seq):
+            if passed and seq.pages:
+                passed.add(seq)
+            elif not self._try_admit(seq):
                 self._make_room_for(seq)
-                if not self._try_admit(seq):
+                if self._try_admit(seq):
+                    continue
+                if self.is_blocked or not waits_for_pages(seq):
                     return
+                passed.add(seq)
 
     def _batch_has_room(self) -> bool:
         return self._queues.admitted < self._max_batch_size
@@ -158,11 +164,11 @@ class AdmissionController:
         return len(self._queues.decoding) * self._groups
 
     def _try_admit(self, seq: DecodeSequence) -> bool:
-        if not self._batch_has_room():
+        if not (self._batch_has_room() and self._paged.is_worth_planning(seq, self._spare())):
             return False
         if not seq.sender and seq.allocate(1, self._spare()):
             self._queues.move(seq, Phase.PREFILLING)
-        elif seq.sender and seq.table.open(_plan(seq), self._spare()) is not None:
+        elif seq.sender and seq.table.open(seq.table.plan_receive(), self._spare()) is not None:
             self._queues.move(seq, Phase.INCOMING)
         return seq.phase is not Phase.WAITING
 
@@ -176,6 +182,11 @@ class AdmissionController:
         incoming = _victims_of(seq, [each for each in queues.incoming if each.first is None])
         if not (victims := running + incoming):
             return
+        if waits_for_pages(seq):
+            for victim in victims_for_pages(seq, victims):
+                if self._can_preempt():
+                    self._preempt(victim)
+            return
         gain = self._cache.blocks.freed_by(block for each in victims for block in each.table.held)
         gain += sum(self._groups for each in running if each.phase is Phase.DECODING)
         gain += quarantine.blocks
@@ -185,10 +196,13 @@ class AdmissionController:
             returning = quarantine.blocks if victim.phase is Phase.INCOMING else 0
             if self._has_slot_for(seq) and self._shortfall(seq) <= returning:
                 return
-            if self._in_flight or self._cache.is_restoring:
-                self.is_blocked = True
+            if not self._can_preempt():
                 return
             self._preempt(victim)
+
+    def _can_preempt(self) -> bool:
+        self.is_blocked = bool(self._in_flight) or self._cache.is_restoring
+        return not self.is_blocked
 
     def _shortfall(self, seq: DecodeSequence) -> int:
         return seq.table.shortfall(_plan(seq)) + self._spare()
@@ -211,6 +225,8 @@ class AdmissionController:
 
 
 def _plan(seq: DecodeSequence) -> Allocation:
+    if seq.pages:
+        return seq.pages.plan_cold()
     return seq.table.plan_receive() if seq.sender else seq.plan(room=1)
 
 

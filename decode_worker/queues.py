@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections.abc import Container
 from enum import Enum, auto
 
 from kv_cache.manager import CacheManager
@@ -97,10 +98,16 @@ class RequestQueues:
         self._by_attempt.setdefault(seq.attempt, []).append(seq)
         self._enter(seq, Phase.WAITING)
 
-    def next_waiting(self) -> DecodeSequence | None:
-        while self._heap and self._heap[0][2].phase is not Phase.WAITING:
-            heapq.heappop(self._heap)
-        return self._heap[0][2] if self._heap else None
+    def next_waiting(self, passed: Container[DecodeSequence] = ()) -> DecodeSequence | None:
+        """The first in order that is not among those `passed` over."""
+        heap, skipped = self._heap, []
+        while heap and (heap[0][2].phase is not Phase.WAITING or heap[0][2] in passed):
+            if (entry := heapq.heappop(heap))[2].phase is Phase.WAITING:
+                skipped.append(entry)
+        first = heap[0][2] if heap else None
+        for entry in skipped:
+            heapq.heappush(heap, entry)
+        return first
 
     def move(self, seq: DecodeSequence, phase: Phase) -> None:
         if phase not in _TRANSITIONS[seq.phase]:

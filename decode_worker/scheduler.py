@@ -33,6 +33,7 @@ class DecodeScheduler:
         self._queues, self._two_phase = RequestQueues(), TwoPhasePrefill(args)
         self._speculator = Speculator(args.settings, args.step_time, args.drafters)
         self._paged = paged = PagedScheduler(args, _add_paged_row)
+        self._had_chunks = False  # in the latest step that was not paged
         self._admission = AdmissionController(args, self._queues, paged, self._speculator.forget)
         slai = SlaiPolicy(args.step_time, args.limits.max_prefill_tokens)
         self._policy: SlicePolicy = slai if args.settings.scheduler == "slai" else FifoPolicy()
@@ -92,6 +93,7 @@ class DecodeScheduler:
             drafts = yield from self._speculator.draft(output, decodes, room, is_overlapped)
         if prompts and (self._queues.decoding or not self._two_phase.try_add(output, prompts)):
             self._add_chunks(output, prompts, decodes, now)
+        self._had_chunks = output.step.num_extends > 0
         _add_decodes(output, decodes)
         for seq, rows in drafts.items():
             output.step.rows += rows
@@ -153,7 +155,9 @@ class DecodeScheduler:
             work = StepWork(len(decodes), sum(seq.scheduled for seq in decodes))
             seconds -= now - min(seq.last_token_at for seq in decodes)
             seconds = (seconds - self._step_time.model.predict(work)) / (1 + has_prompts)
-        return self._paged.schedule(paged, seconds, bool(decodes), has_prompts)
+        # If one stage leaves no time for a slice, the prompts get the next gap to themselves.
+        owed = 2 if has_prompts and not self._had_chunks else int(has_prompts or bool(decodes))
+        return self._paged.schedule(paged, seconds, bool(decodes), owed)
 
     def _leave_room_for(self, prompt: DecodeSequence, decodes: _Sequences) -> _Sequences:
         """Leave out less urgent decodes if the step's token budget cannot also fit this chunk."""

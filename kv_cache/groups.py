@@ -9,7 +9,7 @@ from kv_cache.hashes import blocks_for
 from relay_protocol.messages import KvFormat
 
 FULL_ATTENTION, SLIDING_WINDOW, STATE = "full_attention", "sliding_window", "state"
-_RING_SHARE, _MIN_RING = 1 / 4, 2  # A paged sequence leaves the rest of the pool to others.
+_MIN_RING = 2
 
 
 class CacheGroup(NamedTuple):
@@ -79,12 +79,15 @@ class CacheGroups:
         fitting = bisect_right(lengths, pool, key=lambda blocks: self.held(blocks, ahead))
         return min(limit, fitting * self.block_size)
 
-    def ring_size(self, pool: int, chunk: int) -> int:
-        """The blocks that a paged sequence keeps of each full group. 0 means that it cannot run."""
+    def ring_size(self, pool: int, chunk: int, others: int = 0) -> int:
+        """The blocks that a paged sequence keeps of each full group. 0 means that it cannot run.
+
+        Rings may fill half of the pool, and each takes half of what the `others` leave of that.
+        """
         ahead = self.chunk_blocks(chunk)
         left = pool - sum(group.reach + ahead for group in self.paged if group.reach)
         size = left // self.full if self.full else 0
-        return max(_MIN_RING, int(size * _RING_SHARE)) if size >= _MIN_RING else 0
+        return max(_MIN_RING, (size // 2 - others) // 2) if size >= _MIN_RING else 0
 
     def held_when_paged(self, blocks: int, pool: int, chunk: int) -> int:
         return self.held(blocks) + self.full * (self.ring_size(pool, chunk) - blocks)

@@ -33,14 +33,19 @@ class PagedTable(BlockTable):
     Windows and states are small, and are held as in any table.
     """
 
-    __slots__ = ("_opened_at", "_pages", "_ring_size", "_rings", "_saved", "_sent")
+    __slots__ = (
+        *("_opened_at", "_pages", "_promised", "_ring_size"),
+        *("_rings", "_saved", "_sent", "_wanted"),
+    )
 
     def __init__(self, cache: CacheManager, hashes: PrefixHashes) -> None:
         super().__init__(cache, hashes)
         full = cache.groups.paged[: cache.groups.full]
         self.groups[: len(full)] = self._rings = [RingTable(each, cache.blocks) for each in full]
-        self._ring_size = cache.groups.ring_size(cache.blocks.total, cache.chunk)
+        self._ring_size = 0
         self._pages: list[int] = []  # As in `blocks`, the groups take turns.
+        self._promised = 0
+        self._wanted = 0  # the free pages that it needed when it last failed to open
         self._opened_at = self._saved = 0  # boundaries
         self._sent = math.inf
 
@@ -63,6 +68,15 @@ class PagedTable(BlockTable):
         return set()
 
     @property
+    def page_count(self) -> int:
+        return len(self._pages) + self._promised
+
+    @property
+    def page_shortfall(self) -> int:
+        """How many more pages must be free before `open` is worth trying again."""
+        return self._wanted - self._cache.pages.free
+
+    @property
     def limit(self) -> int:
         """The boundary up to which the rings have room."""
         return self._rings[0].first + self._ring_size
@@ -83,25 +97,41 @@ class PagedTable(BlockTable):
             cache, hashes, limit, lambda key: key in full or cache.is_cached(key), limit
         )
         plan = allocation.plan_resume(cache, hashes, boundary * self._size, length + room)
-        return self._with_rings(plan, boundary, length)
+        return self._with_pages(plan, boundary, length)
+
+    def plan_cold(self) -> Allocation:
+        """A plan with no reuse is quick to make, and needs hardly more of the pool than another."""
+        return self.plan_compute(room=1, reusable=0)
 
     def plan_receive(self) -> Allocation:
         cache, length = self._cache, self.hashes.update()
         plan = allocation.plan_receive(cache, self.hashes, length, 1, cache.is_cached)
-        return self._with_rings(plan, self._paged_prefix(length // self._size), length)
+        return self._with_pages(plan, self._paged_prefix(length // self._size), length)
 
     def open(self, plan: Allocation, spare: int = 0) -> int | None:
         """The pages are taken first, because the rings may evict a prefix that they copy."""
         cache = self._cache
+        self._wanted = plan.fresh_pages + cache.pages.count_unheld(plan.page_keys)
         if not (
-            cache.pages.can_take(plan.fresh_pages, plan.page_keys)
+            self.page_shortfall <= 0
             and cache.blocks.can_take(plan.fresh + spare, plan.keys)
             and (not self.states or cache.states.can_take(plan.fresh_states, plan.checkpoint))
         ):
             return None
-        self._pages = cache.pages.take(plan.fresh_pages, plan.page_keys)
+        self._pages, self._wanted = cache.pages.take(0, plan.page_keys), 0
+        self._promise(plan.fresh_pages)
         self._opened_at = self._saved = plan.runs[0].first
+        self._ring_size = plan.runs[0].fresh
+        cache.pages.ring_size += self._ring_size
         return super().open(plan, spare)
+
+    def open_as_fork(self, parent: BlockTable, length: int) -> bool:
+        """The fork has its turn, and makes its copy, before the parent's rings can come round."""
+        assert isinstance(parent, PagedTable)
+        if has_opened := super().open_as_fork(parent, length):
+            self._pages = list(parent._pages)
+            self._cache.pages.hold(self._pages)
+        return has_opened
 
     def missing(self, length: int) -> list[list[int]]:
         """The rings' blocks repeat, so a sender must not pass `limit`."""
@@ -116,15 +146,15 @@ class PagedTable(BlockTable):
 
     def grow_to(self, length: int, spare: int = 0) -> bool:
         """A row cannot pass `limit`, so this takes nothing beyond it."""
+        self._advance_rings()
         length = min(length, self.limit * self._size)
         if not self.has_pages_for(length):
             return False
-        if (missing := self._pages_missing(length)) > 0:
-            self._pages += self._cache.pages.take(missing)
+        self._promise(max(0, self._pages_missing(length)))
         return super().grow_to(length, spare)
 
     def has_pages_for(self, length: int) -> bool:
-        return self._cache.pages.can_take(self._pages_missing(length))
+        return self._pages_missing(length) <= self._cache.pages.free
 
     def publish(self, computed: int) -> None:
         super().publish(computed)
@@ -135,22 +165,31 @@ class PagedTable(BlockTable):
         if (start := self._saved) < boundary:
             rings, self._saved = self._rings, boundary
             blocks = [ring.blocks[at] for at in range(start, boundary) for ring in rings]
-            pages = self._pages[start * len(rings) : boundary * len(rings)]
+            self._promise(-len(blocks))
+            self._pages += (pages := self._cache.pages.take(len(blocks)))
             self._cache.pages.write(blocks, pages, self._keys(start, boundary))
             self._advance_rings()
 
     def record_sent(self, boundary: int) -> None:
-        """From the first call on, a ring's block is used again only once it has been sent."""
+        """From the first call on, a ring's block is used again only once it has been sent.
+
+        An engine may be reading `blocks` now, so the rings advance only in `grow_to` and `save`.
+        """
         self._sent = boundary
-        self._advance_rings()
 
     def mark_unreadable(self) -> None:
         self._cache.pages.mark_unreadable(self._pages)
 
     def detach(self) -> list[int]:
         held = super().detach()
-        self._pages, self._opened_at, self._saved = [], 0, 0
+        self._promise(-self._promised)
+        self._cache.pages.ring_size -= self._ring_size
+        self._pages, self._ring_size, self._opened_at, self._saved = [], 0, 0, 0
         return held
+
+    def _promise(self, count: int) -> None:
+        self._promised += count
+        self._cache.pages.promised += count
 
     def _advance_rings(self) -> None:
         for ring in self._rings:
@@ -158,7 +197,7 @@ class PagedTable(BlockTable):
         self._list_new_blocks()
 
     def _pages_missing(self, length: int) -> int:
-        return length // self._size * len(self._rings) - len(self._pages)
+        return length // self._size * len(self._rings) - self.page_count
 
     def _paged_prefix(self, limit: int) -> int:
         """The boundary, up to `limit`, before which every ring's blocks can be had as pages."""
@@ -169,11 +208,17 @@ class PagedTable(BlockTable):
         by_group = (ring.group.keys(self.hashes.blocks[start:stop]) for ring in self._rings)
         return list(chain(*zip(*by_group, strict=True)))
 
-    def _with_rings(self, plan: Allocation, boundary: int, length: int) -> Allocation:
-        """A prompt takes all its pages at once, so that two prompts cannot block each other."""
-        count = len(self._rings)
-        return plan._replace(
-            runs=[GroupRun(boundary, [], self._ring_size)] * count + plan.runs[count:],
+    def _plan_fork(self, length: int) -> Allocation:
+        return self._with_rings(super()._plan_fork(length), length // self._size)
+
+    def _with_pages(self, plan: Allocation, boundary: int, length: int) -> Allocation:
+        """A prompt is promised all its pages at once, so that two cannot block each other."""
+        return self._with_rings(plan, boundary)._replace(
             page_keys=self._keys(0, boundary),
-            fresh_pages=(length // self._size - boundary) * count,
+            fresh_pages=(length // self._size - boundary) * len(self._rings),
         )
+
+    def _with_rings(self, plan: Allocation, boundary: int) -> Allocation:
+        cache, count = self._cache, len(self._rings)
+        size = cache.groups.ring_size(cache.blocks.total, cache.chunk, cache.pages.ring_size)
+        return plan._replace(runs=[GroupRun(boundary, [], size)] * count + plan.runs[count:])

@@ -13,6 +13,8 @@ class PagePool:
     """A page is held like a block. A written one has its block's key, so others can share it.
 
     A released page stays in the swap as cache. The ids start at `first`, with those of host memory.
+    Taking a page may demote a cached block to disk, and every other copy waits behind that. So a
+    sequence is at first only *promised* its pages, and takes each one when it has a block for it.
     """
 
     def __init__(self, blocks: BlockPool, first: int) -> None:
@@ -23,6 +25,8 @@ class PagePool:
         self._holds = Counter[int]()
         self._key_of: dict[int, int] = {}
         self._page_of: dict[int, int] = {}
+        self.promised = 0
+        self.ring_size = 0  # the sum over the open tables
         self.damaged: dict[int, bool] = {}  # held pages that are of no use, and if a write failed
 
     @property
@@ -31,7 +35,11 @@ class PagePool:
 
     @property
     def in_use(self) -> int:
-        return len(self._holds)
+        return len(self._holds) + self.promised
+
+    @property
+    def free(self) -> int:
+        return self.total - self.in_use
 
     def own(self, ids: Iterable[int]) -> list[int]:
         return [each for each in ids if each in self._ids]
@@ -40,9 +48,8 @@ class PagePool:
         """Whether `take` can give the key a page."""
         return key in self._swap or self._blocks.is_cached(key)
 
-    def can_take(self, fresh: int, keys: Sequence[int] = ()) -> bool:
-        needed = fresh + sum(key not in self._page_of for key in keys)
-        return needed <= self.total - self.in_use
+    def count_unheld(self, keys: Iterable[int]) -> int:
+        return sum(key not in self._page_of for key in keys)
 
     def take(self, fresh: int, keys: Sequence[int] = ()) -> list[int]:
         """Hold each key's page, and `fresh` new ones. They are `copying` until they can be used."""

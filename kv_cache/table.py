@@ -131,7 +131,7 @@ class BlockTable:
         self.hashes.blocks = parent.hashes.blocks[:full]
         if parent.states and not parent.states.freeze(length):
             return False
-        if self.open(allocation.plan_resume(self._cache, self.hashes, length, length + 1)) is None:
+        if self.open(self._plan_fork(length)) is None:
             return False
         if partial:
             self.has_copies = True
@@ -240,6 +240,9 @@ class BlockTable:
         self.blocks, self.has_copies = [], False
         self._matched = self._branch = self._restoring = 0
         return held
+
+    def _plan_fork(self, length: int) -> Allocation:
+        return allocation.plan_resume(self._cache, self.hashes, length, length + 1)
 
     def _held_states(self) -> list[int]:
         return self.states.held if self.states else []

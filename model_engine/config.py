@@ -30,6 +30,7 @@ from relay_protocol.settings import StepLimits, WorkerSettings
 
 LAYOUT = "block,head,layer,kv,token,dim"
 DEFAULT_POOL_BYTES, DEFAULT_STATE_BYTES = 512 * 2**20, 2**30
+_MAX_SKEW = 4  # A rank's experts have room for this many times an even share of a full step.
 _ENCODER_BYTES = 2 * 2**30  # an estimate of a vision tower's activations for its largest image
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -80,7 +81,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     enforce_eager: bool
     attention_backend: str
     agree: Agree
-    spare_bytes: int = 0  # GPU memory that the pool leaves for adapters, images and paging
+    spare_bytes: int = 0  # GPU memory that the pool leaves for adapters, images, pages and experts
     drafter: DrafterConfig | None = None
     has_swap: bool = False
     # The backend fills in these two, as in `KvFormat`.
@@ -114,6 +115,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             checkpoint, identity = Checkpoint(path), revision(path)
             weights = weights._replace(source=checkpoint.read, stored=checkpoint)
         own = model.of(collective.shard, whole_experts=collective.experts is not None)
+        skew = _skew_bytes(own, settings, dtype, collective)
         return cls(
             model=own,
             path=path,
@@ -136,7 +138,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             attention_backend=settings.attention_backend,
             agree=agree,
             has_swap=settings.has_swap,
-            spare_bytes=_spare_bytes(own, settings, dtype, path),
+            spare_bytes=_spare_bytes(own, settings, dtype, path) + skew,
             drafter=DrafterConfig.of(model, settings),
         )
 
@@ -243,6 +245,17 @@ def _spare_bytes(model: ModelSpec, settings: WorkerSettings, dtype: torch.dtype,
         tokens = StepLimits.of(settings, gpu=True).max_prefill_tokens
         spare += tokens * model.heads * (model.head_dim + 2) * 4 + 2 * TILE_BYTES
     return spare + (0 if image_support(path, settings).refusal else _ENCODER_BYTES)
+
+
+def _skew_bytes(
+    model: ModelSpec, settings: WorkerSettings, dtype: torch.dtype, collective: Collective
+) -> int:
+    """Room for more tokens than the even share that reaches this rank's experts in a profile."""
+    if collective.experts is None:
+        return 0
+    tokens = StepLimits.of(settings, gpu=True).max_batch_tokens // collective.shard.ranks
+    widest = max(moe.top_k * 3 * (model.hidden_size + moe.expert.size) for moe in model.moes)
+    return (min(_MAX_SKEW, collective.experts.shard.ranks) - 1) * tokens * widest * dtype.itemsize
 
 
 def _auto_dtype(model: ModelSpec, device: torch.device) -> torch.dtype:

@@ -39,8 +39,8 @@ class ListTracker:
         indices, copied, deltas = self.assign(lists), self.copied, []
         for index, items in zip(indices, lists, strict=True):
             if (start := copied[index]) < len(items):
-                deltas.append(ListDelta(index, start, items[start:]))
-                copied[index] = len(items)
+                deltas.append(delta := ListDelta(index, start, items[start:]))
+                copied[index] += len(delta.items)
         return indices, deltas
 
     def forget_copies(self) -> None:

@@ -18,7 +18,7 @@ from relay_protocol.settings import WorkerSettings
 from worker_runtime.scheduling.batching import catch_up, next_to_compute, waves
 from worker_runtime.scheduling.interface import SchedulerArgs, SchedulerStats
 from worker_runtime.scheduling.output import SchedulerOutput
-from worker_runtime.scheduling.paging import PagedScheduler
+from worker_runtime.scheduling.paging import PagedScheduler, victims_for_pages, waits_for_pages
 from worker_runtime.scheduling.sequence import GuidedStates, Sequence
 from worker_runtime.scheduling.two_phase import TwoPhasePrefill
 from worker_runtime.spec_decode.proposer import DraftRequest
@@ -95,6 +95,7 @@ class PrefillScheduler:
                     self._requeue(seq)
             case WorkerSettings():
                 self._first_drafts = FirstDrafts(message, self._drafters)
+                self._paged_seconds = message.itl_target / 1000
             case _:
                 raise TypeError(f"a prefill worker cannot handle {type(message).__name__}")
 
@@ -113,8 +114,8 @@ class PrefillScheduler:
         short = [seq for seq in sorted(self._computing.values(), key=_order) if not self._grow(seq)]
         if short and not self._will_free_blocks():
             self._preempt(max(self._computing.values(), key=_order))
-        blocked = None if short else self._admit()
-        if victims := blocked and self._victims_for(blocked):
+        blocked = [] if short else self._admit()
+        if victims := next(filter(None, map(self._victims_for, blocked)), None):
             if self._in_flight:
                 return
             for victim in victims:
@@ -217,11 +218,20 @@ class PrefillScheduler:
         is_sending = len(self._admitted) > len(self._computing)
         return bool(self._in_flight) or is_sending or self._cache.is_restoring
 
-    def _admit(self) -> PrefillSequence | None:
-        """Admit waiting prompts in order. Returns the first that lacks a slot or blocks."""
+    def _admit(self) -> list[PrefillSequence]:
+        """Admit waiting prompts in order. Returns those that hold others back.
+
+        One that lacks pages holds back only the prompts that need some too.
+        """
+        blocked: list[PrefillSequence] = []
         for seq in sorted(self._waiting.values(), key=_order):
-            if not (self._free_slots and seq.allocate()):
-                return seq
+            if blocked and seq.pages:
+                continue
+            if not (self._free_slots and self._paged.is_worth_planning(seq) and seq.allocate()):
+                blocked.append(seq)
+                if waits_for_pages(seq):
+                    continue
+                break
             seq.slot = self._free_slots.pop()
             self._admitted[seq.attempt] = self._computing[seq.attempt] = seq
             del self._waiting[seq.attempt]
@@ -231,7 +241,7 @@ class PrefillScheduler:
                 seq.manifest, seq.prompt_length, seq.slot, seq.staged, bool(seq.pages)
             )
             self._outbox.transfers.append(start)
-        return None
+        return blocked
 
     def _victims_for(self, seq: PrefillSequence) -> list[PrefillSequence]:
         """The fewest less urgent prompts that make room for this one, or none if all would not."""
@@ -239,7 +249,9 @@ class PrefillScheduler:
         if not lesser or self._preempted:
             return []
         lesser.sort(key=_order, reverse=True)
-        plan, cache = seq.plan(), self._cache
+        if waits_for_pages(seq):
+            return victims_for_pages(seq, lesser)
+        plan, cache = seq.pages.plan_cold() if seq.pages else seq.plan(), self._cache
         blocks, states = seq.table.shortfall(plan), seq.table.state_shortfall(plan)
 
         def is_enough(count: int) -> bool:

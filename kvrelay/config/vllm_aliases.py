@@ -22,7 +22,10 @@ _SWITCHES = {*tables.ALWAYS_ON, *tables.IGNORED_SWITCHES, "async_scheduling", "e
 NESTING_KEYS = {"speculative_config", *tables.IGNORED_OPTIONS, *tables.ADVICE}
 # vLLM runs these on exactly tp x dp GPUs, which leaves none for a prefill worker.
 _LAYOUT_KEYS = ("tensor_parallel_size", "data_parallel_size")
-_NEED_SEPARATE_WORKERS = ("decode", "planner", "min_workers", "max_workers", "two_phase_prefill")
+_NEED_SEPARATE_WORKERS = (
+    *("decode", "attach", "two_phase_prefill"),
+    *("planner", "min_workers", "max_workers"),
+)
 _OPPOSITES = {"no_": "", "enable_": "disable_", "disable_": "enable_"}
 
 

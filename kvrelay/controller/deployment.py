@@ -87,6 +87,7 @@ def initial_state(
     warn: Progress,
 ) -> ClusterState:
     cores, gpus = resources.cores_and_gpus()
+    models = list(map(ModelFiles.settle_expert_parallel, files, models))
     if any(resources.aggregates_on_one_gpu(each, gpus) for each in models):
         warn(_AGGREGATED_WARNING)
     models = [

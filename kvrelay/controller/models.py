@@ -66,7 +66,7 @@ class ModelChanges:
         return structs.replace(settings, server=server)
 
     def add(self, given: dict[str, object], files: ModelFiles) -> Change:
-        settings, state = self.settings_to_add(given), self._state
+        settings, state = files.settle_expert_parallel(self.settings_to_add(given)), self._state
         others = [
             x.settings.replace(max_workers=None, **x.counts._asdict()) for x in self._pools.values()
         ]

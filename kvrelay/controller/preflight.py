@@ -116,6 +116,13 @@ class ModelFiles:
         spec = load_spec(model, self._impl)
         return check_adapter(name, source, spec, settings.worker.max_lora_rank, commit)
 
+    def settle_expert_parallel(self, settings: Settings) -> Settings:
+        """Ranks that have no experts to share need no NCCL, and so no GPU of their own."""
+        if not (settings.model.enable_expert_parallel and settings.runs_own_engine):
+            return settings
+        shares = load_spec(self.model, self._impl).shares_experts(settings.model)
+        return settings.replace(enable_expert_parallel=shares)
+
     def check_unchanged(self) -> None:
         """Raise if a worker started now could not serve beside those that are running.
 

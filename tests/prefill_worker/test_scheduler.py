@@ -1,7 +1,9 @@
+import pytest
+
 from kv_cache.groups import FULL_ATTENTION
 from kv_transfer.batch_rows import Staged
-from kv_transfer.events import SendFinished
-from relay_protocol.messages import Manifest, Prefill, Prefilled
+from kv_transfer.events import SendFinished, StartSend
+from relay_protocol.messages import Manifest, Prefill, Prefilled, StopSending
 from relay_protocol.requests import Request, SamplingParams
 from relay_protocol.settings import Settings
 from tests.support.toy import expected_output
@@ -58,3 +60,20 @@ def test_compute_time_runs_from_a_prompts_first_step_and_leaves_out_its_wait():
         worker.tick(second + 1)
     events = [event for report in worker.reports for event in report.events]
     assert [event.compute_seconds for event in events if isinstance(event, Prefilled)] == [1, 2]
+
+
+@pytest.mark.parametrize("priority, preempted", [(0, []), (-1, [0])])
+def test_a_prompt_that_lacks_pages_takes_them_by_priority_and_holds_back_no_short_one(
+    priority, preempted
+):
+    worker, _ = planner([[1] * 100], swap_host_mib=40)
+    worker.tick(0)
+    for attempt, length in (1, 100), (2, 8):
+        request = Request(
+            "", [attempt + 1] * length, SamplingParams(max_tokens=9), priority=priority
+        )
+        worker.commands.append(Prefill(request, Manifest(attempt, "", "", 0, [])))
+    for _ in range(3):
+        worker.tick(0)
+    assert [x.manifest.attempt for x in worker.orders if isinstance(x, StartSend)] == [0, 2]
+    assert [x.attempt for x in worker.orders if isinstance(x, StopSending)] == preempted

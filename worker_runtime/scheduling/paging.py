@@ -4,9 +4,11 @@ Such a sequence streams all its KV for every token, which may take far longer th
 So its row has steps of its own, each with as many of the model's stages as the others can wait for.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import attrgetter
 from typing import Generic
 
 from msgspec import structs
@@ -19,6 +21,7 @@ from relay_protocol.step_time import StepWork
 from worker_runtime.scheduling.interface import SchedulerArgs
 from worker_runtime.scheduling.output import S, SchedulerOutput
 
+_MIN_CHUNK = 16  # tokens
 _DISK_FAULT = "the swap's disk is full or damaged, and the sequence does not fit in the KV pool"
 
 
@@ -57,7 +60,7 @@ class PagedScheduler(Generic[S]):
         self._turns: dict[S, None] = {}  # the sequence that has waited longest comes first
         # The seconds that streaming adds to a stage, measured apart for chunks and for decodes.
         self._streaming: dict[tuple[S, int], float] = {}
-        self._had_last_step = False
+        self._waited = 0  # steps that the others have had since its last
 
     def outgrows(self, length: int) -> bool:
         return self._paging is not None and length >= self._paging.length
@@ -66,6 +69,14 @@ class PagedScheduler(Generic[S]):
         """Give a waiting sequence the kind of table that its length needs."""
         if self.outgrows(len(seq.tokens)) and not seq.pages:
             seq.table = seq.pages = PagedTable(self._cache, seq.table.hashes)
+
+    def is_worth_planning(self, seq: S, spare: int = 0) -> bool:
+        """A paged sequence's plan walks all its cached prefix, which is too slow for every step."""
+        if not (table := seq.pages):
+            return True
+        cold = table.plan_cold()
+        blocks, states = table.shortfall(cold) + spare, table.state_shortfall(cold)
+        return max(table.page_shortfall, blocks, states) <= 0
 
     def among(self, *queues: Iterable[S]) -> list[S]:
         if not self._cache.pages.in_use:
@@ -84,11 +95,14 @@ class PagedScheduler(Generic[S]):
         return [Failed(attempt, _DISK_FAULT, "preparing") for attempt in attempts]
 
     def schedule(
-        self, sequences: list[S], seconds: float, has_streams: bool, has_prompts: bool
+        self, sequences: list[S], seconds: float, has_streams: bool, owed: int
     ) -> SchedulerOutput[S] | None:
-        """The next step, which should take up to `seconds`. None leaves the turn to the others."""
-        if self._had_last_step and (has_streams or has_prompts):
-            self._had_last_step = False
+        """The next step, which should take up to `seconds`. None leaves the turn to the others.
+
+        They are `owed` that many steps after each of these.
+        """
+        if self._waited < owed:
+            self._waited += 1
             return None
         if not any(map(self.is_in_pass, sequences)):
             self._pass = self._begin_pass(sequences, seconds if has_streams else None)
@@ -99,9 +113,12 @@ class PagedScheduler(Generic[S]):
             per_stage = self._computing(own.output.step.work) + self._streaming[own.kind]
             count = max(1, int(seconds / per_stage))
         own.stages = structs.replace(own.stages, start=start, stop=min(start + count, self._stages))
-        self._had_last_step, whole = True, own.output
+        self._waited, whole = 0, own.output
         step = Step(whole.step.rows, whole.step.num_extends, paging=own.stages)
-        return SchedulerOutput(step, whole.sequences, whole.prefill_samples)
+        output = SchedulerOutput(step, whole.sequences, whole.prefill_samples)
+        if start == 0:
+            step.copies, output.to_release = whole.step.copies, whole.to_release
+        return output
 
     def finish_step(self, output: SchedulerOutput[S], result: StepResult, now: float) -> bool:
         """True means that the step has ended its pass, and has the row's result."""
@@ -122,8 +139,9 @@ class PagedScheduler(Generic[S]):
         present = set(sequences)
         self._turns = {s: None for s in self._turns if s in present} | dict.fromkeys(sequences)
         self._streaming = {key: x for key, x in self._streaming.items() if key[0] in present}
-        if (seq := next(filter(_can_run, self._turns), None)) is None:
+        if not (ready := list(filter(_can_run, self._turns))):
             return None
+        seq = min(ready, key=attrgetter("priority"))
         self._turns[seq] = self._turns.pop(seq)
         start, size = seq.scheduled, self._cache.block_size
         budget = min(self._cache.chunk, seq.table.capacity - start)
@@ -131,7 +149,7 @@ class PagedScheduler(Generic[S]):
             left, work = seconds - self._streaming.get((seq, 1), 0.0), StepWork().with_chunk
             lengths = range(1, budget + 1)
             fits = bisect_right(lengths, left, key=lambda n: self._computing(work(start, n)))
-            budget = min(budget, max(size, fits))
+            budget = min(budget, max(_MIN_CHUNK, fits))
         output: SchedulerOutput[S] = SchedulerOutput()
         self._add_row(output, seq, seq.chunk_length(budget, size))
         assert seq.pages is not None
@@ -140,6 +158,18 @@ class PagedScheduler(Generic[S]):
     def _computing(self, work: StepWork) -> float:
         """The seconds that a stage would take if all the KV were in the pool."""
         return max(self._step_time.model.predict(work) / self._stages, 1e-9)
+
+
+def waits_for_pages(seq: S) -> bool:
+    return seq.pages is not None and seq.pages.page_shortfall > 0
+
+
+def victims_for_pages(seq: S, lesser: list[S]) -> list[S]:
+    """The first of `lesser` that have the pages which `seq` lacks, or none if all have too few."""
+    assert seq.pages is not None
+    counts = {each: each.pages.page_count for each in lesser if each.pages}
+    last = bisect_left(list(accumulate(counts.values())), seq.pages.page_shortfall)
+    return list(counts)[: last + 1] if last < len(counts) else []
 
 
 def _can_run(seq: S) -> bool:

@@ -1,5 +1,6 @@
 """Starts a GPU engine: chooses kernels, captures graphs, and gives the KV pool the memory left."""
 
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -136,8 +137,11 @@ def _profile_run(runner: GpuRunner) -> None:
     """Run the step that needs the most memory, then the commonest. All their KV goes to block 0."""
     rows = runner.limits.max_batch_size
     length = min(-(-runner.limits.max_batch_tokens // rows), runner.max_context)
-    tokens, blocks = [0] * length, [0] * length * runner.config.groups
-    largest = [Row(tokens, 0, length, blocks, length, _WORST_CASE, (0,)) for _ in range(rows)]
+    # Equal tokens would all go to the same few experts.
+    draw, vocabulary = random.Random(0).choices, range(runner.config.model.vocab_size)
+    prompts = [draw(vocabulary, k=length) for _ in range(rows)]
+    tokens, blocks = prompts[0], [0] * length * runner.config.groups
+    largest = [Row(each, 0, length, blocks, length, _WORST_CASE, (0,)) for each in prompts]
     largest[0].scored, largest[0].choices = True, (0, 1)
     for row in largest:
         row.state = RowState(None, [(length, 0)])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kvrelay.controller.preflight import checked_context
+from kvrelay.controller.preflight import ModelFiles, checked_context
 from kvrelay.controller.resources import rank_resources
 from relay_protocol.errors import SettingsError
 from tests.kvrelay.test_config_vllm import settings
@@ -19,6 +19,7 @@ from tests.model_engine.tiny import SHAPE
         ("-tp 2 -dp 4 -ep --prefill 1", "--prefill 1 --prefill-tp 2 --decode-tp 2 --decode-dp 4"),
         ("-dp 4 -ep --max-workers 6", "--prefill 0 --decode 4 --max-workers 6"),
         ("-dp 4 -ep --speculative self", "--prefill 0 --decode 4 --speculative self"),
+        ("-dp 2 -ep --attach http://a:1", "--prefill 0 --decode 2 --attach http://a:1"),
         ("-dp 4 -ep --engine vllm", "--prefill 0 --decode 4 --engine vllm"),
     ],
 )
@@ -50,8 +51,13 @@ def test_ranks_may_share_a_gpu_only_if_they_share_no_experts():
     ("family", "ranks", "has_effect"),
     [("qwen3_moe", 7, True), ("qwen3_moe", 8, False), ("qwen3_moe", 1, False), ("qwen3", 2, False)],
 )
-def test_the_flag_warns_where_it_has_no_effect(tmp_path, caplog, family, ranks, has_effect):
+def test_the_flag_warns_and_is_dropped_where_it_has_no_effect(
+    tmp_path, caplog, family, ranks, has_effect
+):
     config = SHAPE | {"model_type": family} | (QWEN_MOE if "moe" in family else {})
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert checked_context(settings(f"m --decode-dp {ranks} -ep"), tmp_path) == 512
     assert ("--enable-expert-parallel has no effect" not in caplog.text) == has_effect
+    given = settings(f"m --decode-dp {ranks} -ep --load-format dummy")
+    settled = ModelFiles(given, tmp_path).settle_expert_parallel(given)
+    assert settled.model.enable_expert_parallel == has_effect
