@@ -7,17 +7,8 @@ from dataclasses import dataclass, field
 from relay_protocol import messages as m
 from relay_protocol.control import PoolUpdate
 from router.core import RouterCore
-from tests.support.fabric import ToyAgent
 from tests.support.virtual import VirtualCluster, VirtualWorker
 from worker_runtime.streams import RouterStreams
-
-
-class Agent(ToyAgent):
-    """Faults can leave a write pending for good. As in NIXL, it then ends with its agent."""
-
-    def fence(self):
-        self.pending.clear()
-        super().fence()
 
 
 @dataclass(eq=False)
@@ -79,7 +70,6 @@ class NetworkedCluster(VirtualCluster):
             self.routers = [self.router, *(RouterCore(self.settings, index=i) for i in others)]
             indexes = range(len(self.routers))
             self.gossip = {(a, b): deque() for a in indexes for b in indexes if a != b}
-        worker.agent = worker.plane.agent = Agent(worker.hello, worker.device.memory, self.fabric)
         worker.mux, worker.streams = RouterStreams(len(self.routers)), {}
         for index in range(len(self.routers)):
             self.connect(worker, index)

@@ -106,7 +106,8 @@ class ToyAgent:
         del self.inbound[name]
 
     def fence(self):
-        assert not (self.pending or self.checking)
+        assert not self.checking
+        self.pending.clear()  # As in NIXL, a write that never ends goes with its agent.
         self.connected.clear()
         self.passed.clear()
         self._fabric.silence(self)

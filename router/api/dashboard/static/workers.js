@@ -53,7 +53,7 @@ const expertTokens = ({ experts }) => sum(experts?.layers.map((layer) => sum(lay
 function expertColumns(workers) {
   const ranks = (rank) => workers.filter((w) => w.pool === rank.pool && workerOf(w) === workerOf(rank));
   const share = (rank) => percent(expertTokens(rank), sum(ranks(rank).map(expertTokens)));
-  return [{ title: "expert load", kind: "number", value: share }];
+  return [{ title: "experts", label: "expert load", kind: "number", value: share }];
 }
 
 // Returns every worker that has joined or is wanted, prefill first. A lost worker whose replacement
@@ -80,7 +80,7 @@ export function drawWorkers(workers) {
   render($("workers-summary"), summary.join(", "));
   const hasStates = workers.some((worker) => worker.states?.total);
   const hasExperts = workers.some((worker) => worker.experts && worker.dp_ranks > 1);
-  const paged = workers.some((worker) => worker.pages) ? [load("paged blocks", (w) => w.pages)] : [];
+  const paged = workers.some((worker) => worker.pages) ? [load("paged", (w) => w.pages, { label: "paged blocks" })] : [];
   const columns = [...COLUMNS, ...paged, ...(hasStates ? STATE_COLUMNS : []), ...(hasExperts ? expertColumns(workers) : [])];
   drawTable($("workers"), columns, workers, (worker) => worker.name);
 }

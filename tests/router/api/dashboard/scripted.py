@@ -13,6 +13,7 @@ from kvrelay.client.clients import Client
 from relay_protocol import messages as m
 from relay_protocol.requests import Token
 from relay_protocol.settings import Settings, StepLimits
+from relay_protocol.shard import rank_ids
 from relay_protocol.views import ATTACHED, Blocks, Capabilities, WorkerLoad
 from router.autoscaling.reconciler import ReplicaCounts
 from tests.support.models import FIXED_POLICIES, MODEL
@@ -27,9 +28,9 @@ ENDLESS = 1000  # a request with this `max_tokens` gets one token, and then stay
 class ScriptedWorker:
     """Plays either role's side of the protocol, and answers each command at once."""
 
-    def __init__(self, router, name):
-        self.name = name
-        self.incarnation = secrets.token_hex(6)
+    def __init__(self, router, name, incarnation=None, dp_ranks=1):
+        self.name, self._dp_ranks = name, dp_ranks
+        self.incarnation = incarnation or secrets.token_hex(6)
         self.load = WorkerLoad(Blocks(BLOCKS))
         self._router = router
         self._received = {}  # by attempt: the request whose prompt another worker computes
@@ -48,6 +49,7 @@ class ScriptedWorker:
             limits=StepLimits(64, 512, 576),
             format=m.KvFormat("revision", "float32", 16, "layout", 16),
             endpoint=m.Endpoint(self.incarnation, BLOCKS),
+            dp_ranks=self._dp_ranks,
         )
         self._router.add_worker(hello, self._receive)
         self.report()
@@ -102,7 +104,9 @@ class ScriptedCluster:
         self.follow = self._server.follow
         self.workers = {}
         started = ReplicaCounts(settings.model.prefill, settings.model.decode).replicas()
-        for name in *started, *settings.model.attached:
+        for name, role in started.items():
+            self.join(name, settings.model.dp(role))
+        for name in settings.model.attached:
             self.join(name)
         self.ports = self._server.open()
         self._settings["http_port"] = self.ports.http
@@ -121,9 +125,11 @@ class ScriptedCluster:
 
         return self._server.call(call())
 
-    def join(self, name):
-        self.workers[name] = ScriptedWorker(self.router, name)
-        self.on_loop(self.workers[name].join)
+    def join(self, name, ranks=1):
+        incarnations = rank_ids(secrets.token_hex(6), ranks)
+        for rank, incarnation in zip(rank_ids(name, ranks), incarnations, strict=True):
+            self.workers[rank] = ScriptedWorker(self.router, rank, incarnation, ranks)
+            self.on_loop(self.workers[rank].join)
 
     def add_pool(self, workers, name=None, **spec):
         """Add a model, or with no `name` a second pool of the first model."""

@@ -15,7 +15,8 @@ from playwright.sync_api import expect, sync_playwright
 from kvrelay.cli.main import main
 from relay_protocol.errors import OverloadedError
 from relay_protocol.keys import Tenant, key_digest
-from relay_protocol.views import Blocks, WorkerLoad
+from relay_protocol.messages import ExpertTokens
+from relay_protocol.views import Blocks, ExpertLayer, ExpertLoad, WorkerLoad
 from router.api.dashboard import routes as dashboard_routes
 from tests.router.api.dashboard.scripted import BLOCKS, ENDLESS, TOKEN
 from tests.support.threaded import ThreadedCluster
@@ -146,6 +147,23 @@ def test_states_get_columns_only_if_the_model_has_them(page, open_cluster):
     cluster.set_load("decode-1", replace(BUSY, states=Blocks(1024, in_use=512, cached=345)))
     expect(worker_cell(page, "decode-1", "states in use")).to_have_text("512")
     expect(worker_cell(page, "decode-1", "checkpoints")).to_have_text("345")
+
+
+def test_each_rank_has_a_row_with_its_share_of_the_experts_tokens_and_its_pages(
+    page, start_cluster
+):
+    cluster = start_cluster(prefill=1, decode=1, decode_dp=2)
+    page.goto(cluster.url + "/dashboard")
+    expect_status(page, "ready")
+    expect(column(page, "workers", "expert load")).to_have_count(0)
+    for rank, tokens in enumerate([[10, 20], [50, 40]]):
+        worker = cluster.workers[f"decode-0.dp{rank}"]
+        worker.load = replace(BUSY, pages=700 + rank, states=Blocks(1024, in_use=512))
+        cluster.on_loop(worker.report, [ExpertTokens(ExpertLoad(2 * rank, [ExpertLayer(tokens)]))])
+    expect(worker_cell(page, "decode-0.dp1", "expert load")).to_have_text("75%")
+    expect(worker_cell(page, "decode-0.dp1", "paged blocks")).to_have_text("701")
+    cluster.kill("decode-0.dp1")
+    expect(page.get_by_role("status")).not_to_have_text("ready")
 
 
 @desktop_only
