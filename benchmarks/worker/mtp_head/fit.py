@@ -132,7 +132,7 @@ def fit(layer: NextTokenLayer, chats: list[Chat], epochs: int) -> None:
 
 
 def in_int8(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    quantized = {}
+    quantized: dict[str, Tensor] = {}
     for name, x in tensors.items():
         if x.dim() == 2:
             scales = x.float().abs().amax(1, keepdim=True) / 127
@@ -157,7 +157,7 @@ def main() -> None:
     parser.add_argument("chats", type=Path, help="the folder that `record` filled")
     parser.add_argument("output", type=Path)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--draft-vocab-size", type=int, default=12288)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
