@@ -135,7 +135,7 @@ def record_rounds(engine, proposer):
 
     def guess(rows, number):
         found = compute(rows, number)
-        logits = found.by_token(engine.config.model.vocab_size)
+        logits = found.by_token(engine.drafter.spec.vocab_size)
         seen.update({(id(r.blocks), r.stop): x.clone() for r, x in zip(rows, logits, strict=True)})
         return found
 
