@@ -9,7 +9,7 @@ from relay_protocol.messages import Failed, Promoted, Receive, Serve
 from relay_protocol.requests import Token
 from worker_runtime.scheduling.batching import catch_up
 from worker_runtime.scheduling.interface import SchedulerArgs
-from worker_runtime.scheduling.paging import PagedScheduler, victims_for_pages, waits_for_pages
+from worker_runtime.scheduling.paging import PagedScheduler, waits_for_pages
 from worker_runtime.scheduling.sequence import GuidedStates
 
 
@@ -183,7 +183,7 @@ class AdmissionController:
         if not (victims := running + incoming):
             return
         if waits_for_pages(seq):
-            for victim in victims_for_pages(seq, victims):
+            for victim in self._paged.victims_for(seq, victims):
                 if self._can_preempt():
                     self._preempt(victim)
             return
@@ -225,8 +225,8 @@ class AdmissionController:
 
 
 def _plan(seq: DecodeSequence) -> Allocation:
-    if seq.pages:
-        return seq.pages.plan_cold()
+    if seq.pages:  # A state that is received or cached takes a second slot.
+        return seq.pages.plan_cold()._replace(is_received=True)
     return seq.table.plan_receive() if seq.sender else seq.plan(room=1)
 
 

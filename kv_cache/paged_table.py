@@ -34,8 +34,8 @@ class PagedTable(BlockTable):
     """
 
     __slots__ = (
-        *("_opened_at", "_pages", "_promised", "_ring_size"),
-        *("_rings", "_saved", "_sent", "_wanted"),
+        *("_opened_at", "_pages", "_ring_size"),
+        *("_rings", "_saved", "_sent", "_wanted", "promised"),
     )
 
     def __init__(self, cache: CacheManager, hashes: PrefixHashes) -> None:
@@ -44,7 +44,7 @@ class PagedTable(BlockTable):
         self.groups[: len(full)] = self._rings = [RingTable(each, cache.blocks) for each in full]
         self._ring_size = 0
         self._pages: list[int] = []  # As in `blocks`, the groups take turns.
-        self._promised = 0
+        self.promised = 0
         self._wanted = 0  # the free pages that it needed when it last failed to open
         self._opened_at = self._saved = 0  # boundaries
         self._sent = math.inf
@@ -66,10 +66,6 @@ class PagedTable(BlockTable):
     @property
     def claims(self) -> set[int]:
         return set()
-
-    @property
-    def page_count(self) -> int:
-        return len(self._pages) + self._promised
 
     @property
     def page_shortfall(self) -> int:
@@ -182,13 +178,13 @@ class PagedTable(BlockTable):
 
     def detach(self) -> list[int]:
         held = super().detach()
-        self._promise(-self._promised)
+        self._promise(-self.promised)
         self._cache.pages.ring_size -= self._ring_size
         self._pages, self._ring_size, self._opened_at, self._saved = [], 0, 0, 0
         return held
 
     def _promise(self, count: int) -> None:
-        self._promised += count
+        self.promised += count
         self._cache.pages.promised += count
 
     def _advance_rings(self) -> None:
@@ -197,7 +193,7 @@ class PagedTable(BlockTable):
         self._list_new_blocks()
 
     def _pages_missing(self, length: int) -> int:
-        return length // self._size * len(self._rings) - self.page_count
+        return length // self._size * len(self._rings) - len(self._pages) - self.promised
 
     def _paged_prefix(self, limit: int) -> int:
         """The boundary, up to `limit`, before which every ring's blocks can be had as pages."""

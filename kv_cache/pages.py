@@ -51,6 +51,10 @@ class PagePool:
     def count_unheld(self, keys: Iterable[int]) -> int:
         return sum(key not in self._page_of for key in keys)
 
+    def freed_by(self, holds: Iterable[int]) -> int:
+        """How many pages would become free if these holds were released."""
+        return sum(count == self._holds[page] for page, count in Counter(self.own(holds)).items())
+
     def take(self, fresh: int, keys: Sequence[int] = ()) -> list[int]:
         """Hold each key's page, and `fresh` new ones. They are `copying` until they can be used."""
         for key in keys:

@@ -28,7 +28,7 @@ class FirstDrafts:
 
     def prepare(self, seq: Sequence, first: Token) -> int:
         """Give the sequence its first token, and room for the drafter's KV. Returns a width."""
-        if self.drafter is None or first.finish or not self.drafter.can_draft(seq):
+        if self.drafter is None or first.finish or seq.pages or not self.drafter.can_draft(seq):
             return 0
         block, table = self.drafter.block_size, seq.table
         width = min(block - 1, LOOKUP_WIDTH) if block else self._chain_width

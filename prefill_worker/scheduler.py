@@ -18,7 +18,7 @@ from relay_protocol.settings import WorkerSettings
 from worker_runtime.scheduling.batching import catch_up, next_to_compute, waves
 from worker_runtime.scheduling.interface import SchedulerArgs, SchedulerStats
 from worker_runtime.scheduling.output import SchedulerOutput
-from worker_runtime.scheduling.paging import PagedScheduler, victims_for_pages, waits_for_pages
+from worker_runtime.scheduling.paging import PagedScheduler, waits_for_pages
 from worker_runtime.scheduling.sequence import GuidedStates, Sequence
 from worker_runtime.scheduling.two_phase import TwoPhasePrefill
 from worker_runtime.spec_decode.proposer import DraftRequest
@@ -65,7 +65,8 @@ class PrefillScheduler:
         self._cache, self._in_flight, self._outbox = args.cache, args.in_flight, args.outbox
         self._max_tokens, self._drafters = args.limits.max_prefill_tokens, args.drafters
         self._first_drafts = FirstDrafts(args.settings, args.drafters)
-        self._free_slots = list(range(args.limits.max_batch_size))
+        self._max_batch_size = args.limits.max_batch_size
+        self._free_slots = list(range(self._max_batch_size))
         self._waiting: dict[int, PrefillSequence] = {}
         self._admitted: dict[int, PrefillSequence] = {}  # The next three are subsets of this.
         self._computing: dict[int, PrefillSequence] = {}
@@ -182,8 +183,11 @@ class PrefillScheduler:
     def _draft(self) -> Iterator[DraftRequest]:
         """The drafter writes in a prompt's last block, so that block is sent only afterwards."""
         chunks, self._drafting, maker = list(self._drafting.values()), {}, self._first_drafts
+        most = self._max_batch_size // len(chunks)  # A pass has no more rows than a step.
         widths: dict[Sequence, int] = {
-            seq: width for seq, _, first, _ in chunks if (width := maker.prepare(seq, first[0]))
+            seq: min(width, most)
+            for seq, _, first, _ in chunks
+            if (width := maker.prepare(seq, first[0]))
         }
         if widths and maker.drafter:
             yield (request := DraftRequest(maker.drafter, widths))
@@ -250,7 +254,7 @@ class PrefillScheduler:
             return []
         lesser.sort(key=_order, reverse=True)
         if waits_for_pages(seq):
-            return victims_for_pages(seq, lesser)
+            return self._paged.victims_for(seq, lesser)
         plan, cache = seq.pages.plan_cold() if seq.pages else seq.plan(), self._cache
         blocks, states = seq.table.shortfall(plan), seq.table.state_shortfall(plan)
 

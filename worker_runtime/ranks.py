@@ -8,6 +8,7 @@ import contextlib
 import os
 import threading
 import time
+from collections.abc import Iterator
 from concurrent import futures
 from multiprocessing.connection import Client, Connection, Listener
 
@@ -19,7 +20,15 @@ from kv_transfer.nixl.agent import NixlAgent
 from kv_transfer.nixl.agents import serve_follower
 from model_engine.list_tracker import ListDelta, ListTracker
 from model_engine.offload import RankSwap, swap_sizes
-from model_engine.step import Engine, EngineLostError, LaunchedStep, PagedStep, Row, Step
+from model_engine.step import (
+    Engine,
+    EngineLostError,
+    LaunchedStep,
+    PagedStep,
+    Row,
+    Step,
+    StepResult,
+)
 from relay_protocol.errors import SettingsError
 from relay_protocol.link import BEAT_SECONDS
 from relay_protocol.requests import Adapter, Image, SamplingParams
@@ -98,6 +107,19 @@ class FollowerGroup:
             connection.close()
 
 
+class _AwaitedDraw:
+    """A step whose draws are deferred, while the followers wait for them in a drafter's layers."""
+
+    def __init__(self, launched: LaunchedStep) -> None:
+        self._launched = launched
+        self._result: StepResult | None = None
+
+    def result(self) -> StepResult:
+        with _in_step():
+            self._result = self._result or self._launched.result()
+        return self._result
+
+
 class TensorParallelEngine:
     """A step's last all-reduce follows all its KV writes, so its result covers every rank."""
 
@@ -108,16 +130,20 @@ class TensorParallelEngine:
         self.limits, self.max_context = own.limits, own.max_context
         self.self_check, self.expert_load = own.self_check, own.expert_load
         self.drafter, self.paging = own.drafter, own.paging
-        self._tables = ListTracker(own.limits.max_batch_size)
+        # A drafter knows a batch's tables by identity, so they must outlast a step that it skips.
+        self._tables = ListTracker(2 * own.limits.max_batch_size)
+        self._awaited: _AwaitedDraw | None = None
 
     def launch(self, step: Step) -> LaunchedStep:
-        try:
+        if self._awaited:  # No follower reads its socket until then.
+            self._awaited.result()
+        with _in_step():
             message = msgpack.encode(self._for_followers(step))
             for follower in self._followers.steps:
                 follower.send_bytes(message)
-            return self._own.launch(step)
-        except Exception as error:
-            raise EngineLostError(f"the ranks are out of step: {error!r}") from error
+            launched = self._own.launch(step)
+        self._awaited = _AwaitedDraw(launched) if step.defers_draws and self.drafter else None
+        return self._awaited or launched
 
     def load_adapter(self, adapter: Adapter, evicted: int | None = None) -> None:
         for follower in self._followers.adapters:
@@ -204,6 +230,14 @@ class FollowerRank:
     def _load_adapters(self, engine: Engine) -> None:
         while True:
             self._adapters.send(_try_loading(engine, *self._adapters.recv()))
+
+
+@contextlib.contextmanager
+def _in_step() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise EngineLostError(f"the ranks are out of step: {error!r}") from error
 
 
 def _try_loading(engine: Engine, adapter: Adapter, evicted: int | None) -> str | None:

@@ -5,6 +5,7 @@ A block attends to its own tokens, and to KV that is made from the served model'
 
 from collections import defaultdict
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -95,10 +96,13 @@ class DFlashDrafter(TrainedDrafter):
         """Later passes only sample again from the first one's blocks."""
         if number == 1:
             firsts = {id(row.blocks): row for row in reversed(rows)}
-            tokens = [token for row in firsts.values() for token in self._block_from(row)]
+            blocks = list(map(self._block_from, firsts.values()))
             # A masked token's output is for its own position, where a row's is for the next.
-            places = [(token.row, token.position - 1) for token in tokens]
-            self._outputs = KeptStates(places, self._denoise(tokens))
+            places = [(token.row, token.position - 1) for token in chain(*blocks)]
+            # A GPU's memory and kernels are prepared for no more rows than a step has.
+            count = max(1, self._config.limits.max_batch_size // self.block_size)
+            parts = (list(chain(*blocks[at : at + count])) for at in range(0, len(blocks), count))
+            self._outputs = KeptStates(places, torch.cat(list(map(self._denoise, parts))))
         return Guess(self._served.logits(*self._outputs.before(rows)))
 
     def _sliced_attention(self, weights: WeightLoader, spec: AttentionSpec) -> SlicedAttention:

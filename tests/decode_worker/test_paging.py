@@ -135,6 +135,17 @@ def test_a_prompt_that_lacks_pages_takes_them_by_priority_and_holds_back_no_shor
     assert all(bench.outputs[n] == expected_output(each) for n, each in requests.items())
 
 
+def test_no_sequence_is_preempted_for_pages_that_a_more_urgent_one_shares():
+    bench = PagingBench()
+    bench.serve(1, [7] * 1000, priority=-1, max_tokens=30)
+    bench.run(until=lambda: 1 in bench.outputs)
+    bench.serve(2, [7] * 1000 + [8], priority=1, max_tokens=9)
+    bench.run(until=lambda: bench.core.scheduler.stats().prefilling)
+    bench.serve(3, 1000)
+    bench.run(until=lambda: len(bench.outputs[1]) == 29)
+    assert bench.core.scheduler.stats().preemptions == 0
+
+
 def test_a_prompt_that_waits_for_pages_is_planned_only_once(monkeypatch):
     bench, plans, open_table = PagingBench(), [], PagedTable.open
     bench.serve(1, 1000, max_tokens=20)

@@ -27,7 +27,7 @@ def check_blocks(worker):
     holds = Counter(block for blocks in claims for block in blocks)
     check_pages(core.cache, holds)
     paged = [seq.pages for seq in sequences if seq.pages]
-    assert core.cache.pages.promised == sum(table._promised for table in paged)
+    assert core.cache.pages.promised == sum(table.promised for table in paged)
     assert core.cache.pages.ring_size == sum(table._ring_size for table in paged)
     held = Counter({block: pool._holds[block] for pool in pools for block in pool._ids})
     assert holds == +held, "a hold has no owner, or two"

@@ -7,7 +7,6 @@ So its row has steps of its own, each with as many of the model's stages as the 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import accumulate
 from operator import attrgetter
 from typing import Generic
 
@@ -77,6 +76,20 @@ class PagedScheduler(Generic[S]):
         cold = table.plan_cold()
         blocks, states = table.shortfall(cold) + spare, table.state_shortfall(cold)
         return max(table.page_shortfall, blocks, states) <= 0
+
+    def victims_for(self, seq: S, lesser: list[S]) -> list[S]:
+        """The fewest of `lesser`, in order, that free the pages which `seq` lacks, or else none."""
+        assert seq.pages is not None
+        lacking, paged = seq.pages.page_shortfall, self.among(lesser)
+
+        def is_enough(count: int) -> bool:
+            tables = [each.pages for each in paged[:count] if each.pages]
+            freed = self._cache.pages.freed_by(page for table in tables for page in table.held)
+            return freed + sum(table.promised for table in tables) >= lacking
+
+        if not is_enough(len(paged)):
+            return []
+        return paged[: bisect_left(range(len(paged)), True, key=is_enough)]
 
     def among(self, *queues: Iterable[S]) -> list[S]:
         if not self._cache.pages.in_use:
@@ -162,14 +175,6 @@ class PagedScheduler(Generic[S]):
 
 def waits_for_pages(seq: S) -> bool:
     return seq.pages is not None and seq.pages.page_shortfall > 0
-
-
-def victims_for_pages(seq: S, lesser: list[S]) -> list[S]:
-    """The first of `lesser` that have the pages which `seq` lacks, or none if all have too few."""
-    assert seq.pages is not None
-    counts = {each: each.pages.page_count for each in lesser if each.pages}
-    last = bisect_left(list(accumulate(counts.values())), seq.pages.page_shortfall)
-    return list(counts)[: last + 1] if last < len(counts) else []
 
 
 def _can_run(seq: S) -> bool:
