@@ -38,10 +38,14 @@ class PoolTargets(Struct, frozen=True):
         version = self.levers_version[0] + 1, maker
         return structs.replace(self, levers=levers, levers_version=version)
 
+    def with_newer_levers(self, other: Self) -> Self:
+        newer = max(self, other, key=lambda each: each.levers_version)
+        return structs.replace(self, levers=newer.levers, levers_version=newer.levers_version)
+
     def merged(self, other: Self) -> Self:
-        counts = max(self, other, key=lambda each: each.counts_version)
-        levers = max(self, other, key=lambda each: each.levers_version)
-        return structs.replace(counts, levers=levers.levers, levers_version=levers.levers_version)
+        if other.counts_version > self.counts_version:
+            return other.with_newer_levers(self)
+        return self.with_newer_levers(other)
 
 
 class PoolSpec(Struct, frozen=True, kw_only=True):

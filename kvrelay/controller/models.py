@@ -131,8 +131,7 @@ class ModelChanges:
         new = new_pool(self._state.pools_made, settings, files, *room, "starting")
         new.spec = structs.replace(new.spec, is_rolling=True)
         new.targets = new.targets.with_counts(NO_WORKERS, new.targets.grace, BY_CONTROLLER)
-        if old.record.targets.levers != settings.levers:
-            new.targets = new.targets.with_levers(old.record.targets.levers, BY_CONTROLLER)
+        new.targets = new.targets.with_newer_levers(old.record.targets)
         ranks = old.ranks_of(old.counts) + self._spare_ranks(new)
         if ranks < 2 * settings.model.ranks("decode"):
             raise SettingsError(NO_ROOM)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from relay_protocol.control import OperationStatus
+from relay_protocol.control import OperationStatus, PoolTargets
 from relay_protocol.views import PoolState
 from router.autoscaling.reconciler import ReplicaCounts
 
@@ -26,6 +26,8 @@ class ManagedPool(Protocol):
     @property
     def counts(self) -> ReplicaCounts: ...
     @property
+    def targets(self) -> PoolTargets: ...
+    @property
     def has_surplus(self) -> bool: ...
     @property
     def is_settled(self) -> bool: ...
@@ -41,6 +43,7 @@ class ManagedPool(Protocol):
     def set_state(self, state: PoolState) -> None: ...
     def set_rolling(self, is_rolling: bool) -> None: ...
     def set_counts(self, counts: ReplicaCounts) -> None: ...
+    def follow_levers(self, targets: PoolTargets) -> None: ...
     def stop(self) -> None: ...
 
 
@@ -117,6 +120,8 @@ class Rollout(Operation):
             self._undo(old, new)
             return
         assert new is not None
+        if old is not None:  # A router may have moved a lever before it knew of the new pool.
+            new.follow_levers(old.targets)
         if old is None or old.state == "retiring":
             self._finish(old, new)
         elif new.failure:

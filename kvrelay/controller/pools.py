@@ -74,6 +74,10 @@ class PoolController:
         return self.record.spec.state
 
     @property
+    def targets(self) -> PoolTargets:
+        return self.record.targets
+
+    @property
     def counts(self) -> ReplicaCounts:
         return ReplicaCounts(*self.record.targets.counts)
 
@@ -135,6 +139,9 @@ class PoolController:
         if counts != self.counts:
             grace = self.settings.server.drain_timeout
             self.record.targets = self.record.targets.with_counts(counts, grace, BY_CONTROLLER)
+
+    def follow_levers(self, targets: PoolTargets) -> None:
+        self.record.targets = self.record.targets.with_newer_levers(targets)
 
     def stop(self) -> None:
         self.record.is_stopping = True

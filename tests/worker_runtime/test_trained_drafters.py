@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import signal
 from functools import partial
 
 import pytest
@@ -236,8 +235,6 @@ def test_on_ray_a_rollout_loads_the_drafter_even_while_it_is_turned_off(tmp_path
         client = rig.client
         client.levers(speculative="off")
         plain = client.generate(prompt, **HOT)
-        # The controller learns of the lever by polling, which it does many times meanwhile.
-        rig.wait_for_replacement(rig.signal("decode-0", signal.SIGKILL))
         client.rollout(tmp_path)
         assert client.levers().speculative == "off"
         client.levers(speculative="dflash")

@@ -7,7 +7,11 @@ import random
 import pytest
 
 from kvrelay.controller.operations import NO_WORKERS, Addition, Removal, Rollout
+from relay_protocol.control import PoolTargets
+from relay_protocol.settings import Settings
 from router.autoscaling.reconciler import ReplicaCounts
+
+TARGETS = PoolTargets.of(Settings.from_flat(model="m"))
 
 
 class FakePool:
@@ -16,6 +20,7 @@ class FakePool:
         self.counts = self.running = counts
         self.is_rolling, self.is_stopping = True, False
         self.is_idle, self.has_answered, self.failure = False, False, None
+        self.targets = TARGETS
 
     has_surplus = property(lambda self: sum(self.running) > sum(self.counts))
     is_settled = property(lambda self: self.running == self.counts != NO_WORKERS)
@@ -32,6 +37,9 @@ class FakePool:
 
     def set_counts(self, counts):
         self.counts = counts
+
+    def follow_levers(self, targets):
+        self.targets = self.targets.with_newer_levers(targets)
 
     def stop(self):
         assert self.is_idle
@@ -93,6 +101,16 @@ def test_with_room_the_old_pool_keeps_every_worker_until_the_new_one_serves():
         "Waiting for the old revision's requests to finish",
         "m has only the new revision",
     ]
+
+
+def test_a_lever_that_the_controller_hears_of_late_reaches_the_new_pool():
+    rng, counts = random.Random(0), ReplicaCounts(0, 1)
+    old, new = FakePool(rng, counts, "serving"), FakePool(rng, NO_WORKERS, "starting")
+    pools = {"old": old, "new": new}
+    (rollout := Rollout(model="m", old="old", new="new", counts=counts, ranks=2)).advance(pools)
+    old.targets = old.targets.with_levers(Settings.from_flat(model="m", itl_target=77).levers, 0)
+    run(rollout, pools)
+    assert new.targets.levers.itl_target == 77
 
 
 @pytest.mark.parametrize("fails_at", [math.inf, 1])
