@@ -268,7 +268,7 @@ class ToyDrafter(DraftModelProposer):
             SimpleNamespace(launch=launch, format=me.format, limits=me.limits, **sizes)
         )
 
-    run = DraftModelProposer.propose
+    run = DraftModelProposer.propose_while
 
 
 @pytest.mark.parametrize("model", GROUPED)

@@ -59,7 +59,8 @@ def test_every_rank_refuses_before_it_looks_for_the_model(machine, monkeypatch, 
     for name in "logs", "mark", "signal":
         monkeypatch.setattr(actors, name, Mock())
     monkeypatch.setattr(actors, "_join_network", Mock(side_effect=AssertionError("it went on")))
-    spec = actors.ReplicaSpec("decode-0", None, Settings.from_flat(model="m"), RankResources(gpu=0))
+    settings = Settings.from_flat(model="m", decode_tp=2)
+    spec = actors.ReplicaSpec("decode-0", None, settings, RankResources(gpu=0))
     with pytest.raises(SettingsError, match="driver 580"):
         actors.RankActor().run_rank(spec, "it", None, rank)
 
