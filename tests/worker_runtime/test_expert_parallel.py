@@ -18,21 +18,13 @@ from tests.model_engine.models.cases import write_case
 from tests.model_engine.tiny import random_tokens
 from tests.support.ranked import DataParallelCluster
 from tests.support.waiting import wait_for
+from tests.worker_runtime.test_models import assert_is_greedy_reply
 
 SETTINGS = {"dtype": "float32", "kv_blocks": 32, "max_prefill_tokens": 32, "bypass_ratio": 2}
 SHARED = SETTINGS | {"enable_expert_parallel": True, "decode_dp": 2}
 GREEDY = {"max_tokens": 10, "temperature": 0, "logprobs": 0, "ignore_eos": True}
 VOCAB = 49152  # that of the router's tokenizer
 slow = pytest.mark.slow
-
-
-def assert_is_greedy_reply(model, prompt, output):
-    with torch.inference_mode():
-        logits = model(torch.tensor([prompt + output.token_ids])).logits[0, len(prompt) - 1 : -1]
-    logprobs, tokens = logits.log_softmax(1).max(1)
-    assert output.token_ids == tokens.tolist()
-    given = [entry.logprob for entry in output.choices[0].logprobs]
-    assert given == pytest.approx(logprobs.tolist(), abs=1e-3)
 
 
 def ask_together(cluster, prompts, **options):
