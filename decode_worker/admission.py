@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from decode_worker.queues import DecodeSequence, Phase, RequestQueues
 from kv_cache.allocation import Allocation
-from relay_protocol.messages import Failed, Promoted, Receive, Serve
+from relay_protocol.messages import KEEP_FOR_RETURN, Failed, Keep, Promoted, Receive, Serve
 from relay_protocol.requests import Token
 from worker_runtime.scheduling.batching import catch_up
 from worker_runtime.scheduling.interface import SchedulerArgs
@@ -29,19 +29,22 @@ class AdmissionController:
         # A preemption is due, but must wait until the steps in flight or a restore have ended.
         self.is_blocked = False
 
-    def add(self, command: Serve | Receive, guided: GuidedStates | None) -> None:
+    def add(self, command: Serve | Receive, guided: GuidedStates | None, now: float) -> None:
         """A new request is one sequence. A resumed request has one for each unfinished choice."""
         common, moved = (command.attempt, command.request, self._cache, guided), command.moved
         if isinstance(command, Receive):
-            self._queues.add(DecodeSequence(*common, command.sender, moved))
+            self._enqueue(DecodeSequence(*common, command.sender, moved), command.keep)
+            if self._in_flight or self._queues.decoding:
+                self._admit_at_once(now)
         elif not command.resume:
-            self._queues.add(DecodeSequence(*common, None, moved))
+            self._enqueue(seq := DecodeSequence(*common, None, moved), command.keep)
+            seq.set_pace(command.pace, now)
         else:
             for choice, output in command.resume.items():
                 seq = DecodeSequence(*common, None, moved, interrupted=moved)
                 seq.choices = (choice,)
                 seq.tokens += output
-                self._queues.add(seq)
+                self._enqueue(seq, command.keep)
 
     def update(self, now: float) -> list[DecodeSequence]:
         """Promote, grow and admit. Returns the sequences that can decode a token in this step."""
@@ -58,7 +61,8 @@ class AdmissionController:
             for seq in list(queues.prefilling):
                 self._grow(seq)
         self._admit_waiting()
-        self._open_transfers(now)
+        for seq in queues.incoming:
+            self._open_transfer(seq, now)
         if self.preemptions == preemptions and not self._cache.copying:
             return due
         return [seq for seq in due if seq.phase is Phase.DECODING and seq.table.is_ready]
@@ -73,7 +77,7 @@ class AdmissionController:
             return
         for token in unfinished[1:]:
             fork = DecodeSequence(seq.attempt, seq.request, self._cache, seq.guided_states)
-            self._queues.add(fork)
+            self._enqueue(fork, seq.table.keep)
             _continue_with(fork, token, now)
             if seq.pages:
                 self._paged.prepare(fork)
@@ -91,22 +95,36 @@ class AdmissionController:
         self._on_end(seq)
         self._in_flight.free(seq.table)
 
-    def _open_transfers(self, now: float) -> None:
-        """Send each remote prompt's manifest, once the swap has finished with its blocks."""
+    def _enqueue(self, seq: DecodeSequence, keep: Keep) -> None:
+        seq.table.keep = keep
+        self._queues.add(seq)
+
+    def _admit_at_once(self, now: float) -> None:
+        """Prefill cannot begin without a manifest, so admission does not wait for the step's end.
+
+        It goes in the usual order, and stops at the first sequence that is not a simple case.
+        """
+        while not self.is_blocked and (seq := self._queues.next_waiting()):
+            self._paged.prepare(seq)
+            if seq.pages or not self._try_admit(seq):
+                return
+            self._open_transfer(seq, now)
+
+    def _open_transfer(self, seq: DecodeSequence, now: float) -> None:
+        """Send a remote prompt's manifest, once the swap has finished with its blocks."""
         receiver = self._receiver
-        for seq in self._queues.incoming:
-            if not (seq.sender and seq.table.is_ready):
-                continue
-            if not receiver.is_open(seq.attempt):
-                needs = seq.prompt_length, seq.table.missing(seq.prompt_length)
-                limit = seq.pages.limit if seq.pages else None
-                self._outbox.events.append(receiver.open(seq.attempt, seq.sender, *needs, limit))
-            elif seq.pages:
-                # What was saved before has left the rings, so they have room for more.
-                if more := receiver.raise_limit(seq.attempt, seq.pages.limit, now):
-                    self._outbox.events.append(more)
-                full = seq.prompt_length // self._cache.block_size
-                seq.pages.save(min(receiver.arrived_until(seq.attempt), full))
+        if not (seq.sender and seq.table.is_ready):
+            return
+        if not receiver.is_open(seq.attempt):
+            needs = seq.prompt_length, seq.table.missing(seq.prompt_length)
+            limit = seq.pages.limit if seq.pages else None
+            self._outbox.events.append(receiver.open(seq.attempt, seq.sender, *needs, limit))
+        elif seq.pages:
+            # What was saved before has left the rings, so they have room for more.
+            if more := receiver.raise_limit(seq.attempt, seq.pages.limit, now):
+                self._outbox.events.append(more)
+            full = seq.prompt_length // self._cache.block_size
+            seq.pages.save(min(receiver.arrived_until(seq.attempt), full))
 
     def _promote_arrivals(self, now: float) -> None:
         """Start decoding each remote prompt that has all its blocks and its first tokens."""
@@ -219,6 +237,7 @@ class AdmissionController:
             self._outbox.events.append(Failed(seq.attempt, "it was preempted", "preempted"))
             self.end(seq)
             return
+        seq.table.rank_by(KEEP_FOR_RETURN)
         self._in_flight.free(seq.table)
         seq.reset_after_preemption()
         self._queues.move(seq, Phase.WAITING)

@@ -1,11 +1,11 @@
 """How much prefill to mix into a step that decoding sequences are waiting for, and whose."""
 
 import math
-from bisect import bisect_right
 from typing import NamedTuple, Protocol
 
 from decode_worker.queues import DecodeSequence
 from relay_protocol.step_time import StepWork
+from worker_runtime.scheduling.pacing import longest_chunk
 from worker_runtime.scheduling.timing import StepTimeFit
 
 HEADROOM = 0.8  # Once the gap has used this share of its target, decodes run alone.
@@ -51,19 +51,17 @@ class SlaiPolicy:
         self._min_slice = max(1, int(max_prefill_tokens * _MIN_SLICE))
 
     def order(self, prefilling: list[DecodeSequence]) -> list[DecodeSequence]:
-        """The oldest prompt goes first, so that none starves. The rest go shortest first."""
+        """By deadline, or else the oldest first, so that none starves, and then the shortest."""
         oldest = min(prefilling, key=lambda seq: seq.order)
-        return sorted(prefilling, key=lambda s: (_urgency(s), s is not oldest, s.unscheduled))
+        return sorted(
+            prefilling, key=lambda s: (_urgency(s), _deadline(s), s is not oldest, s.unscheduled)
+        )
 
     def slice(self, limit: int, gap: TokenGap, decodes: StepWork, start: int) -> int:
         if gap.elapsed >= gap.target * (1 if gap.always_mixed else HEADROOM):
             return 0
-        predict, minimum = self._step_time.model.predict, self._min_slice
-        fits = bisect_right(
-            range(1, limit + 1),
-            gap.target - gap.elapsed,
-            key=lambda length: predict(decodes.with_chunk(start, length)),
-        )
+        minimum, seconds = self._min_slice, gap.target - gap.elapsed
+        fits = longest_chunk(self._step_time.model, decodes, start, limit, seconds)
         return fits if fits >= min(limit, minimum * _NEGLIGIBLE) else min(limit, minimum)
 
     def allows(self, work: StepWork, gap: TokenGap) -> bool:
@@ -73,3 +71,8 @@ class SlaiPolicy:
 def _urgency(seq: DecodeSequence) -> tuple[int, float]:
     """Every policy goes by priority first, and then takes interrupted sequences, shortest first."""
     return seq.priority, seq.unscheduled if seq.interrupted else math.inf
+
+
+def _deadline(seq: DecodeSequence) -> float:
+    """Among prompts that have deadlines, a sequence with none is a stream that must resume."""
+    return -math.inf if seq.deadline == math.inf else seq.deadline

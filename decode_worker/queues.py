@@ -59,6 +59,10 @@ class DecodeSequence(Sequence):
         self.last_position = self.prompt_length + self.sampling.max_tokens - 1
         self.last_token_at = 0.0
 
+    def has_ended(self) -> bool:
+        """A sequence can end while a step in flight has a row of it. That row is discarded."""
+        return self.phase is Phase.ENDED
+
     def may_preempt(self, other: "DecodeSequence") -> bool:
         """A victim always comes later in `order`, so it can never take its place back."""
         if self.priority != other.priority:

@@ -1,19 +1,21 @@
 """Schedules a decode worker's steps, which mix decode rows with slices of local prompts."""
 
+import math
 from collections.abc import Iterator
 from operator import attrgetter
 
 from decode_worker.admission import AdmissionController
 from decode_worker.policy import HEADROOM, FifoPolicy, SlaiPolicy, SlicePolicy, TokenGap
 from decode_worker.queues import DecodeSequence, Phase, RequestQueues
-from decode_worker.speculation import Speculator, is_accepted
-from model_engine.step import Row, StepResult, padded_rows
+from decode_worker.rows import DecodeRows, DraftRows
+from model_engine.step import StepResult, padded_rows
 from relay_protocol.messages import Cancel, Prefilled, Receive, SenderBlocked, Serve
 from relay_protocol.settings import WorkerSettings
 from relay_protocol.step_time import RESUME_SECONDS, StepWork
 from worker_runtime.scheduling.batching import budget_prefix, next_to_compute, waves
 from worker_runtime.scheduling.interface import SchedulerArgs, SchedulerStats
 from worker_runtime.scheduling.output import SchedulerOutput
+from worker_runtime.scheduling.pacing import Pacer
 from worker_runtime.scheduling.paging import PagedScheduler
 from worker_runtime.scheduling.sequence import GuidedStates
 from worker_runtime.scheduling.two_phase import TwoPhasePrefill
@@ -24,24 +26,24 @@ _Sequences = list[DecodeSequence]
 
 
 class DecodeScheduler:
-    def __init__(self, args: SchedulerArgs) -> None:
+    def __init__(self, args: SchedulerArgs, rows: DecodeRows | None = None) -> None:
         self._settings, self._limits, self._outbox = args.settings, args.limits, args.outbox
         self._in_flight, self._step_time = args.in_flight, args.step_time
         self._receiver, self._block_size = args.receiver, args.cache.block_size
         self._encoder = args.encoder
-        self._has_states = args.cache.groups.state is not None
         self._queues, self._two_phase = RequestQueues(), TwoPhasePrefill(args)
-        self._speculator = Speculator(args.settings, args.step_time, args.drafters)
-        self._paged = paged = PagedScheduler(args, _add_paged_row)
+        self._rows = rows or DecodeRows(args)
+        self._speculator = self._rows.speculator
+        self._paged = paged = PagedScheduler(args, self._add_paged_row)
         self._had_chunks = False  # in the latest step that was not paged
-        self._admission = AdmissionController(args, self._queues, paged, self._speculator.forget)
+        self._admission = AdmissionController(args, self._queues, paged, self._rows.forget)
         slai = SlaiPolicy(args.step_time, args.limits.max_prefill_tokens)
         self._policy: SlicePolicy = slai if args.settings.scheduler == "slai" else FifoPolicy()
 
     def handle(self, message: object, now: float, guided: GuidedStates | None = None) -> None:
         match message:
             case Serve() | Receive():
-                self._admission.add(message, guided)
+                self._admission.add(message, guided, now)
             case Prefilled(attempt, _, first):
                 for seq in self._queues.of_attempt(attempt):
                     seq.first = first
@@ -74,7 +76,7 @@ class DecodeScheduler:
         for ending in self._encoder.supply(sorted(with_images, key=attrgetter("order")), now):
             self._outbox.events.append(ending)
             self.abort(ending.attempt)
-            decodes = [seq for seq in decodes if not _has_ended(seq)]
+            decodes = [seq for seq in decodes if not seq.has_ended()]
         prompts = [seq for seq in queues.prefilling if seq.unscheduled and not seq.pages]
         prompts = prompts and next_to_compute(prompts, self._policy.order, self._in_flight)
         if paged := self._paged.among(queues.prefilling, queues.decoding):
@@ -87,40 +89,21 @@ class DecodeScheduler:
         output: _Output = SchedulerOutput(
             work=StepWork(len(decodes), sum([seq.scheduled for seq in decodes]))
         )
-        drafts: dict[DecodeSequence, list[Row]] = {}
+        drafts: DraftRows = {}
         if decodes and self._settings.speculative != "off":
-            room, is_overlapped = self._room_for_drafts(len(decodes)), bool(self._in_flight)
-            drafts = yield from self._speculator.draft(output, decodes, room, is_overlapped)
+            room = self._room_for_drafts(len(decodes))
+            drafts = yield from self._rows.draft(output, decodes, room)
         if prompts and (self._queues.decoding or not self._two_phase.try_add(output, prompts)):
             self._add_chunks(output, prompts, decodes, now)
         self._had_chunks = output.step.num_extends > 0
-        _add_decodes(output, decodes)
-        for seq, rows in drafts.items():
-            output.step.rows += rows
-            output.sequences += [seq] * len(rows)
+        self._rows.add(output, decodes, drafts)
         yield output
 
     def update_from_output(self, output: _Output, result: StepResult, now: float) -> None:
         if output.step.paging and not self._paged.finish_step(output, result, now):
             return
         self._read_chunks(output, result, now)
-        decodes = output.sequences[
-            output.step.num_extends : len(output.sequences) - output.draft_rows
-        ]
-        tokens_before = len(self._outbox.tokens)
-        for sample, seq in enumerate(decodes, output.prefill_samples):
-            if not _has_ended(seq):
-                self._append_token(seq, result, sample, now)
-        for back in range(-output.draft_rows, 0):
-            seq, row = output.sequences[back], output.step.rows[back]
-            if not _has_ended(seq) and is_accepted(seq, row):
-                output.accepted += 1
-                seq.scheduled, seq.sample_index = row.stop, len(result.tokens) + back
-                self._append_token(seq, result, seq.sample_index, now)
-        output.generated += len(self._outbox.tokens) - tokens_before
-        for following in self._in_flight:
-            if following.step.defers_draws:
-                _fill_in_constraints(following)
+        self._rows.read(output, result, now, self._admission.end)
 
     def abort(self, attempt: int) -> None:
         for seq in self._queues.of_attempt(attempt):
@@ -190,7 +173,10 @@ class DecodeScheduler:
             kind = first.priority, first.interrupted
             prompts = [seq for seq in prompts if (seq.priority, seq.interrupted) == kind]
         if protected or has_peer_decodes or first.interrupted:
-            self._add_slice(output, prompts, budget, self._gap(output, first, protected, now))
+            self._add_slice(output, prompts, budget, self._gap(output, first, protected, now), now)
+            return
+        if first.deadline < math.inf:
+            self._pacer(now).fill(output, prompts, budget)
             return
         lengths = [seq.chunk_length(budget, self._block_size) for seq in prompts]
         for index in next(waves(lengths, budget)):
@@ -207,9 +193,17 @@ class DecodeScheduler:
             target = max(target, self._step_time.model.predict(output.work) + RESUME_SECONDS)
         return TokenGap(elapsed, target, self._settings.always_mixed)
 
-    def _add_slice(self, output: _Output, prompts: _Sequences, limit: int, gap: TokenGap) -> None:
+    def _pacer(self, now: float) -> Pacer:
+        return Pacer(self._step_time.model, self._block_size, now)
+
+    def _add_slice(
+        self, output: _Output, prompts: _Sequences, limit: int, gap: TokenGap, now: float
+    ) -> None:
         budget = self._policy.slice(limit, gap, output.work, prompts[0].scheduled)
         if budget <= 0:
+            return
+        if prompts[0].deadline < math.inf:
+            self._pacer(now).add(output, prompts, budget, limit, gap.target - gap.elapsed)
             return
         lengths = [seq.chunk_length(budget, self._block_size) for seq in prompts]
         output.add_chunk(prompts[0], lengths[0])
@@ -221,7 +215,7 @@ class DecodeScheduler:
             output.add_chunk(seq, length)
 
     def _read_chunks(self, output: _Output, result: StepResult, now: float) -> None:
-        for seq, row, logprobs, sampled in output.chunk_results(result, _has_ended):
+        for seq, row, logprobs, sampled in output.chunk_results(result, DecodeSequence.has_ended):
             seq.table.publish(row.stop)
             if logprobs:
                 self._outbox.events.append(logprobs)
@@ -235,53 +229,8 @@ class DecodeScheduler:
             output.generated += len(sampled)
             self._admission.promote(seq, sampled, now)
 
-    def _append_token(
-        self, seq: DecodeSequence, result: StepResult, sample: int, now: float
-    ) -> None:
-        tokens, token = seq.tokens, seq.make_token(seq.choices[0], result, sample)
-        if len(tokens) % self._block_size == 0 or self._has_states:
-            seq.table.publish(len(tokens))
-        tokens.append(token.id)
-        seq.last_token_at = now
-        self._outbox.tokens.append(token)
-        if token.finish is not None:
-            self._admission.end(seq)
-
-
-def _add_decodes(output: _Output, decodes: _Sequences) -> None:
-    rows = output.step.rows
-    for sample, seq in enumerate(decodes, output.prefill_samples):
-        if seq.table.has_copies:
-            output.add_copies(seq)
-        at, tokens, blocks = seq.scheduled, seq.tokens, seq.table.blocks
-        feed = seq.sample_index if at == len(tokens) else None
-        rows.append(
-            Row(tokens, at, at + 1, blocks, seq.prompt_length, seq.sampling, seq.choices, feed)
-        )
-        if seq.adapter or seq.images:
-            rows[-1].adapter, rows[-1].images = seq.adapter, seq.images
-        if seq.guided_states and feed is not None:
-            output.step.defers_draws = True
-        elif seq.guided_states:
-            rows[-1].constraint = seq.constraint()
-        seq.scheduled, seq.sample_index = at + 1, sample
-    output.sequences += decodes
-
-
-def _add_paged_row(output: _Output, seq: DecodeSequence, length: int) -> None:
-    if seq.phase is Phase.DECODING:
-        _add_decodes(output, [seq])
-    else:
-        output.add_chunk(seq, length)
-
-
-def _fill_in_constraints(output: _Output) -> None:
-    """These rows were launched before their last tokens were read, which their masks depend on."""
-    for seq, row in zip(output.sequences, output.step.rows, strict=True):
-        if row.feed is not None and not _has_ended(seq):
-            row.constraint = seq.constraint()
-
-
-def _has_ended(seq: DecodeSequence) -> bool:
-    """A sequence can end while a step in flight has a row of it. That row is discarded."""
-    return seq.phase is Phase.ENDED
+    def _add_paged_row(self, output: _Output, seq: DecodeSequence, length: int) -> None:
+        if seq.phase is Phase.DECODING:
+            self._rows.add(output, [seq], {})
+        else:
+            output.add_chunk(seq, length)

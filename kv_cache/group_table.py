@@ -51,7 +51,8 @@ class GroupTable:
         """
         key = self.group.key
         for index in range(self.published, boundary):
-            self._pool.publish(self.blocks[index], key(hashes[index]))
+            parent = key(hashes[index - 1]) if index else None
+            self._pool.publish(self.blocks[index], key(hashes[index]), parent)
             self.published = index + 1
         for index in range(self.first, self.group.first(boundary)):
             self._pool.release([self.blocks[index]])

@@ -51,6 +51,9 @@ class CacheManager:
     def is_available(self, key: int) -> bool:
         return self.blocks.is_available(key) or self.states.is_available(key)
 
+    def is_published(self, id: int) -> bool:
+        return self.blocks.is_published(id) or self.states.is_published(id)
+
     def hold(self, ids: Sequence[int]) -> None:
         for pool in self._pools:
             pool.hold(pool.own(ids))
@@ -61,8 +64,16 @@ class CacheManager:
         if self.pages.in_use:
             self.pages.release(self.pages.own(ids))
 
-    def expire_checkpoints(self, now: float) -> None:
-        self.states.expire(now, CHECKPOINT_IDLE_SECONDS)
+    def keep(self, hashes: list[int], seconds: float) -> None:
+        """Keep what every group needs in order to resume after these blocks."""
+        for group in self.groups.all:
+            pool = self.states if group is self.groups.state else self.blocks
+            pool.keep(group.keys(hashes[group.first(len(hashes)) :]), seconds)
+
+    def advance_to(self, now: float) -> None:
+        """These calls are the pools' clock."""
+        self.blocks.now = self.states.now = now
+        self.states.expire(CHECKPOINT_IDLE_SECONDS)
 
     def clear(self) -> None:
         """Forget every prefix that no request is using."""

@@ -1,10 +1,14 @@
 """A pool of equal blocks, and its prefix cache. A block holds KV, or else a recurrent state."""
 
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
+from kv_cache.idle import IdleBlocks
 from kv_cache.swap import SwapManager
+from kv_cache.tree import KeyTree
 from relay_protocol.messages import CacheEvent, Removed, Stored
 
 # With a swap, this share of the pool is evicted early, so that a new block seldom waits for a copy.
@@ -16,13 +20,15 @@ class _SwapCopy(NamedTuple):
     keys: Sequence[int] = ()  # what a restore brings into those blocks
     held: Sequence[int] = ()  # A restore holds its blocks and their prefix until it ends.
     on_end: Callable[[set[int]], None] | None = None  # It gets the indices of the failed moves.
+    parents: Mapping[int, int] = {}  # of a restore's keys
 
 
 class BlockPool:
     """Each block is held by a request, idle (kept only as cache), or blank.
 
-    Tables are released tail first, so a parent is never evicted before its children, and the
-    cached keys of full attention always form unbroken prefixes. The router's index relies on that.
+    Tables are released tail first, and a key ranks no lower than its children. So a parent is never
+    evicted before them, and the cached keys of full attention always form unbroken prefixes. The
+    router's index relies on that.
     """
 
     def __init__(
@@ -41,12 +47,16 @@ class BlockPool:
         self._ahead = min(int(total * _EVICTED_AHEAD), _MAX_EVICTED_AHEAD) if swap else 0
         self._holds = [0] * self._ids.stop
         self._blank = list(reversed(self._ids))  # Ascending blocks can share one write.
-        self._idle: OrderedDict[int, float] = OrderedDict()  # since when, in order of eviction
+        self._idle = IdleBlocks()
+        self._idle_since: dict[int, float] = {}  # by block, for those that have ever been idle
+        self._kept_until: dict[int, float] = {}  # by key: its rank, if that is in the future
+        self._latest = 0.0  # the highest of those
         self._demoted: set[int] = set()
-        self._now = 0.0
+        self.now = 0.0  # The owner advances this.
         self._key_of: dict[int, int] = {}
         # A key has several blocks if several sequences computed the same prefix at once.
         self._blocks_of: dict[int, list[int]] = {}
+        self._tree = KeyTree()
         self._events: list[CacheEvent] = []
 
     @property
@@ -105,15 +115,16 @@ class BlockPool:
         claimed = self.swap.claim(swapped) if self.swap else []
         count = len(swapped) + fresh
         if (evicted := min(count + self._ahead - len(self._blank), len(self._idle))) > 0:
-            self._evict([self._idle.popitem(last=False)[0] for _ in range(evicted)])
+            self._evict([self._idle.pop() for _ in range(evicted)])
         new = [self._blank.pop() for _ in range(count)]
         self.hold(new)
         restored = new[: len(swapped)]
         found |= zip(swapped, restored, strict=True)
         blocks = [found[key] for key in keys]
         if self.swap and swapped:
+            parents = dict(zip(keys[1:], keys, strict=False))
             self.swap.restore(claimed, list(map(self._ids.index, restored)))
-            self._start_copy(_SwapCopy(restored, swapped, blocks))
+            self._start_copy(_SwapCopy(restored, swapped, blocks, parents=parents))
         return blocks + new[len(swapped) :]
 
     def share(self, keys: Iterable[int]) -> list[int]:
@@ -129,7 +140,7 @@ class BlockPool:
         self._copying -= Counter(copy.blocks)
         self._restoring.difference_update(copy.keys)
         for block, key in zip(copy.blocks[: min(failed, default=None)], copy.keys, strict=False):
-            self.publish(block, key)
+            self.publish(block, key, copy.parents.get(key))
             self.restored += 1
         self.release(copy.held)
         if copy.on_end:
@@ -145,7 +156,7 @@ class BlockPool:
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._holds[block] += 1
-            self._idle.pop(block, None)
+            self._idle.discard(block)
             self._demoted.discard(block)
 
     def release(self, blocks: Sequence[int]) -> None:
@@ -156,7 +167,7 @@ class BlockPool:
             if not self._holds[block]:
                 self._put_back(block)
 
-    def publish(self, block: int, key: int) -> None:
+    def publish(self, block: int, key: int, parent: int | None = None) -> None:
         """Add a held block to the prefix cache. It must be full, and never be written again."""
         if block in self._key_of:
             return  # A request's choices share their prompt's blocks.
@@ -165,6 +176,8 @@ class BlockPool:
         blocks.append(block)
         if len(blocks) == 1:
             self._add_event(Stored, key)
+            if parent is not None:
+                self._tree.add(key, parent)
             if self.swap:
                 self.swap.discard(key)
 
@@ -172,20 +185,44 @@ class BlockPool:
         """If the key's block is idle, evict it next, and do not save it in the swap."""
         for block in self._blocks_of.get(key, ()):
             if block in self._idle:
-                self._idle.move_to_end(block, last=False)
+                self._idle.put_first(block)
                 self._demoted.add(block)
 
-    def expire(self, now: float, seconds: float) -> None:
-        """Evict the blocks that have been idle for this long. The calls are the pool's clock."""
-        self._now = now
-        expired = [block for block, since in self._idle.items() if now - since > seconds]
+    def demote_prefix(self, keys: Sequence[int]) -> None:
+        """Demote as much of a prefix as no request is using, and no other prompt needs."""
+
+        def is_idle(key: int) -> bool:
+            return all(block in self._idle for block in self._blocks_of[key])
+
+        for key in reversed(self._tree.removable_end([*takewhile(self.is_cached, keys)], is_idle)):
+            self._kept_until.pop(key, None)
+            self.demote(key)
+
+    def keep(self, keys: Sequence[int], seconds: float) -> None:
+        """Rank these keys as if they were used `seconds` from now. Give whole prefixes.
+
+        Infinity stands for as late as any other key.
+        """
+        until = self._latest if seconds == math.inf else self.now + seconds
+        self._latest, kept = max(self._latest, until), self._kept_until
+        for key in reversed(keys) if until > self.now else ():
+            if key in self._blocks_of and kept.get(key, until) <= until:
+                kept[key] = until
+                if (block := self._blocks_of[key][0]) in self._idle:
+                    self._idle.discard(block)
+                    self._demoted.discard(block)
+                    self._idle.add(block, until)
+
+    def expire(self, seconds: float) -> None:
+        """Evict the blocks that have been idle for this long."""
+        expired = [block for block in self._idle if self.now - self._idle_since[block] > seconds]
         for block in expired:
-            del self._idle[block]
+            self._idle.discard(block)
         self._evict(expired)
 
     def clear(self) -> None:
         """Evict every idle block, and empty the swap."""
-        idle, self._idle = list(self._idle), OrderedDict()
+        idle, self._idle = list(self._idle), IdleBlocks()
         self._demoted.update(idle)
         self._evict(idle)
         if self.swap:
@@ -208,15 +245,16 @@ class BlockPool:
         if block not in self._key_of:
             self._blank.append(block)
             return
-        blocks = self._blocks_of[self._key_of[block]]
+        blocks = self._blocks_of[key := self._key_of[block]]
         if len(blocks) > 1:
             self._unpublish(block)
             self._blank.append(block)
             if (block := blocks[0]) not in self._idle:
                 return
-            del self._idle[block]  # This duplicate takes the released block's place.
+            self._idle.discard(block)  # This duplicate takes the released block's place.
             self._demoted.discard(block)
-        self._idle[block] = self._now
+        self._idle.add(block, max(self.now, self._kept_until.get(key, self.now)))
+        self._idle_since[block] = self.now
 
     def _evict(self, blocks: list[int]) -> None:
         evicted = [(self._unpublish(block), block) for block in blocks]
@@ -240,6 +278,8 @@ class BlockPool:
         self._blocks_of[key].remove(block)
         if not self._blocks_of[key]:
             del self._blocks_of[key]
+            self._kept_until.pop(key, None)
+            self._tree.remove(key)
             self._add_event(Removed, key)
         return key
 

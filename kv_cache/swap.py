@@ -5,11 +5,22 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from relay_protocol.messages import Swapped, Tier
+from relay_protocol.messages import KvFormat, Swapped, Tier
+from relay_protocol.settings import WorkerSettings
 
 Location = tuple[Tier | Literal["pool"], int]  # a tier and a slot in it, or a block of the pool
 Move = tuple[Location, Location]  # (source, destination)
 SwapSizes = dict[Tier, int]  # the blocks that each enabled tier holds, fastest first
+
+
+def swap_sizes(settings: WorkerSettings, kv: KvFormat) -> list[SwapSizes]:
+    """The size of each pool's swap. If the model has states, they get half of each tier."""
+    asked: dict[Tier, int] = {"host": settings.swap_host_mib, "disk": settings.swap_disk_mib}
+    units = [size for size in (kv.block_bytes, kv.state_bytes) if size]
+    shares = {tier: mib * 2**20 // len(units) for tier, mib in asked.items()}
+    return [
+        {tier: share // unit for tier, share in shares.items() if share >= unit} for unit in units
+    ]
 
 
 class SwapJob(NamedTuple):

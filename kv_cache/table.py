@@ -10,6 +10,7 @@ from kv_cache.groups import CacheGroup
 from kv_cache.hashes import PrefixHashes, blocks_for
 from kv_cache.manager import CacheManager
 from kv_cache.state_table import StateTable
+from relay_protocol.messages import Keep
 
 # A chat's next turn may lack this many of a prompt's last tokens, such as an empty thinking span.
 _DROPPED_TOKENS = 4
@@ -24,8 +25,8 @@ class BlockTable:
     """
 
     __slots__ = (
-        *("_anchors", "_branch", "_cache", "_matched", "_restoring", "_size"),
-        *("blocks", "groups", "has_copies", "hashes", "states"),
+        *("_anchors", "_branch", "_cache", "_matched", "_prompt_blocks", "_restoring", "_size"),
+        *("blocks", "groups", "has_copies", "hashes", "keep", "states"),
     )
 
     def __init__(self, cache: CacheManager, hashes: PrefixHashes) -> None:
@@ -38,6 +39,7 @@ class BlockTable:
         # An engine reads this list: each group's first block, then each one's second, and so on.
         self.blocks: list[int] = []
         self.has_copies = False
+        self.keep, self._prompt_blocks = Keep(), len(hashes.tokens) // cache.block_size
         self._matched = 0  # leading blocks that the first group is known to have had cached
         self._branch = 0  # the boundary at which it parts from the sequences that computed those
         self._restoring = 0  # the position that it will start from once the swap has finished
@@ -229,9 +231,19 @@ class BlockTable:
         if self.states:
             self.states.publish(computed)
 
+    def rank_by(self, keep: Keep) -> None:
+        """Windows and states can resume only at the anchors, which they have released by now."""
+        if not keep.prompt:
+            return
+        anchors = () if self._cache.groups.is_plain else self._anchors
+        for boundary in sorted({self._prompt_blocks, *(at // self._size for at in anchors)}):
+            self._cache.keep(self.hashes.blocks[:boundary], keep.prompt)
+        self._cache.keep(self.hashes.blocks, keep.reply)
+
     def detach(self) -> list[int]:
         """Empty the table. The caller must release the ids that this returns."""
         held = self.held
+        self.rank_by(self.keep)
         for table in self.groups:
             table.clear()
         if self.states:

@@ -1,5 +1,6 @@
 """Schedules a prefill worker's steps: admit prompts, run a wave of chunks, and stage the blocks."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from functools import partial
@@ -12,12 +13,20 @@ from kv_transfer.events import BlocksSent, SendFinished, StartSend
 from kv_transfer.manifests import first_missing, wants_no_state
 from model_engine.step import Row, StepResult
 from prefill_worker.first_drafts import FirstDrafts
-from relay_protocol.messages import Failed, Prefill, Prefilled, SenderBlocked, StopSending
+from relay_protocol.messages import (
+    KEEP_FOR_RETURN,
+    Failed,
+    Prefill,
+    Prefilled,
+    SenderBlocked,
+    StopSending,
+)
 from relay_protocol.requests import Token
 from relay_protocol.settings import WorkerSettings
 from worker_runtime.scheduling.batching import catch_up, next_to_compute, waves
 from worker_runtime.scheduling.interface import SchedulerArgs, SchedulerStats
 from worker_runtime.scheduling.output import SchedulerOutput
+from worker_runtime.scheduling.pacing import Pacer
 from worker_runtime.scheduling.paging import PagedScheduler, waits_for_pages
 from worker_runtime.scheduling.sequence import GuidedStates, Sequence
 from worker_runtime.scheduling.two_phase import TwoPhasePrefill
@@ -29,7 +38,7 @@ class PrefillSequence(Sequence):
 
     def __init__(self, command: Prefill, cache: CacheManager, guided: GuidedStates | None) -> None:
         super().__init__(command.attempt, command.request, cache, guided)
-        self.manifest = command.manifest
+        self.manifest, self.table.keep = command.manifest, command.keep
         self.slot = -1
         self.staged = 0  # tokens given to the data plane, whose blocks must not be sent again
         self._first_missing = first_missing(self.manifest, self.prompt_length, cache.groups)
@@ -65,7 +74,7 @@ class PrefillScheduler:
         self._cache, self._in_flight, self._outbox = args.cache, args.in_flight, args.outbox
         self._max_tokens, self._drafters = args.limits.max_prefill_tokens, args.drafters
         self._first_drafts = FirstDrafts(args.settings, args.drafters)
-        self._max_batch_size = args.limits.max_batch_size
+        self._max_batch_size, self._step_time = args.limits.max_batch_size, args.step_time
         self._free_slots = list(range(self._max_batch_size))
         self._waiting: dict[int, PrefillSequence] = {}
         self._admitted: dict[int, PrefillSequence] = {}  # The next three are subsets of this.
@@ -81,8 +90,11 @@ class PrefillScheduler:
     def handle(self, message: object, now: float, guided: GuidedStates | None = None) -> None:
         match message:
             case Prefill(_, manifest):
-                self._waiting[manifest.attempt] = PrefillSequence(message, self._cache, guided)
-                self._paged.prepare(self._waiting[manifest.attempt])
+                self._waiting[manifest.attempt] = seq = PrefillSequence(
+                    message, self._cache, guided
+                )
+                seq.set_pace(message.pace, now)
+                self._paged.prepare(seq)
             case BlocksSent(attempt, boundary):
                 if pages := self._admitted[attempt].pages:
                     pages.record_sent(boundary)
@@ -136,11 +148,9 @@ class PrefillScheduler:
         ):
             yield stages
             return
-        lengths = [seq.chunk_length(self._max_tokens, self._cache.block_size) for seq in prompts]
         output: _Output = SchedulerOutput()
-        if not self._two_phase.try_add(output, prompts):
-            for index in next(waves(lengths, self._max_tokens), []):
-                output.add_chunk(prompts[index], lengths[index])
+        if prompts and not self._two_phase.try_add(output, prompts):
+            self._add_chunks(output, prompts, now)
         yield output
 
     def update_from_output(self, output: _Output, result: StepResult, now: float) -> None:
@@ -179,6 +189,15 @@ class PrefillScheduler:
             sending=len(self._admitted),
             preemptions=self._preemptions,
         )
+
+    def _add_chunks(self, output: _Output, prompts: list[PrefillSequence], now: float) -> None:
+        size = self._cache.block_size
+        if prompts[0].deadline < math.inf:
+            Pacer(self._step_time.model, size, now).fill(output, prompts, self._max_tokens)
+            return
+        lengths = [seq.chunk_length(self._max_tokens, size) for seq in prompts]
+        for index in next(waves(lengths, self._max_tokens)):
+            output.add_chunk(prompts[index], lengths[index])
 
     def _draft(self) -> Iterator[DraftRequest]:
         """The drafter writes in a prompt's last block, so that block is sent only afterwards."""
@@ -269,6 +288,7 @@ class PrefillScheduler:
     def _preempt(self, seq: PrefillSequence) -> None:
         """Its blocks are freed once its writes have ended. What it computed stays cached."""
         self._preemptions += 1
+        seq.table.rank_by(KEEP_FOR_RETURN)
         self._preempted[seq.attempt] = self._computing.pop(seq.attempt)
         self._outbox.transfers.append(StopSending(seq.attempt, None))
 
@@ -291,5 +311,5 @@ class PrefillScheduler:
         )
 
 
-def _order(seq: PrefillSequence) -> tuple[int, int]:
-    return seq.priority, seq.attempt
+def _order(seq: PrefillSequence) -> tuple[int, float, int]:
+    return seq.priority, seq.deadline, seq.attempt

@@ -8,6 +8,7 @@ When a stream breaks, both ends drop all its attempts, and nothing is sent again
 cache and the quarantine outlive it, and the worker reports both again.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -308,6 +309,23 @@ class Report(Message, frozen=True):
 # From the router to a worker.
 
 
+class Pace(Struct, frozen=True, array_like=True):
+    """When a prompt should be computed. One that has no pace is served in order of arrival."""
+
+    due: float  # seconds from now. The earliest deadline goes first.
+    max_step: float | None = None  # Longer steps would keep the next short prompt waiting.
+
+
+class Keep(Struct, frozen=True, array_like=True):
+    """A request's blocks are evicted as if they had been used this many seconds after it ended."""
+
+    prompt: float = 0.0
+    reply: float = 0.0  # This is never more than the prompt's.
+
+
+KEEP_FOR_RETURN = Keep(math.inf, math.inf)  # The blocks are about to be needed, so they go last.
+
+
 class Serve(Message, frozen=True):
     """Prefill and decode here. If tokens were delivered, `resume` has each unfinished choice's."""
 
@@ -316,6 +334,8 @@ class Serve(Message, frozen=True):
     resume: Mapping[int, Sequence[int]] = {}
     moved: bool = False  # It is a retry, so it goes ahead of new requests.
     confident_run: dict[int, int] = {}  # `Token.confident_run` of each resumed choice's last token
+    pace: Pace | None = None
+    keep: Keep = Keep()
 
 
 class Receive(Message, frozen=True):
@@ -325,11 +345,14 @@ class Receive(Message, frozen=True):
     request: Request
     sender: str
     moved: bool = False
+    keep: Keep = Keep()
 
 
 class Prefill(Message, frozen=True):
     request: Request
     manifest: Manifest
+    pace: Pace | None = None
+    keep: Keep = Keep()
 
     @property
     def attempt(self) -> int:
@@ -345,13 +368,20 @@ class FetchPrefix(Message, frozen=True):
     attempt: int
     hashes: list[int]
     sender: str
+    keep: Keep = Keep()
 
 
 class SendPrefix(Message, frozen=True):
-    """Write a cached prefix to the worker that is fetching it."""
+    """Write a prefix from the cache, or from the swap, to the worker that is fetching it."""
 
     hashes: list[int]
     manifest: Manifest
+
+
+class Demote(Message, frozen=True):
+    """Another worker has this prefix too, so evict it before anything else."""
+
+    hashes: list[int]
 
 
 class Cancel(Message, frozen=True):
@@ -429,6 +459,7 @@ Command = (
     | Prefilled
     | FetchPrefix
     | SendPrefix
+    | Demote
     | SendMore
     | SenderBlocked
     | Cancel

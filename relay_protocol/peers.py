@@ -24,6 +24,8 @@ class Booked(Message, frozen=True):
     seconds: float
     new_blocks: int
     demand: float | None  # what the planner counts it as, in seconds of prefill
+    due: tuple[float, float] | None  # the seconds until its deadline, and its whole target
+    is_incoming: bool
     hashes: list[int]
     length: int
     choices: int

@@ -5,9 +5,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 SLOWDOWN = 5  # The default first-token target is this many times a prompt's time when idle.
+MIN_CHUNK_SHARE = 1 / 32  # of a step's prompt tokens. `Pace.max_step` never cuts a step shorter.
 RESUME_SECONDS = 0.5  # A step may spend this long recomputing requests that a fault interrupted.
 # An unmeasured link is assumed to carry this many bytes a second. A slow one would never be tried.
 OPTIMISTIC_BANDWIDTH = 4e10
+SWAP_SPEEDS = {"host": 8e9, "disk": 1e9}  # bytes a second: assumed, and not measured
 
 
 class StepWork(NamedTuple):

@@ -74,6 +74,10 @@ class Profile(Struct, frozen=True, kw_only=True):
     windows: tuple[int, ...] = (0,)
     state_bytes: int = 0
     states: int = 0  # slots
+    # The worker's shape. A profile that was saved without one has sizes of 0.
+    tp: int = 0
+    dp: int = 0
+    shares_experts: bool = False
 
 
 class Machine(Struct, frozen=True):

@@ -21,6 +21,7 @@ from router.autoscaling.demand import DemandMeter
 from router.autoscaling.draining import WorkerDrainer
 from router.autoscaling.planner import Planner
 from router.autoscaling.reconciler import Reconciler, ReplicaCounts
+from router.autoscaling.splits import SplitSurvey
 from router.requests.attempts import AttemptIds
 from router.requests.dispatcher import Dispatcher
 from router.requests.fairness import FairQueue
@@ -28,11 +29,12 @@ from router.requests.gossip import GossipExchange
 from router.requests.reservations import Reservations
 from router.requests.state import RequestState, request_name
 from router.requests.tenants import TenantLedger
+from router.scheduling.booker import RoutePreview
 from router.scheduling.bookings import Bookings
 from router.scheduling.claims import ClaimBook
 from router.scheduling.kv_index import KvIndex
 from router.scheduling.prefix_index import HashedPrompt
-from router.scheduling.routing import RoutePreview, Routing
+from router.scheduling.routing import Routing
 from router.workers.breakers import CircuitBreakers
 from router.workers.links import PeerLinks
 from router.workers.registry import WorkerInfo, WorkerRegistry
@@ -103,7 +105,9 @@ class RouterCore:
         self.reconciler = Reconciler(
             settings, registry, self._drainer, index == 0 and not restarted
         )
-        self._meter, self._planner = DemandMeter(model, registry, bookings, speeds), Planner(model)
+        self._meter = DemandMeter(model, registry, bookings, speeds)
+        self._planner = Planner(model, surveys := SplitSurvey.applies_to(settings))
+        self._survey = SplitSurvey(registry, bookings, speeds) if surveys else None
         self.requests, self.abort = dispatcher.requests, dispatcher.abort
         self.end_choice = dispatcher.end_choice
         self.pause, self.unpause = dispatcher.pause, dispatcher.unpause
@@ -288,13 +292,16 @@ class RouterCore:
             self.reconciler.scale(ReplicaCounts(*new.counts), new.grace, now)
 
     def tick(self, now: float) -> None:
-        """Call this several times a second, to end overdue drains and run the planner."""
+        """Call this several times a second, for overdue drains, stale plans and the planner."""
         self._drainer.move_overdue(now)
+        self._dispatcher.reprice(now)
         settings, reconciler = self.settings, self.reconciler
         if settings.model.planner and self.ready:
             demand = self._meter.read(settings.worker.itl_target / 1000, now)
             if demand and reconciler.leads and not (reconciler.is_changing or self.is_rolling):
-                counts = self._planner.decide(demand, reconciler.wanted, now)
+                wanted, survey = reconciler.wanted, self._survey
+                loads = survey.advance(settings, demand, wanted, now) if survey else None
+                counts = self._planner.decide(demand, wanted, now, loads)
                 if counts != reconciler.wanted and reconciler.has_room_for(counts):
                     grace = min(_PLANNER_GRACE_S, settings.server.drain_timeout)
                     self.merge_targets(self.targets.with_counts(counts, grace, self._index), now)

@@ -12,7 +12,7 @@ from relay_protocol.requests import Placement, Request, SamplingParams
 from relay_protocol.views import Capabilities
 from tests.faults.checks import check_blocks
 from tests.support import virtual
-from tests.support.scenarios import check_output, fetching_always_pays, random_request
+from tests.support.scenarios import check_output, moving_always_pays, random_request
 from tests.support.stepped import Bench
 from tests.support.toy import ToyDevice, expected_output
 from tests.support.virtual import VirtualCluster, hello
@@ -133,7 +133,7 @@ def test_a_burst_computes_its_shared_prefix_once(model, seen_before):
 def test_a_fetch_brings_every_group(model):
     cluster, prompt = cluster_of(model, prefill=0, decode=2, routing="auto"), [*range(62)]
     ask(cluster, prompt, decode_worker="decode-0")
-    with fetching_always_pays():
+    with moving_always_pays():
         receipt = ask(cluster, prompt, 5, decode_worker="decode-1")
     assert (receipt.prefix_source, receipt.cached_tokens) == ("decode-0", 60)
 

@@ -15,8 +15,8 @@ def random_cluster(seed, **fixed):
 
 
 @pytest.fixture(autouse=True)
-def fetching_always_pays():
-    with scenarios.fetching_always_pays():
+def moving_always_pays():
+    with scenarios.moving_always_pays():
         yield
 
 

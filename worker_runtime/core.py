@@ -28,7 +28,7 @@ from worker_runtime.transfers.prefix_fetch import PrefixFetcher
 
 POLL_SECONDS = 0.1  # between checks of stalled and quarantined transfers
 _EXPERT_LOAD_SECONDS = 1.0  # between reports of it
-_URGENT = m.SendPrefix, m.SendMore
+_URGENT = m.SendPrefix, m.SendMore, m.Receive
 _NO_STATES = Blocks()
 
 Inbound = list[m.Command] | t.TransferEvent | SwapDone
@@ -43,7 +43,7 @@ class WorkerActions(NamedTuple):
 
 
 def is_urgent(message: Inbound) -> bool:
-    """Whether another worker is waiting for blocks, which can be sent in the middle of a step."""
+    """Whether another worker waits for blocks or a manifest, which can be sent in mid-step."""
     return isinstance(message, list) and any(isinstance(each, _URGENT) for each in message)
 
 
@@ -94,13 +94,20 @@ class WorkerCore:
         """Whether a manifest, a stop or a swap copy should leave before the next step runs."""
         return bool(self._outbox.events or self._outbox.transfers or self.cache.copying)
 
-    def handle(self, message: Inbound, now: float) -> None:
+    @property
+    def has_news(self) -> bool:
+        """Whether the next actions hold more than the load and the cache's changes."""
+        return bool(self._outbox.tokens) or self.has_urgent_actions
+
+    def handle(self, message: Inbound, now: float, arrived: float | None = None) -> None:
+        """A prompt's deadline counts from when it `arrived`, which may be a whole step ago."""
         if isinstance(message, list):
             for command in message:
-                self.handle_command(command, now)
+                is_prompt = isinstance(command, m.Serve | m.Prefill)
+                self.handle_command(command, arrived if arrived and is_prompt else now)
         elif isinstance(message, SwapDone):
             self.cache.finish_swap_job(message)
-            self._fetcher.open_transfers(now)
+            self._fetcher.resume(now)
         else:
             self._handle_transfer_event(message, now)
 
@@ -133,7 +140,9 @@ class WorkerCore:
             case m.FetchPrefix():
                 self._fetcher.fetch(command, self.scheduler.stats().decoding, now)
             case m.SendPrefix():
-                self._fetcher.send(command)
+                self._fetcher.send(command, self.scheduler.stats().decoding)
+            case m.Demote(hashes):
+                self._fetcher.demote(hashes)
             case m.Cancel(attempt, None):
                 self._fetcher.close(attempt)
                 self._abort(attempt)
@@ -165,7 +174,7 @@ class WorkerCore:
         for action in self.scheduler.schedule(now):
             if isinstance(action, DraftRequest):
                 yield action
-            elif action.sequences:
+            elif action.sequences or action.work.rows:
                 yield self._begin_step(action, now)
 
     def schedule_empty(self, now: float) -> Step:
@@ -266,7 +275,7 @@ class WorkerCore:
     def _poll_transfers(self, now: float) -> None:
         """Each poll repeats every open question, so no single lost message matters."""
         self._next_poll = now + POLL_SECONDS
-        self.cache.expire_checkpoints(now)
+        self.cache.advance_to(now)
         receiver, outbox = self._receiver, self._outbox
         for attempt in receiver.take_stalled(now):
             outbox.events.append(m.Failed(attempt, "a KV transfer stalled", "link"))

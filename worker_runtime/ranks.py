@@ -15,11 +15,11 @@ from multiprocessing.connection import Client, Connection, Listener
 from msgspec import Struct, msgpack
 
 from kv_cache.state_table import RowState
-from kv_cache.swap import SwapJob
+from kv_cache.swap import SwapJob, swap_sizes
 from kv_transfer.nixl.agent import NixlAgent
 from kv_transfer.nixl.agents import serve_follower
 from model_engine.list_tracker import ListDelta, ListTracker
-from model_engine.offload import RankSwap, swap_sizes
+from model_engine.offload import RankSwap
 from model_engine.step import (
     Engine,
     EngineLostError,

@@ -27,7 +27,7 @@ class StepLoop:
         self.core, self.engine, self._lockstep = core, engine, lockstep
         self._steps_ahead = int(overlap)
         self._launched: deque[LaunchedStep] = deque()
-        self._inbox: deque[Inbound] = deque()
+        self._inbox: deque[tuple[Inbound, float]] = deque()  # each with when it came
         self._woken = threading.Event()
         self._closed = False
         self._core_lock = threading.Lock()  # The loop does not hold it while a step runs.
@@ -36,7 +36,7 @@ class StepLoop:
 
     def submit(self, message: Inbound) -> None:
         """Any thread may call this."""
-        self._inbox.append(message)
+        self._inbox.append((message, time.monotonic()))
         if is_urgent(message):
             with self._core_lock:
                 self._read_inbox()
@@ -96,7 +96,8 @@ class StepLoop:
     def _read_inbox(self) -> None:
         # This reads only what is already here, so that a flood of commands cannot hold steps up.
         for _ in range(len(self._inbox)):
-            self.core.handle(self._inbox.popleft(), time.monotonic())
+            message, arrived = self._inbox.popleft()
+            self.core.handle(message, time.monotonic(), arrived)
 
     def _launch(self, step: Step) -> None:
         try:

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from guided_decoding.backend import GrammarBackend
 from kv_cache.groups import groups_of
+from kv_cache.swap import swap_sizes
 from kv_transfer.data_plane import IDLE_POLL_S, DataPlane
 from kv_transfer.nixl.agent import NixlAgent, Region
 from kv_transfer.nixl.agents import AgentGroup
-from model_engine.offload import RankSwap, swap_sizes
+from model_engine.offload import RankSwap
 from model_engine.step import EncodeImage, Engine, EngineLostError, Step
 from relay_protocol.messages import Hello
 from relay_protocol.settings import WorkerSettings

@@ -10,18 +10,20 @@ import random
 import time
 
 from benchmarks.figures import print_header, print_row, spread
-from load_test.simulator.hardware import GpuSpec, ModelDimensions, estimate_profile
+from load_test.simulator.gpus import GPUS
+from load_test.simulator.hardware import LLAMA_8B
+from load_test.simulator.roofline import Parallelism, Roofline
 from load_test.simulator.virtual_worker import hello_of
 from relay_protocol.messages import Report, Stored
 from relay_protocol.requests import FinishReason, Placement, Request, SamplingParams
-from relay_protocol.settings import Settings
+from relay_protocol.settings import Settings, WorkerSettings
 from relay_protocol.step_time import MeasuredSpeeds
 from relay_protocol.views import Blocks, WorkerLoad
 from router.core import RouterCore
 from router.scheduling.prefix_index import HashedPrompt
 
 PROMPT_TOKENS, DECISIONS = 8192, 400
-PROFILE = estimate_profile(ModelDimensions(), GpuSpec())
+PROFILE = Roofline(LLAMA_8B, GPUS["h100"], Parallelism(), WorkerSettings()).profile
 
 
 def tokens(count: int) -> list[int]:

@@ -2504,6 +2504,9 @@ class Profile(_message.Message):
     WINDOWS_FIELD_NUMBER: _builtins.int
     STATE_BYTES_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
+    TP_FIELD_NUMBER: _builtins.int
+    DP_FIELD_NUMBER: _builtins.int
+    SHARES_EXPERTS_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     link_bytes_per_second: _builtins.float
     """the speed of the worker's KV writes"""
@@ -2515,6 +2518,12 @@ class Profile(_message.Message):
     """the size of a sequence's recurrent state, if the model has one"""
     states: _builtins.int
     """the slots for such states"""
+    tp: _builtins.int
+    """the worker's tensor-parallel size"""
+    dp: _builtins.int
+    """its data-parallel ranks"""
+    shares_experts: _builtins.bool
+    """whether the experts are divided among all its ranks"""
     @_builtins.property
     def step(self) -> Global___StepTime: ...
     @_builtins.property
@@ -2538,10 +2547,13 @@ class Profile(_message.Message):
         windows: _abc.Iterable[_builtins.int] | None = ...,
         state_bytes: _builtins.int = ...,
         states: _builtins.int = ...,
+        tp: _builtins.int = ...,
+        dp: _builtins.int = ...,
+        shares_experts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_tokens", b"kv_tokens", "limits", b"limits", "link_bytes_per_second", b"link_bytes_per_second", "max_context", b"max_context", "state_bytes", b"state_bytes", "states", b"states", "step", b"step", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dp", b"dp", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_tokens", b"kv_tokens", "limits", b"limits", "link_bytes_per_second", b"link_bytes_per_second", "max_context", b"max_context", "shares_experts", b"shares_experts", "state_bytes", b"state_bytes", "states", b"states", "step", b"step", "tp", b"tp", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

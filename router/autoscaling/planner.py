@@ -5,6 +5,7 @@ import math
 from relay_protocol.settings import ModelSettings
 from router.autoscaling.demand import Demand
 from router.autoscaling.reconciler import ReplicaCounts
+from router.autoscaling.splits import SplitLoads
 
 # These are levels of utilization. The gaps between them keep one change from causing its opposite.
 _LOW, _TARGET, _HIGH = 0.55, 0.7, 0.85
@@ -16,9 +17,13 @@ _SCALE_DOWN_DELAY_S = 60.0  # Utilization must stay low this long for each worke
 
 
 class Planner:
-    """It changes roles if that is enough, and only then adds workers. It never empties a role."""
+    """It changes roles if that is enough, and only then adds workers.
 
-    def __init__(self, settings: ModelSettings) -> None:
+    Only estimates of the other splits' loads can make it empty the prefill role, or fill it again.
+    """
+
+    def __init__(self, settings: ModelSettings, is_surveyed: bool = False) -> None:
+        self._is_surveyed = is_surveyed
         self._pooled = settings.disagg == "auto"
         self._can_change_roles = settings.can_change_roles
         self._min_workers, self._max_workers = settings.worker_bounds
@@ -26,20 +31,29 @@ class Planner:
         self._busy_at = self._balanced_at = math.inf  # The first decision sets these.
         self._last_move = 0  # the last change in the number of prefill workers
 
-    def decide(self, demand: Demand, counts: ReplicaCounts, now: float) -> ReplicaCounts:
+    def decide(
+        self, demand: Demand, counts: ReplicaCounts, now: float, loads: SplitLoads | None = None
+    ) -> ReplicaCounts:
+        """Without `loads`, the split follows each role's demand. Empty ones are not ready yet."""
         self._busy_at, self._balanced_at = min(self._busy_at, now), min(self._balanced_at, now)
         resized = self._resize(demand, counts, now)
-        wanted = self._rebalance(self._weighted(demand), counts, now) or resized
+        if loads is None:
+            weighted = self._weighted(demand)
+            splits = counts, self._best_split(weighted, counts, sum(counts))
+            loads = {each: weighted.utilization(each) for each in splits}
+        wanted = (self._rebalance(loads, counts, now) or resized) if loads else counts
         if wanted == counts or now < self._changed_at + _COOLDOWN_S:
             return counts
         self._changed_at = self._busy_at = self._balanced_at = now
         self._last_move = wanted.prefill - counts.prefill
         return wanted
 
-    def _rebalance(self, demand: Demand, counts: ReplicaCounts, now: float) -> ReplicaCounts | None:
+    def _rebalance(
+        self, loads: SplitLoads, counts: ReplicaCounts, now: float
+    ) -> ReplicaCounts | None:
         """A better split, or None if there is none. It is `counts` while the gain is uncertain."""
-        best = self._best_split(demand, counts, sum(counts))
-        before, after = demand.utilization(counts), demand.utilization(best)
+        best = min(loads, key=loads.__getitem__)
+        before, after = loads[counts], loads[best]
         if before <= _HIGH or after > _WORTHWHILE * before:
             self._balanced_at = now
             return None
@@ -64,7 +78,7 @@ class Planner:
 
     def _best_split(self, demand: Demand, old: ReplicaCounts, total: int) -> ReplicaCounts:
         """Ties go to the split nearest the present one. A role that has workers keeps one."""
-        if not old.prefill:
+        if not old.prefill or (total == 1 and self._is_surveyed):
             return ReplicaCounts(0, total)
         splits = [ReplicaCounts(prefill, total - prefill) for prefill in range(1, total)]
         if not self._can_change_roles:  # One role may then not grow while the other shrinks.

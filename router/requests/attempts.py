@@ -2,10 +2,21 @@
 
 from enum import Enum, auto
 
-from relay_protocol.messages import Manifest, Prefilled, Promoted
-from relay_protocol.requests import Token
+from msgspec import structs
+
+from relay_protocol.messages import (
+    KEEP_FOR_RETURN,
+    Manifest,
+    Pace,
+    Prefill,
+    Prefilled,
+    Promoted,
+    Receive,
+    Serve,
+)
+from relay_protocol.requests import Request, SamplingParams, Token
 from router.requests.state import RequestState
-from router.scheduling.routing import BookedRoute
+from router.scheduling.booker import BookedRoute
 from router.workers.registry import WorkerInfo
 
 
@@ -21,6 +32,7 @@ class AttemptPhase(Enum):
 
 
 _UNTOLD_IDS = 2**24
+_ONE_TOKEN = SamplingParams(max_tokens=1)
 _P = AttemptPhase
 # Any phase can also end in a failure or an abort. A message that has no row for the current phase
 # is a repeat of an earlier one, and changes nothing.
@@ -85,6 +97,19 @@ class Attempt:
             return self.booked.plan.worker
         return self.booked.plan.source if self.is_fetch else None
 
+    def decode_command(self, moved: bool, now: float) -> Serve | Receive:
+        req, keep = self.req, self.booked.keep_on(self.decode)
+        if sender := self.sender:
+            keep = KEEP_FOR_RETURN if self.booked.plan.rest else keep
+            return Receive(self.id, self._remote_request(), sender.incarnation, moved, keep)
+        resume = {choice: output[:] for choice, output in req.outputs.items() if req.generated}
+        runs = dict(req.confident_run)
+        return Serve(self.id, req.request, resume, moved, runs, self._pace(now), keep)
+
+    def prefill_command(self, manifest: Manifest, now: float) -> Prefill:
+        keep = self.booked.keep_on(self.booked.plan.worker)
+        return Prefill(self._remote_request(), manifest, self._pace(now), keep)
+
     def needs(self, worker: WorkerInfo) -> bool:
         return worker is self.decode or worker is self.sender or worker is self.receiver
 
@@ -97,3 +122,19 @@ class Attempt:
         phase = TRANSITIONS.get((self.phase, type(message)))
         self.phase = phase or self.phase
         return phase is not None
+
+    def _pace(self, now: float) -> Pace | None:
+        """The plan's deadline counts from when it was made."""
+        pace, spent = self.booked.plan.pace, now - self.req.attempts[-1].routed
+        return pace and Pace(pace.due - spent, pace.max_step)
+
+    def _remote_request(self) -> Request:
+        """For an early handover, the workers are asked for one token after the prompt's start.
+
+        No one reads that token. The decode worker then finds the start in its cache.
+        """
+        request = self.req.request
+        if (rest := self.booked.plan.rest) is None:
+            return request
+        start = request.prompt[: rest.reused * self.req.prompt.block_size]
+        return structs.replace(request, prompt=start, sampling=_ONE_TOKEN, guidance=None)

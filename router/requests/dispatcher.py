@@ -11,11 +11,13 @@ from relay_protocol.requests import FinishReason, Placement, Token
 from router.requests.attempts import Attempt, AttemptIds, AttemptPhase
 from router.requests.failover import PlacementQueue, blame, failed_too_often
 from router.requests.fairness import FairQueue
+from router.requests.repricing import Repricer
 from router.requests.state import RequestState
+from router.scheduling.booker import BookedRoute
 from router.scheduling.bookings import Bookings
 from router.scheduling.claims import ClaimBook
 from router.scheduling.disagg import Reason
-from router.scheduling.routing import BookedRoute, RetryContext, Routing
+from router.scheduling.routing import RetryContext, Routing
 from router.workers.breakers import CircuitBreakers
 from router.workers.links import PeerLinks, SendCommand
 from router.workers.registry import WorkerInfo, WorkerRegistry
@@ -45,6 +47,7 @@ class Dispatcher:
         self.requests: dict[str, RequestState] = {}
         self.running: dict[int, Attempt] = {}
         self.waiting = PlacementQueue(registry, routing, bookings, claims, self._requests_on)
+        self._repricer = Repricer(registry, routing, self.waiting)
         self.paused: dict[RequestState, WorkerInfo] = {}  # Each has the decode worker that it left.
 
     @property
@@ -100,7 +103,7 @@ class Dispatcher:
         retry = RetryContext(reason, worker, local_only=True)
         if worker.state == "ready" and self.waiting.is_open(worker, req.request.priority):
             booked = self.waiting.book(req, Placement(None, worker.name), retry, [worker], now)
-            self._start_prefill(req, booked, was_paused=True)
+            self._start_prefill(req, booked, now, was_paused=True)
         else:
             self.waiting.add(req, retry)
 
@@ -125,6 +128,12 @@ class Dispatcher:
         if attempt := self.running.get(req.attempt_id):
             self._abandon(attempt, now)
         self._mark_changed(req, now)
+
+    def reprice(self, now: float) -> None:
+        """Route each queued prompt again whose plan has become clearly worse than another."""
+        for attempt, preview in self._repricer.better_plans(self.running, now):
+            self._abandon(attempt, now)
+            self._start(attempt.req, self._routing.book(preview, now), now)
 
     def move_off(self, worker: WorkerInfo, now: float) -> None:
         """Retry every attempt that needs a worker which is lost, or whose drain has timed out."""
@@ -202,7 +211,7 @@ class Dispatcher:
                 self._end_fetch(attempt, now)
             case AttemptPhase.REMOTE_PREFILL, m.Manifest(blocks=blocks) as manifest:
                 times.reserved, req.receipt.blocks_transferred = now, len(blocks)
-                self._send(booked.plan.worker, m.Prefill(req.request, manifest))
+                self._send(booked.plan.worker, attempt.prefill_command(manifest, now))
             case _, m.Prefilled() as prefilled:
                 req.record_prefill(prefilled.cached_tokens, prefilled.compute_seconds, now)
                 if booked.prefill:
@@ -210,8 +219,14 @@ class Dispatcher:
                     self._send(attempt.decode, prefilled)
                 else:
                     self._bookings.mark_prefilled(booked.decode, now)
-                for token in prefilled.first:
+                for token in () if booked.plan.rest else prefilled.first:
                     self._on_token(req, token, now)
+            case AttemptPhase.DECODING, m.Promoted() if (
+                rest := booked.plan.rest
+            ) and not req.ended:
+                times.promoted = now
+                del self.running[attempt.id]
+                self._start_prefill(req, booked._replace(plan=rest, prefill=None), now)
             case AttemptPhase.DECODING, m.Promoted():
                 times.promoted = now
                 self._bookings.mark_prefilled(booked.decode, now)
@@ -271,12 +286,14 @@ class Dispatcher:
         plan = booked.plan
         if plan.source is None or plan.source.state != "ready":
             req.receipt.prefix_source = None
-            self._start_prefill(req, booked)
+            self._start_prefill(req, booked, now)
             return
         attempt = self._open(req, booked, AttemptPhase.FETCH_RESERVING)
         hashes = req.prompt.hashes[: plan.reused]
         self._links.introduce(plan.source, plan.worker)
-        self._send(plan.worker, m.FetchPrefix(attempt.id, hashes, plan.source.incarnation))
+        self._send(
+            plan.worker, m.FetchPrefix(attempt.id, hashes, plan.source.incarnation, booked.keep)
+        )
 
     def _open(self, req: RequestState, booked: BookedRoute, phase: AttemptPhase) -> Attempt:
         attempt = Attempt(self._attempt_ids.take(), req, booked, phase)
@@ -285,21 +302,12 @@ class Dispatcher:
         return attempt
 
     def _start_prefill(
-        self, req: RequestState, booked: BookedRoute, was_paused: bool = False
+        self, req: RequestState, booked: BookedRoute, now: float, was_paused: bool = False
     ) -> None:
         phase = AttemptPhase.RESERVING if booked.prefill else AttemptPhase.LOCAL_PREFILL
         attempt = self._open(req, booked, phase)
         moved = len(req.attempts) > 1 and not was_paused
-        if sender := attempt.sender:
-            self._send(
-                attempt.decode, m.Receive(attempt.id, req.request, sender.incarnation, moved)
-            )
-        else:
-            resume = {choice: output[:] for choice, output in req.outputs.items() if req.generated}
-            self._send(
-                attempt.decode,
-                m.Serve(attempt.id, req.request, resume, moved, dict(req.confident_run)),
-            )
+        self._send(attempt.decode, attempt.decode_command(moved, now))
 
     def _end_fetch(self, attempt: Attempt, now: float) -> None:
         """The request goes on even if the fetch failed. The worker then computes the prefix."""
@@ -310,10 +318,12 @@ class Dispatcher:
             req.receipt.prefix_source = req.receipt.transport = None
             req.receipt.blocks_fetched = 0
             self._cancel_on_workers(attempt)
+        elif source := attempt.booked.plan.source:
+            self._send(source, m.Demote(req.prompt.hashes[: attempt.booked.plan.reused]))
         if req.ended:
             self._routing.release(attempt.booked, now)
         else:
-            self._start_prefill(req, attempt.booked)
+            self._start_prefill(req, attempt.booked, now)
 
     def _retry(
         self, attempt: Attempt, reason: Reason, failed: WorkerInfo, cause: str, now: float

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from relay_protocol.requests import Placement
 from relay_protocol.shard import worker_of
 from router.requests.state import RequestState
+from router.scheduling.booker import BookedRoute
 from router.scheduling.bookings import Bookings
 from router.scheduling.claims import ClaimBook
 from router.scheduling.disagg import Reason
-from router.scheduling.routing import BookedRoute, RetryContext, Routing
+from router.scheduling.routing import RetryContext, Routing
 from router.workers.registry import WorkerInfo, WorkerRegistry
 
 SUSPECT_STRIKES = 2  # A request with this many is a suspect, and is retried in a trial.

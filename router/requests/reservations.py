@@ -6,7 +6,8 @@ from relay_protocol.shard import worker_of
 from relay_protocol.views import Route
 from router.requests.failover import PlacementQueue
 from router.requests.fairness import FairQueue
-from router.scheduling.routing import BookedRoute, RoutePreview, Routing
+from router.scheduling.booker import BookedRoute, RoutePreview
+from router.scheduling.routing import Routing
 
 
 class Reservations:

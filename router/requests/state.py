@@ -1,7 +1,7 @@
 """A request in the router, from its arrival to its last token."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec import msgpack, structs
@@ -154,8 +154,9 @@ class RequestState:
         self.attempt_id, self._first_round = attempt_id, self.generated + len(self.outputs)
 
     def record_prefill(self, cached_tokens: int, compute_seconds: float, now: float) -> None:
-        self.attempts[-1].prefilled = now
-        self.receipt.cached_tokens = cached_tokens
+        """After an early handover this comes twice. Decode's count includes what it was sent."""
+        if self.attempts[-1].prefilled is None:
+            self.attempts[-1].prefilled, self.receipt.cached_tokens = now, cached_tokens
         self._stop_queue_timer(now - compute_seconds)
 
     def append_token(self, token: Token, now: float) -> None:
@@ -172,6 +173,11 @@ class RequestState:
             self.strikes, self.batch_mates = 0, frozenset()
         if token.finish is not None:
             self.finish_choice(token.choice, token.finish)
+
+    def append_ids(self, choice: int, ids: Sequence[int]) -> None:
+        """The simulator delivers tokens in runs. No caller reads these, and none ends a choice."""
+        self.outputs[choice].extend(ids)
+        self.generated += len(ids)
 
     def finish_choice(self, choice: int, reason: FinishReason) -> None:
         self.last_finish = reason

@@ -1,75 +1,15 @@
 """The work that the routers have assigned to each worker, counted before the worker reports it."""
 
 import math
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from router.scheduling.backlog import NO_DEADLINE, Deadline, PrefillBacklog, PrefillOrder
 from router.scheduling.prefix_index import HashedPrompt, PromptTree
+from router.scheduling.recent import RecentPrompt, RecentPrompts
+from router.scheduling.reuse import ReusePredictor
 from router.workers.registry import WorkerInfo
-
-
-class PrefillOrder(NamedTuple):
-    """A prompt's place in a worker's queue. Lower values go first."""
-
-    priority: int = 0
-    is_new: bool = True  # False for a request that a fault interrupted while it was decoding
-
-    @classmethod
-    def of(cls, prompt: HashedPrompt) -> "PrefillOrder":
-        return cls(prompt.priority, not prompt.generated)
-
-
-_DEFAULT_ORDER = PrefillOrder()
-
-
-class PrefillBacklog:
-    """The predicted seconds of prefill that a worker has yet to do.
-
-    The count restarts whenever a prompt finishes, so errors in the predictions never add up.
-    """
-
-    __slots__ = ("_by_order", "_prompts", "_since", "_total")
-
-    def __init__(self) -> None:
-        self._prompts: OrderedDict[object, tuple[float, PrefillOrder]] = OrderedDict()
-        self._by_order: dict[PrefillOrder, tuple[int, float]] = {}  # (prompts, seconds)
-        self._total = 0.0
-        self._since = 0.0  # when the worker started on this backlog
-
-    def __len__(self) -> int:
-        return len(self._prompts)
-
-    def add(
-        self, key: object, seconds: float, now: float, order: PrefillOrder = _DEFAULT_ORDER
-    ) -> None:
-        if not self._prompts:
-            self._total, self._since = 0.0, now
-        self._prompts[key] = seconds, order
-        self._count(order, 1, seconds)
-
-    def remove(self, key: object, now: float) -> None:
-        overtook = key is not next(iter(self._prompts))
-        seconds, order = self._prompts.pop(key)
-        self._count(order, -1, -seconds)
-        self._since = min(now, self._since + seconds) if overtook else now
-
-    def remaining(self, now: float) -> float:
-        """An overdue backlog grows again, up to its total, because a late worker is not idle."""
-        return min(abs(self._total - (now - self._since)), self._total) if self._prompts else 0.0
-
-    def ahead_of(self, order: PrefillOrder, now: float) -> float:
-        """The remaining seconds that a new prompt with this order would have to wait for."""
-        ahead = [seconds for each, (_, seconds) in self._by_order.items() if each <= order]
-        remaining = self.remaining(now)
-        return remaining if len(ahead) == len(self._by_order) else min(remaining, sum(ahead))
-
-    def _count(self, order: PrefillOrder, prompts: int, seconds: float) -> None:
-        self._total += seconds
-        count, total = self._by_order.pop(order, (0, 0.0))
-        if count + prompts:
-            self._by_order[order] = count + prompts, total + seconds
 
 
 @dataclass(slots=True)
@@ -81,6 +21,7 @@ class BookedLoad:
     by_priority: Counter[int] = field(default_factory=Counter)  # sequences
     context: int = 0  # prompt tokens, summed over the sequences
     incoming: int = 0  # prompts that another worker is computing for this one
+    incoming_context: int = 0  # their tokens
     prefill_tokens: int = 0  # tokens that this worker has yet to compute
     backlog: PrefillBacklog = field(default_factory=PrefillBacklog)
     private_blocks: int = 0  # Prompts' last blocks cannot be shared, and their windows seldom are.
@@ -98,8 +39,9 @@ class Booking:
 
     worker: WorkerInfo
     prompt: HashedPrompt
-    tokens: int  # to compute here, or 0 if another worker computes the prompt
+    tokens: int  # to compute here
     load: BookedLoad
+    is_incoming: bool  # Another worker computes the prompt, or its start.
     is_prefilled: bool = False
     is_released: bool = False
 
@@ -117,17 +59,26 @@ class Bookings:
         self.pending = PromptTree()
         self.mean_output_tokens = 256.0  # a moving average over the choices that have ended
         self.total_prompts, self.total_prefill_seconds = 0, 0.0
+        self.recent, self.reuse = RecentPrompts(), ReusePredictor()
         self.released = 0  # bookings so far
         self.on_advance: Callable[[Booking], None] = lambda booking: None  # prefilled or released
-        self._capacity = 0  # blocks in all pools
-        self._written = 0.0  # new blocks booked on any worker, in units of `_capacity`
+        self._ranks = Counter[str]()  # by role
+        self._capacity = Counter[str]()  # blocks, by role
+        self._written = 0.0  # new blocks booked on any worker, as a share of all the pools
+
+    @property
+    def prefill_share(self) -> float:
+        """Of all the pools' blocks."""
+        return self._capacity["prefill"] / self._capacity.total()
 
     def add_worker(self, worker: WorkerInfo) -> None:
         self.loads[worker.index] = BookedLoad()
-        self._capacity += worker.hello.blocks
+        self._capacity[worker.role] += worker.hello.blocks
+        self._ranks[worker.role] += 1
 
     def remove_worker(self, worker: WorkerInfo) -> None:
-        self._capacity -= worker.hello.blocks
+        self._capacity[worker.role] -= worker.hello.blocks
+        self._ranks[worker.role] -= 1
 
     def blocks(self, worker: WorkerInfo) -> int:
         shared = worker.groups.full * self.active.size(worker.index)
@@ -138,12 +89,17 @@ class Bookings:
         load = self.loads[worker.index]
         return load.churn * math.exp(load.churn_at - self._written)
 
+    def prompt_rate(self, prefill: WorkerInfo, now: float) -> float:
+        """The prompts a second that a prefill worker gets, if it gets an equal share."""
+        return self.recent.rate(now) * self.recent.remote_share / self._ranks[prefill.role]
+
     def record_new_blocks(self, worker: WorkerInfo, blocks: int) -> None:
         load = self.loads[worker.index]
-        self._written += blocks / self._capacity
+        self._written += blocks / self._capacity.total()
         load.churn, load.churn_at = self.churn(worker) + blocks / worker.hello.blocks, self._written
 
-    def record_prompt(self, prefill_seconds: float) -> None:
+    def record_prompt(self, prompt: RecentPrompt, prefill_seconds: float) -> None:
+        self.recent.append(prompt)
         self.total_prompts += 1
         self.total_prefill_seconds += prefill_seconds
 
@@ -151,17 +107,25 @@ class Bookings:
         self.mean_output_tokens += (tokens - self.mean_output_tokens) / 64
 
     def book(
-        self, worker: WorkerInfo, prompt: HashedPrompt, now: float, tokens: int, seconds: float
+        self,
+        worker: WorkerInfo,
+        prompt: HashedPrompt,
+        now: float,
+        tokens: int,
+        seconds: float,
+        deadline: Deadline = NO_DEADLINE,
+        is_incoming: bool = False,
     ) -> Booking:
         """The worker will compute `tokens` of the prompt, which is predicted to take `seconds`."""
         load = self.loads[worker.index]
-        booking = Booking(worker, prompt, tokens, load)
+        booking = Booking(worker, prompt, tokens, load, is_incoming)
         _count(booking, 1)
         load.prefill_tokens += tokens
         if tokens:
-            load.backlog.add(booking, seconds, now, PrefillOrder.of(prompt))
-        else:
+            load.backlog.add(booking, seconds, now, PrefillOrder.of(prompt), deadline)
+        if is_incoming:
             load.incoming += 1
+            load.incoming_context += prompt.length
         if not booking.is_paged:
             self.active.add(worker.index, prompt.hashes)
         self.pending.add(worker.index, prompt.hashes)
@@ -174,8 +138,9 @@ class Bookings:
             booking.load.prefill_tokens -= booking.tokens
             if booking.tokens:
                 booking.load.backlog.remove(booking, now)
-            else:
+            if booking.is_incoming:
                 booking.load.incoming -= 1
+                booking.load.incoming_context -= booking.prompt.length
             self.pending.remove(booking.worker.index, booking.prompt.hashes)
             self.on_advance(booking)
 

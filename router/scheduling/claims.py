@@ -10,9 +10,11 @@ from msgspec import structs
 from kv_cache.groups import groups_of
 from kv_cache.hashes import blocks_for
 from relay_protocol.peers import Advanced, Booked
+from router.scheduling.backlog import NO_DEADLINE, Deadline
 from router.scheduling.bookings import Booking, Bookings
 from router.scheduling.kv_index import KvIndex
 from router.scheduling.prefix_index import HashedPrompt
+from router.scheduling.recent import RecentPrompt
 from router.workers.registry import WorkerInfo, WorkerRegistry
 from router.workers.speeds import SpeedTracker
 
@@ -20,10 +22,12 @@ from router.workers.speeds import SpeedTracker
 class Claim(NamedTuple):
     """What one request asks of one worker."""
 
-    tokens: int  # to compute there, or 0 if another worker computes the prompt
+    tokens: int  # to compute there
     seconds: float  # that those should take
     new_blocks: int
     demand: float | None = None  # what the planner counts it as, in seconds of prefill
+    due: tuple[float, float] | None = None  # the seconds until its deadline, and its whole target
+    is_incoming: bool = False  # Another worker computes the prompt, or its start.
 
 
 @dataclass(slots=True)
@@ -110,8 +114,13 @@ class ClaimBook:
         if not worker.capabilities.kv_events:
             self._index.record_route(worker, prompt.hashes)
         if claim.demand is not None:
-            self._bookings.record_prompt(claim.demand)
-        return self._bookings.book(worker, prompt, now, claim.tokens, claim.seconds)
+            remote = claim.demand if worker.role == "prefill" else 0.0
+            recent = RecentPrompt(now, prompt.length, claim.tokens, remote)
+            self._bookings.record_prompt(recent, claim.demand)
+            self._bookings.reuse.observe(prompt.hashes, now)
+        deadline = Deadline(now + claim.due[0], claim.due[1]) if claim.due else NO_DEADLINE
+        work = claim.tokens, claim.seconds, deadline
+        return self._bookings.book(worker, prompt, now, *work, claim.is_incoming)
 
     def _record_advance(self, booking: Booking) -> None:
         if message := self._own.get(booking):
@@ -134,7 +143,9 @@ class ClaimBook:
             groups=groups_of(kv_format),
             generated=sent.generated,
         )
-        asked = Claim(sent.tokens, sent.seconds, sent.new_blocks, sent.demand)
+        asked = Claim(
+            sent.tokens, sent.seconds, sent.new_blocks, sent.demand, sent.due, sent.is_incoming
+        )
         claim.booking = self._book(worker, prompt, asked, now)
         claim.message = _without_history(sent)
         if claim.is_prefilled:

@@ -25,6 +25,8 @@ class Reason(StrEnum):
     DRAINED = "worker_drained"
     PREEMPTED = "remote_prefill_preempted"
     RETRIED = "remote_prefill_retried"
+    REPRICED = "queued_prompt_repriced"
+    HANDED_OVER = "remote_prefill_handed_over_early"
     PREFILL_RESTING = "prefill_resting"
     LINK_FAILED = "link_failed_self_check"
     CANNOT_RECEIVE = "decode_cannot_receive_kv"

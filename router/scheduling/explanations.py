@@ -3,6 +3,7 @@
 from relay_protocol.settings import ModelSettings
 from relay_protocol.views import Candidate
 from router.scheduling.disagg import Reason, is_prefill_busy, is_short
+from router.scheduling.prefix_index import HashedPrompt
 from router.workers.registry import WorkerInfo
 
 FORCED = {
@@ -20,11 +21,17 @@ _RETRIES = {
     Reason.STEP_FAILED: "retried after a step failed on {}",
     Reason.PREEMPTED: "routed again after a more urgent request took its place on {}",
     Reason.DRAINED: "moved because {} was drained",
+    Reason.REPRICED: "routed again, as it would have waited longer on {}",
 }
 
 
 def of_retry(reason: Reason, failed: WorkerInfo | None) -> str:
     return _RETRIES[reason].format(failed and failed.name)
+
+
+def of_handover(decode: WorkerInfo, prompt: HashedPrompt, boundary: int) -> str:
+    tokens = prompt.length - boundary * prompt.block_size
+    return f", if {decode.name} computes the last {tokens} tokens"
 
 
 def of_failed_link(prefill: WorkerInfo, decode: WorkerInfo, fault: str) -> str:

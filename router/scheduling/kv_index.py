@@ -16,6 +16,7 @@ from relay_protocol.messages import (
     Swapped,
     Tier,
 )
+from relay_protocol.step_time import SWAP_SPEEDS
 from router.scheduling.prefix_index import HashedPrompt, Overlaps, PrefixIndex
 from router.scheduling.residency import Residency
 from router.workers.registry import WorkerInfo
@@ -28,6 +29,14 @@ class SwappedRun(NamedTuple):
     disk: int = 0
     host_bytes: int = 0
     disk_bytes: int = 0
+
+    @property
+    def blocks(self) -> int:
+        return self.host + self.disk
+
+    @property
+    def seconds(self) -> float:
+        return self.host_bytes / SWAP_SPEEDS["host"] + self.disk_bytes / SWAP_SPEEDS["disk"]
 
 
 @dataclass(slots=True)

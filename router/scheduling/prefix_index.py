@@ -26,6 +26,7 @@ class HashedPrompt(NamedTuple):
     generated: int = 0  # output tokens that a retry must recompute as well
     adapter: Adapter | None = None
     images: Sequence[Image] = ()
+    waited: float = 0.0  # the seconds that it has been queued, if it is being priced again
 
     @classmethod
     def of(cls, request: Request, kv_format: KvFormat) -> "HashedPrompt":

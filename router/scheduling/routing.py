@@ -10,10 +10,12 @@ from relay_protocol.requests import Path, Placement
 from relay_protocol.settings import Settings
 from relay_protocol.views import Candidate, Role, Route
 from router.scheduling import disagg, explanations
-from router.scheduling.bookings import Booking, Bookings
-from router.scheduling.claims import Claim, ClaimBook
+from router.scheduling.booker import BookedRoute, RouteBooker, RoutePreview
+from router.scheduling.bookings import Bookings
+from router.scheduling.claims import ClaimBook
 from router.scheduling.cost_model import CostEstimate, CostModel
 from router.scheduling.disagg import Reason
+from router.scheduling.holdings import Holdings
 from router.scheduling.kv_index import KvIndex
 from router.scheduling.prefix_index import HashedPrompt
 from router.workers.breakers import Circuit, CircuitBreakers
@@ -56,21 +58,6 @@ class _Obstacle(NamedTuple):
     explanation: str
 
 
-class RoutePreview(NamedTuple):
-    route: Route
-    plan: CostEstimate
-    decode: WorkerInfo
-    costs: CostModel
-    is_retry: bool
-
-
-class BookedRoute(NamedTuple):
-    route: Route
-    plan: CostEstimate
-    decode: Booking
-    prefill: Booking | None
-
-
 class Routing:
     def __init__(
         self,
@@ -86,7 +73,8 @@ class Routing:
     ) -> None:
         self.settings = settings
         self._registry, self._index, self._bookings = registry, index, bookings
-        self._claims, self._speeds, self._breakers, self._links = claims, speeds, breakers, links
+        self._speeds, self._breakers, self._links = speeds, breakers, links
+        self._booker = RouteBooker(settings.model, index, bookings, claims, speeds)
         self._policy, self._seed = settings.model.routing, seed
         self._turns: dict[Role, int] = {"prefill": 0, "decode": 0}  # bookings so far
 
@@ -107,46 +95,32 @@ class Routing:
         plan = costs.local(decode)
         if route.prefill_worker is not None:
             prefill = self._registry.find_ready(route.prefill_worker, "prefill")
-            plan = costs.remote(prefill, costs.receive(decode))
+            plan = costs.remote(prefill, receive := costs.receive(decode))
+            if route.reason == Reason.HANDED_OVER:
+                plan = costs.with_early_handover(plan, receive)
         route = structs.replace(route, prefix_source=plan.source.name if plan.source else None)
         return RoutePreview(route, plan, decode, costs, is_retry=True)
 
     def book(self, preview: RoutePreview, now: float) -> BookedRoute:
-        costs, plan, decode = preview.costs, preview.plan, preview.decode
-        prompt, demand = costs.prompt, None
-        new_blocks = {w: w.groups.held(costs.missing_blocks(w)) for w in (plan.worker, decode)}
-        for worker in new_blocks:
+        for worker in {preview.plan.worker, preview.decode}:
             self._turns[worker.role] += 1
-            if prompt.adapter:
-                self._index.resident.add(worker, [prompt.adapter.key])
-        if prompt.images:
-            images = costs.images_to_encode(plan.worker, plan.reused)
-            self._index.resident.add(plan.worker, [image.key for image in images])
-        tokens = max(1, prompt.length - plan.reused * prompt.block_size)
-        if not preview.is_retry:  # Otherwise the planner would count its own drains as traffic.
-            step = self._speeds.last_measured_step(plan.worker)
-            demand = step.arithmetic(prompt.length - tokens, prompt.length)
-        claim = Claim(tokens, plan.seconds, new_blocks[plan.worker], demand)
-        computing = self._claims.book(plan.worker, prompt, claim, now)
-        if plan.worker is decode:
-            return BookedRoute(preview.route, plan, computing, None)
-        receiving = self._claims.book(decode, prompt, Claim(0, 0.0, new_blocks[decode]), now)
-        return BookedRoute(preview.route, plan, receiving, computing)
+        return self._booker.book(preview, now)
 
     def release(self, booked: BookedRoute, now: float) -> None:
-        self._bookings.release(booked.decode, now)
-        if booked.prefill:
-            self._bookings.release(booked.prefill, now)
+        self._booker.release(booked, now)
 
     def _cost_model(
         self, prompt: HashedPrompt, retry: RetryContext | None, now: float
     ) -> CostModel:
         chunk = self._registry.ready["decode"][0].hello.limits.max_prefill_tokens
-        state = self._index, self._bookings, self._speeds, self._breakers.resting(now)
-        costs = CostModel(self.settings, *state, prompt, chunk, now)
+        holdings = Holdings(self._index, self._bookings, prompt)
+        state = self._bookings, self._speeds, self._breakers.resting(now)
+        costs = CostModel(self.settings, holdings, *state, chunk, now)
         if self._policy == "auto":
             failed = 1 << retry.failed.index if retry and retry.failed else 0
-            costs.allow_fetch_from(self._best_holders(costs, self._registry.fetch_mask & ~failed))
+            mask = self._registry.fetch_mask & ~failed
+            holders = self._best_holders(costs, mask) + self._swap_holders(costs, mask)
+            costs.allow_fetch_from(holders)
         return costs
 
     # Filter
@@ -176,8 +150,7 @@ class Routing:
         sample = workers[start : start + _LOAD_SAMPLE] + workers[: min(start, _LOAD_SAMPLE)]
         by_context = sorted(sample[:_LOAD_SAMPLE], key=lambda worker: loads[worker.index].context)
         by_prefill = sorted(by_context, key=self._prefill_tokens)
-        holders = self._best_holders(costs, mask)
-        holders += self._registry.sample(costs.swap_holders() & mask, _SHORTLIST, turn)
+        holders = self._best_holders(costs, mask) + self._swap_holders(costs, mask)
         for needed in filter(None, (costs.prompt.adapter, *costs.prompt.images[-1:])):
             resident = self._index.resident.holders(needed.key)
             holders += self._registry.sample(resident & mask, _SHORTLIST, turn)
@@ -202,12 +175,16 @@ class Routing:
     def _best_holders(self, costs: CostModel, mask: int) -> _Workers:
         """A few of the workers in `mask` that have the most of the prompt cached."""
         found: _Workers = []
-        for _, workers in costs.cached.levels:
+        for _, workers in costs.holdings.cached.levels:
             equals = self._registry.sample(workers & mask, _HOLDER_SAMPLE, self._turns["decode"])
             found += sorted(equals, key=self._prefill_tokens)
             if len(found) >= _SHORTLIST:
                 break
         return found[:_SHORTLIST]
+
+    def _swap_holders(self, costs: CostModel, mask: int) -> _Workers:
+        holders = costs.holdings.swap_holders() & mask
+        return self._registry.sample(holders, _SHORTLIST, self._turns["decode"]) if holders else []
 
     def _prefill_tokens(self, worker: WorkerInfo) -> int:
         return self._bookings.loads[worker.index].prefill_tokens
@@ -267,16 +244,23 @@ class Routing:
         if not prefills:
             return None, _Obstacle(Reason.LINK_FAILED, link_fault) if link_fault else None
         best = self._score(prefills, costs, lambda prefill: costs.remote(prefill, receive))
+        if compares_costs and pins.prefill_worker is None and self._passes_gate(decode, local):
+            best = best._replace(estimate=costs.with_early_handover(best.estimate, receive))
         return best._replace(decode=decode), None
+
+    def _passes_gate(self, decode: WorkerInfo, local: _BestPlan) -> bool:
+        candidate = next(each for each in local.candidates if each.worker == decode.name)
+        return disagg.decide(self.settings.model, True, candidate) not in disagg.REMOTE
 
     def _candidate(
         self, worker: WorkerInfo, estimate: CostEstimate | None, costs: CostModel
     ) -> Candidate:
         """Without an estimate, the cost is that of `--routing kv`, counted in blocks."""
-        size, cached = costs.prompt.block_size, costs.cached.of(worker.index)
-        active, (host, disk, *_) = costs.active_blocks(worker), costs.swapped(worker, cached)
+        holdings, size = costs.holdings, costs.prompt.block_size
+        cached, active = holdings.cached.of(worker.index), holdings.active_blocks(worker)
+        host, disk, *_ = holdings.swapped(worker, cached)
         usable = cached * size
-        if costs.prompt.images and (images := costs.images_to_encode(worker, cached)):
+        if costs.prompt.images and (images := holdings.images_to_encode(worker, cached)):
             usable = min(usable, images[0].start)  # Encoding is most of what an image costs.
         if estimate:
             cost = _ms(estimate.cost)
@@ -284,7 +268,7 @@ class Routing:
             credit = usable / size + _HOST_CREDIT * host + _DISK_CREDIT * disk
             cost = max(0.0, (self._prefill_tokens(worker) + costs.prompt.length) / size - credit)
             cost += active if worker.role == "decode" else 0
-            if (adapter := costs.prompt.adapter) and costs.lacks_adapter(worker):
+            if (adapter := costs.prompt.adapter) and holdings.lacks_adapter(worker):
                 cost += adapter.size / worker.hello.format.block_bytes
         return Candidate(
             worker=worker.name,
@@ -319,8 +303,12 @@ class Routing:
         reason, why = self._decide(local, remote, costs.prompt, pins)
         best = remote if remote and reason in disagg.REMOTE else local
         path: Path = "local" if best is local else "remote"
+        if rest := best.estimate.rest:
+            reason = Reason.HANDED_OVER if reason is Reason.DECLINED else reason
+            why += explanations.of_handover(best.decode, costs.prompt, rest.reused)
         if retry:
-            reason = retry.reason if best is local else Reason.RETRIED
+            is_own = best is local or retry.reason is Reason.REPRICED
+            reason = retry.reason if is_own else Reason.RETRIED
             why = explanations.of_retry(retry.reason, retry.failed)
         elif obstacle and reason is Reason.PREFILL_RESTING:
             reason, why = obstacle

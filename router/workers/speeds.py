@@ -1,5 +1,6 @@
 """The router's estimates of step times and link bandwidths, from what the workers measure."""
 
+from collections import defaultdict
 from itertools import chain
 from typing import NamedTuple
 
@@ -41,6 +42,7 @@ class SpeedTracker:
         ] = {}  # by index, so that a lost worker keeps its profile
         self._links: dict[WorkerInfo, dict[WorkerInfo, _Bandwidth]] = {}  # by sender and receiver
         self.median_step = TYPICAL_ON_GPU
+        self._medians: dict[tuple[int, int], StepTime] = {}  # among the workers of each shape
         self._median_link: _Bandwidth | None = None
         self._new_timings = self._new_bandwidths = 0  # reports since each median was computed
 
@@ -59,10 +61,16 @@ class SpeedTracker:
 
     def step(self, worker: WorkerInfo) -> StepTime:
         timing = self._timings.get(worker.index)
+        typical = self._medians.get(_shape(worker), self.median_step)
         if not (timing and self._is_fresh(self._last_booking[worker], _WORKER_ROUNDS)):
-            return self.median_step
-        is_distinct = worker.capabilities.own_scheduler or self._stands_out(timing.step)
-        return timing.step if is_distinct else self.median_step
+            return typical
+        is_distinct = worker.capabilities.own_scheduler or _stands_out(timing.step, typical)
+        return timing.step if is_distinct else typical
+
+    def idle_prefill(self, tokens: int, chunk: int) -> float:
+        """The seconds that a prompt takes on an idle worker of the fastest shape."""
+        steps = self._medians.values() or [self.median_step]
+        return min([step.prefill(0, tokens, chunk) for step in steps])
 
     def last_measured_step(self, worker: WorkerInfo) -> StepTime:
         timing = self._timings.get(worker.index)
@@ -97,6 +105,9 @@ class SpeedTracker:
             windows=hello.format.windows,
             state_bytes=hello.format.state_bytes,
             states=hello.endpoint.states,
+            tp=hello.ranks,
+            dp=hello.dp_ranks,
+            shares_experts=hello.in_lockstep or worker.experts is not None,
         )
 
     def record_booking(self, worker: WorkerInfo) -> None:
@@ -117,21 +128,32 @@ class SpeedTracker:
             fresh = sorted(each for each in known if self._is_fresh(each.booking, _LINK_ROUNDS))
             self._median_link = _Bandwidth(fresh[len(fresh) // 2].bytes_per_second, self._bookings)
 
-    def _stands_out(self, step: StepTime) -> bool:
-        """Whether a fit to token times is further from the median than its noise explains.
-
-        Noise moves time between prefill and decode, but a slower engine is slower at both.
-        """
-        works = _REFERENCE_STEP, LONE_STEP
-        ratios = [step.predict(work) / self.median_step.predict(work) for work in works]
-        return min(ratios) > _TOKEN_TIMING_NOISE or max(ratios) < 1 / _TOKEN_TIMING_NOISE
-
     def _is_fresh(self, booking: int, rounds: int) -> bool:
         return self._bookings - booking <= rounds * len(self._last_booking)
 
     def _update_median_step(self) -> None:
         self._new_timings = 0
-        timings = (self._timings.get(worker.index) for worker in self._last_booking)
-        if steps := [timing.usual_step or timing.step for timing in timings if timing]:
-            steps.sort(key=lambda step: step.predict(_REFERENCE_STEP))
-            self.median_step = steps[(len(steps) - 1) // 2]
+        by_shape = defaultdict[tuple[int, int], list[StepTime]](list)
+        for worker in self._last_booking:
+            if timing := self._timings.get(worker.index):
+                by_shape[_shape(worker)].append(timing.usual_step or timing.step)
+        if by_shape:
+            self._medians = {shape: _median(steps) for shape, steps in by_shape.items()}
+            self.median_step = _median(list(chain(*by_shape.values())))
+
+
+def _shape(worker: WorkerInfo) -> tuple[int, int]:
+    return worker.hello.ranks, worker.hello.dp_ranks
+
+
+def _median(steps: list[StepTime]) -> StepTime:
+    return sorted(steps, key=lambda step: step.predict(_REFERENCE_STEP))[(len(steps) - 1) // 2]
+
+
+def _stands_out(step: StepTime, typical: StepTime) -> bool:
+    """Whether a fit to token times is further from the median than its noise explains.
+
+    Noise moves time between prefill and decode, but a slower engine is slower at both.
+    """
+    ratios = [step.predict(work) / typical.predict(work) for work in (_REFERENCE_STEP, LONE_STEP)]
+    return min(ratios) > _TOKEN_TIMING_NOISE or max(ratios) < 1 / _TOKEN_TIMING_NOISE

@@ -1,6 +1,6 @@
 import pytest
 
-from decode_worker import scheduler
+from decode_worker.queues import DecodeSequence
 from relay_protocol.guidance import GuidedParams
 from relay_protocol.messages import Cancel, Failed, Manifest, Prefilled, Receive, Serve
 from relay_protocol.requests import Request, SamplingParams
@@ -126,7 +126,7 @@ def test_a_failed_step_fails_only_its_own_rows():
 def test_an_overlapped_row_past_the_end_is_discarded(monkeypatch, pipeline_fault):
     """With the fault, that row is kept, and the comparison must notice."""
     if pipeline_fault:
-        monkeypatch.setattr(scheduler, "_has_ended", lambda sequence: False)
+        monkeypatch.setattr(DecodeSequence, "has_ended", lambda sequence: False)
     bench = Bench(block_size=64)
     request = bench.serve(1, 3, eos_token_ids=frozenset(range(5)))
     wanted = expected_output(request)

@@ -33,6 +33,9 @@ def check_blocks(worker):
     assert holds == +held, "a hold has no owner, or two"
     unheld = [block for pool in pools for block in (*pool._blank, *pool._idle)]
     assert sorted([*holds, *unheld]) == list(range(len(worker.device.memory))), "a block is lost"
+    if core.cache.groups.is_plain:
+        parents = core.cache.blocks._tree._parents.values()
+        assert all(map(core.cache.is_cached, parents)), "a cached prefix is broken"
 
 
 def check_pages(cache, holds):

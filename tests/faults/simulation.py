@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from relay_protocol.requests import FinishReason, Placement, Request, Resumption, SamplingParams
 from tests.faults.checks import check_blocks, check_drained, check_request
 from tests.faults.cluster import FaultyCluster
-from tests.support.scenarios import fetching_always_pays, random_request, random_settings
+from tests.support.scenarios import moving_always_pays, random_request, random_settings
 
 OF_WORKERS = (
     *("crash", "freeze", "cut_off", "drain", "fail_step", "fail_disk"),
@@ -42,7 +42,7 @@ class Simulation:
 
     def run(self):
         """Returns how often each thing of interest happened."""
-        with fetching_always_pays():
+        with moving_always_pays():
             for _ in range(_TURNS):
                 self._turn()
             self._calm()
@@ -52,6 +52,7 @@ class Simulation:
             check_request(req, endings, req in self.cancelled, orphaned, self.earlier[req])
             self.seen["resumed"] += bool(req.inherited)
             self.seen.update(attempt.route.reason for attempt in req.attempts[1:])
+            self.seen["handed over"] += any("the last" in x.route.explanation for x in req.attempts)
             self.seen["struck out"] += req.error is not None
         check_drained(cluster)
         self.seen["new agents"] += len(cluster.fabric.agents) - len(cluster.dead)
@@ -67,6 +68,7 @@ class Simulation:
             if chance() < 0.35:
                 request = random_request(self.random, str(len(self.reqs)))
                 self._submit(router, replace(request, tenant=self.random.choice(self.tenants)))
+            router.tick(cluster.now)
         if chance() < 0.08 and router.requests:
             self._cancel(router, self.random.choice(list(router.requests.values())))
         if chance() < 0.25:

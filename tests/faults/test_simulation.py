@@ -48,6 +48,7 @@ def test_three_hundred_seeds_pass_and_reach_every_kind_of_recovery_and_transitio
         *("decode_step_failed", "worker_drained", "new agents", "waited for a heartbeat"),
     )
     assert min(seen[each] for each in (*FAULTS, *recoveries)) >= 20, seen
+    assert min(seen["handed over"], seen["queued_prompt_repriced"]) >= 5, seen
     assert taken == set(TRANSITIONS)
     assert ignored
 

@@ -1,14 +1,17 @@
 """Random small clusters and requests, made to collide: tiny pools and shared prefixes."""
 
 import itertools
+import math
 import random
+from contextlib import contextmanager
 from unittest.mock import patch
 
 from msgspec import structs
 
 from relay_protocol.guidance import GuidedParams, ThinkingParams, TokenLimits
 from relay_protocol.requests import Adapter, Image, Request, SamplingParams
-from router.scheduling.cost_model import CostModel
+from router.requests import repricing
+from router.scheduling import cost_model
 from tests.support.toy import TOYS, expected_output
 from tests.support.virtual import output_of
 
@@ -19,10 +22,10 @@ def random_settings(seed):
     settings = {
         "prefill": rng.choice([0, 1, 1, 2]),
         "decode": rng.choice([1, 1, 2]),
-        "disagg": rng.choice(["auto", "isl-bounding", "always", "isl-or-load"]),
+        "disagg": rng.choice(["auto", "auto", "isl-bounding", "always", "isl-or-load"]),
         "prefill_busy_threshold": 1.0,
         "routing": rng.choice(["auto", "auto", "kv", "round-robin"]),
-        "scheduler": rng.choice(["fifo", "slai"]),
+        "scheduler": rng.choice(["fifo", "slai", "slai"]),
         "itl_target": rng.choice([1.0, 100.0]),
         "overlap": rng.random() < 0.5,
         "block_size": size,
@@ -109,15 +112,14 @@ def random_guidance(rng):
     )
 
 
-def fetching_always_pays():
-    """Toy prefixes are too short to be worth moving."""
-    plan = CostModel._plan
-
-    def discounted(*arguments):
-        estimate = plan(*arguments)
-        return estimate._replace(cost=estimate.cost - 1000 * bool(estimate.source))
-
-    return patch.object(CostModel, "_plan", discounted)
+@contextmanager
+def moving_always_pays():
+    """Toy prompts are too short to be worth a fetch, an early handover or another worker."""
+    with (
+        patch.object(cost_model, "_cheapest", lambda *plans: plans[-1]),
+        patch.multiple(repricing, _MIN_WAIT=0.0, _MIN_GAIN=-math.inf),
+    ):
+        yield
 
 
 def check_output(req, whole, earlier=()):

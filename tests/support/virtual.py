@@ -36,7 +36,7 @@ from tests.support.toy import (
     TrainedOracle,
     encode_image,
 )
-from worker_runtime.core import WorkerCore
+from worker_runtime.core import WorkerCore, is_urgent
 from worker_runtime.scheduling.adapter_queue import AdapterQueue
 from worker_runtime.scheduling.encoder_cache import EncoderCache
 from worker_runtime.scheduling.grammar_queue import GrammarQueue
@@ -131,6 +131,8 @@ class VirtualWorker:
     def tick(self, now):
         """Half a turn of the step loop: up to its wait for the device, or on from there."""
         if self.reading:
+            while is_urgent(list(self.commands)):
+                self.core.handle_command(self.commands.popleft(), now)
             self.reading = False
             if self.fails(self.core.in_flight[0].step):
                 self.device.fail_oldest()

@@ -67,7 +67,8 @@ class PagedScheduler(Generic[S]):
     def prepare(self, seq: S) -> None:
         """Give a waiting sequence the kind of table that its length needs."""
         if self.outgrows(len(seq.tokens)) and not seq.pages:
-            seq.table = seq.pages = PagedTable(self._cache, seq.table.hashes)
+            seq.pages = PagedTable(self._cache, seq.table.hashes)
+            seq.pages.keep, seq.table = seq.table.keep, seq.pages
 
     def is_worth_planning(self, seq: S, spare: int = 0) -> bool:
         """A paged sequence's plan walks all its cached prefix, which is too slow for every step."""

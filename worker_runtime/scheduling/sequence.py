@@ -10,6 +10,7 @@ from kv_cache.paged_table import PagedTable
 from kv_cache.table import BlockTable
 from model_engine.step import Row, StepResult
 from relay_protocol.guidance import SamplingConstraint
+from relay_protocol.messages import Pace
 from relay_protocol.requests import Request, Token
 
 GuidedStates = dict[int, GuidedDecodingState]  # by choice
@@ -24,10 +25,12 @@ class Sequence:
         "attempt",
         "cached",
         "choices",
+        "deadline",
         "encoded_until",
         "features",
         "guided_states",
         "images",
+        "max_step",
         "pages",
         "prefill_drafts",
         "priority",
@@ -66,6 +69,7 @@ class Sequence:
         self.scheduled = 0  # tokens whose KV exists once every step in flight has run
         self.cached = 0  # tokens that it never had to compute
         self.started = math.inf  # when its first step began
+        self.deadline = self.max_step = math.inf  # as in `Pace`
         self._furthest = 0  # the highest `scheduled` before a preemption
 
     @property
@@ -86,6 +90,10 @@ class Sequence:
     def needs_logprobs(self) -> bool:
         """Prompt logprobs need every position's logits, so the prefix cache cannot be used."""
         return self.sampling.prompt_logprobs is not None and self.is_prompt
+
+    def set_pace(self, pace: Pace | None, now: float) -> None:
+        if pace:
+            self.deadline, self.max_step = now + pace.due, pace.max_step or math.inf
 
     def plan(self, room: int = 0) -> Allocation:
         """What the sequence needs in order to compute its tokens, and `room` more."""

@@ -5,8 +5,6 @@ import random
 
 import pytest
 
-from load_test.simulator.hardware import GpuSpec, estimate_profile
-from load_test.simulator.hardware import ModelDimensions as ModelShape
 from load_test.simulator.simulation import Simulation
 from load_test.workloads import synthetic as workloads
 from load_test.workloads.traffic import at_rate
@@ -14,8 +12,10 @@ from relay_protocol.settings import Settings
 from router.autoscaling.demand import Demand
 from router.autoscaling.planner import Planner
 from router.autoscaling.reconciler import ReplicaCounts
+from tests.router.scheduling.test_auto import call
+from tests.support.simulated import H100, hardware_of, linear_gpu
 
-SLOW = {"any": estimate_profile(ModelShape(), GpuSpec(bandwidth=1000, peak=80))}
+SLOW = hardware_of(linear_gpu(bandwidth=1000, peak=80))
 
 
 def follow(demands, counts, disagg="always", **bounds):
@@ -56,7 +56,7 @@ def test_between_unequal_sizes_no_role_grows_at_the_others_cost():
     ]
 
 
-def test_an_aggregated_cluster_stays_so():
+def test_under_a_fixed_policy_an_aggregated_cluster_stays_so():
     assert follow([(2, 1)] * 9, ReplicaCounts(0, 2), max_workers=9) == [(0, 2), (0, 5)]
 
 
@@ -96,10 +96,48 @@ def test_it_follows_each_phase_of_simulated_traffic_and_fails_no_request():
     )
 
 
+@pytest.mark.slow
+def test_under_auto_it_splits_for_long_prompts_and_joins_up_again_for_long_replies():
+    settings = Settings.from_flat(
+        model="", prefill=0, decode=4, planner=True, itl_target=10, block_size=64
+    )
+    phases = [(2000, 150, 30), (100, 500, 45), (2000, 150, 30)]  # in, out, requests a second
+    calls, rng = [], random.Random(0)
+    for number, (prompt, output, rate) in enumerate(phases):
+        times = sorted(40 * (number + rng.random()) for _ in range(40 * rate))
+        calls += [call(at, (len(calls) + n, prompt), output=output) for n, at in enumerate(times)]
+    simulation = Simulation(settings, hardware_of(H100))
+    assert not any(outcome.error for outcome in simulation.run(calls))
+    ends = [
+        [x.prefill for at, x in simulation.replica_history if at < end][-1] for end in (40, 80, 120)
+    ]
+    assert ends[0] > 0 == ends[1] < ends[2], simulation.replica_history
+
+
+def test_it_takes_the_split_with_the_least_load_unless_the_gain_is_small_or_not_needed():
+    def decide(now, alone):
+        settings = Settings.from_flat(model="", planner=True, prefill=1, decode=3)
+        loads = {ReplicaCounts(1, 3): now, ReplicaCounts(0, 4): alone}
+        return Planner(settings.model).decide(Demand(1, 1), ReplicaCounts(1, 3), 0, loads)
+
+    assert [decide(1.0, 0.8), decide(1.0, 0.95), decide(0.6, 0.3)] == [(0, 4), (1, 3), (1, 3)]
+
+
+def test_it_adds_no_worker_while_the_splits_are_being_estimated():
+    settings = Settings.from_flat(model="", planner=True, prefill=3, decode=1, max_workers=9)
+    assert Planner(settings.model, True).decide(Demand(0.5, 1), ReplicaCounts(3, 1), 0, {}) == (
+        3,
+        1,
+    )
+
+
+def test_without_estimates_it_keeps_a_prefill_worker_that_it_could_not_get_back():
+    assert follow([(0, 0)] * 600, ReplicaCounts(2, 3), "auto", min_workers=1)[-1] == (1, 1)
+
+
 def test_a_simulated_cluster_grows_under_load():
     settings = Settings.from_flat(model="", planner=True, max_workers=4, block_size=64)
     simulation = Simulation(settings, SLOW)
     simulation.run(at_rate(workloads.generate("long-document", 150), 1))
-    assert [worker.state for worker in simulation.router.view(simulation.clock.now).workers] == [
-        "ready"
-    ] * 4
+    assert max(sum(counts) for _, counts in simulation.replica_history) == 4
+    assert len(simulation.workers) == 4 and simulation.router.reconciler.is_settled

@@ -12,7 +12,7 @@ from tests.faults.checks import check_blocks, check_drained
 from tests.router.requests.test_failover import is_right, request, states
 from tests.support.scenarios import (
     check_output,
-    fetching_always_pays,
+    moving_always_pays,
     random_request,
     random_settings,
 )
@@ -141,7 +141,7 @@ def test_any_run_of_changes_under_load_ends_in_the_last_shape_with_every_answer_
     caplog.set_level(logging.ERROR, "router")
     cluster = VirtualCluster(seed, **random_settings(seed), drain_timeout=seed % 3 / 10)
     rng, reqs = cluster.random, []
-    with fetching_always_pays():
+    with moving_always_pays():
         for turn in range(50):
             if rng.random() < 0.5:
                 reqs.append(cluster.submit(random_request(rng, str(turn))))

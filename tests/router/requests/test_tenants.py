@@ -6,16 +6,16 @@ from collections import Counter
 
 import pytest
 
-from load_test.simulator.hardware import GpuSpec, ModelDimensions, estimate_profile
+from load_test.simulator.clock import VirtualClock
+from load_test.simulator.hardware import MeasuredDevice
 from load_test.simulator.virtual_routers import VirtualRouters
-from load_test.simulator.virtual_worker import VirtualClock, VirtualWorker, hello_of
+from load_test.simulator.virtual_worker import Surroundings, VirtualWorker, hello_of
 from relay_protocol.errors import OverloadedError, UnavailableError
 from relay_protocol.keys import Tenant
 from relay_protocol.requests import FinishReason, Placement, Request, SamplingParams
 from relay_protocol.settings import Settings
 from router.requests.tenants import TenantAccount, check_token_rate
-
-H100 = estimate_profile(ModelDimensions(), GpuSpec())
+from tests.support.simulated import H100
 
 
 class Contest:
@@ -24,10 +24,13 @@ class Contest:
         self.clock, self.random = VirtualClock(), random.Random(0)
         self.routers = VirtualRouters(settings, self.clock, 0, self._record)
         self.served, self.waits, self.refused, self._reqs = Counter(), {}, Counter(), {}
-        workers, report = {}, self.routers.handle_report
+        workers = {}
+        around = Surroundings(
+            settings, self.clock, workers, self.routers.handle_report, counts_rows=False
+        )
         for role in "prefill", "decode":
             hello = hello_of(f"{role}-0", role, role, H100, settings)
-            workers[role] = VirtualWorker(hello, H100, settings, self.clock, workers, report, 0)
+            workers[role] = VirtualWorker(hello, MeasuredDevice(H100), around)
             self.routers.connect(workers[role])
 
     def send(self, tenant, rate, seconds, start=0.0, router=None, prompt=500, priority=0):

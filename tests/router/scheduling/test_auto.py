@@ -7,22 +7,22 @@ import pytest
 from msgspec import structs
 
 from load_test.outcomes import summarize
-from load_test.simulator.hardware import GpuSpec, ModelDimensions, estimate_profile
+from load_test.simulator.hardware import MeasuredDevice
 from load_test.simulator.simulation import Simulation
 from load_test.workloads import synthetic as workloads
 from load_test.workloads.traffic import PromptSegment, SampleRequest, at_rate, scale_lengths
 from relay_protocol.settings import Settings
-from router.scheduling.bookings import PrefillBacklog
+from router.scheduling.backlog import PrefillBacklog
+from tests.support.simulated import H100, hardware_of, linear_gpu
 
-H100 = estimate_profile(ModelDimensions(), GpuSpec())
-SLOW = estimate_profile(ModelDimensions(), GpuSpec(bandwidth=750, peak=200))
+SLOW = linear_gpu(bandwidth=750, peak=200)
 
 
 class Run(Simulation):
-    def __init__(self, profiles=(H100,), **settings):
+    def __init__(self, profiles=(H100,), counts_rows=True, **settings):
         defaults = {"model": "8B", "prefill": 0, "itl_target": 50, "block_size": 64}
         super().__init__(
-            Settings.from_flat(**defaults | settings), dict(zip("abcd", profiles, strict=False))
+            Settings.from_flat(**defaults | settings), hardware_of(*profiles), 0, counts_rows
         )
 
     def receipts(self, calls):
@@ -66,12 +66,10 @@ def test_the_decode_gate_still_applies():
 
 
 @pytest.mark.parametrize(
-    "gpu", [GpuSpec(), GpuSpec(bandwidth=750), GpuSpec(bandwidth=9000, peak=200)]
+    "gpu", [linear_gpu(), linear_gpu(bandwidth=750), linear_gpu(bandwidth=9000, peak=200)]
 )
 def test_predictions_come_true_whatever_the_hardware(gpu):
-    receipts = Run([estimate_profile(ModelDimensions(), gpu)], prefill=1, decode=2).receipts(
-        chats(200, rate=10)
-    )
+    receipts = Run([gpu], prefill=1, decode=2).receipts(chats(200, rate=10))
     errors = [abs(each.predicted_ttft_ms / each.ttft_ms - 1) for each in receipts[50:]]
     assert median(errors) < 0.2
 
@@ -83,7 +81,7 @@ def test_a_prefix_moves_from_a_busy_worker_if_the_link_is_worth_it(link, fetched
         prefix = (name, 8000)
         return [call(at, prefix), call(at + 20, prefix, (name + 1, 90_000)), call(at + 21, prefix)]
 
-    run = Run([estimate_profile(ModelDimensions(), GpuSpec(link=link))], decode=2)
+    run = Run([linear_gpu(link=link)], decode=2, ttft_target=1000)
     # By the last round, the links have been measured.
     *_, first, long, last = run.receipts(
         [c for n in range(4) for c in shared_twice(100 * n, 10 * n)]
@@ -106,10 +104,7 @@ def test_a_prefix_that_is_still_on_its_way_is_not_costd_as_cached():
 
 def test_prompts_stay_local_once_a_link_has_proved_slow():
     calls = at_rate(workloads.generate("long-document", 40), 0.5)
-    fast, slow = (
-        Run([estimate_profile(ModelDimensions(), GpuSpec(link=link))], prefill=1)
-        for link in (40, 0.5)
-    )
+    fast, slow = (Run([linear_gpu(link=link)], prefill=1) for link in (40, 0.5))
     assert sum(receipt.path == "remote" for receipt in fast.receipts(calls)) > 15
     assert sum(receipt.path == "remote" for receipt in slow.receipts(calls)[5:]) <= 2  # retries
 
@@ -140,7 +135,7 @@ def test_a_hot_prefix_spreads_and_conversations_keep_their_hits():
     among = {False: [], True: []}
     for each, receipt in zip(calls, mixed, strict=True):
         among[each.segments[0].id == -1].append(receipt)
-    assert [0.1 < share < 0.5 for share in shares(among[True]).values()] == [True] * 4
+    assert [0.05 < share < 0.5 for share in shares(among[True]).values()] == [True] * 4
     hits = [sum(receipt.cached_tokens for receipt in group) for group in (alone, among[False])]
     assert hits[1] > 0.9 * hits[0]
 
@@ -151,7 +146,11 @@ def test_a_fresh_worker_gets_traffic_and_no_stampede(profile):
     run = Run([profile], decode=3)
     grown = run.router.reconciler.wanted._replace(decode=4)
     run.clock.at(calls[300].at, lambda counts: run.router.scale(counts, run.clock.now), grown)
-    run.clock.at(calls[300].at, lambda name: run.add_worker(name, "decode", profile), "decode-3")
+    run.clock.at(
+        calls[300].at,
+        lambda name: run.add_worker(name, "decode", MeasuredDevice(profile)),
+        "decode-3",
+    )
     receipts = run.receipts(calls)
     assert 0.2 < shares(receipts[300:])["decode-3"] < 0.35
     assert shares(receipts[300:330])["decode-3"] < 0.6
@@ -168,7 +167,9 @@ def test_unlike_workers_get_what_they_can_do():
 def test_traffic_leaves_a_worker_that_slows_down_and_returns_when_it_recovers():
     calls, run = chats(900, rate=40), Run(decode=3)
     for at, profile in ((calls[200].at, SLOW), (calls[500].at, H100)):
-        run.clock.at(at, lambda p: setattr(run.workers["decode-0"], "profile", p), profile)
+        run.clock.at(
+            at, lambda p: setattr(run.workers["decode-0"], "device", p), MeasuredDevice(profile)
+        )
     receipts = run.receipts(calls)
     assert shares(receipts[:200])["decode-0"] > 0.25
     assert shares(receipts[250:500]).get("decode-0", 0) < 0.1

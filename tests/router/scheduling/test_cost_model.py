@@ -11,7 +11,7 @@ from relay_protocol.settings import Settings
 from relay_protocol.step_time import OPTIMISTIC_BANDWIDTH, TYPICAL_ON_CPU, MeasuredSpeeds, StepTime
 from relay_protocol.views import Blocks, WorkerLoad
 from router.core import RouterCore
-from router.scheduling.bookings import PrefillOrder
+from router.scheduling.backlog import PrefillOrder
 from router.scheduling.disagg import Reason
 from router.scheduling.prefix_index import HashedPrompt
 from router.scheduling.routing import RetryContext
@@ -138,7 +138,7 @@ def test_a_prompt_that_is_routed_again_counts_once_as_demand():
 
 
 def test_an_interrupted_stream_is_costed_ahead_of_prompts_and_fetches_its_prefix():
-    router = Router(decode=2)
+    router = Router(decode=2, ttft_target=2000)
     router.ask(1, 9, decode_worker="decode-1")
     prompt = HashedPrompt.of(
         Request("", [2] * 400, SamplingParams(max_tokens=999)), router.registry.format

@@ -49,7 +49,7 @@ def test_a_rank_slices_its_prompt_for_another_ranks_streams(scheduler, is_on_tar
 
 
 def test_an_idle_rank_keeps_step_and_learns_what_the_steps_take():
-    run = Run(decode_dp=2, enable_expert_parallel=True)
+    run = Run(counts_rows=False, decode_dp=2, enable_expert_parallel=True)
     run.receipts([call(0, (1, 3000), output=300)])
     ranks = run.router.view(run.clock.now).workers
     assert sorted(rank.generated for rank in ranks) == [0, 300]

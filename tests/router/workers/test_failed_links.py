@@ -5,7 +5,7 @@ import pytest
 from relay_protocol.views import Link
 from tests.faults.cluster import FaultyCluster
 from tests.router.requests.test_failover import is_right, request
-from tests.support.scenarios import fetching_always_pays
+from tests.support.scenarios import moving_always_pays
 
 
 def spoil(cluster, sender, receiver):
@@ -85,7 +85,7 @@ def test_the_first_fetch_over_a_link_waits_for_its_check(is_bad):
     cluster, prompt = FaultyCluster(0, prefill=0, decode=2, routing="auto"), list(range(33))
     if is_bad:
         spoil(cluster, "decode-0", "decode-1")
-    with fetching_always_pays():
+    with moving_always_pays():
         for worker in ("decode-0", "decode-1"):
             req = cluster.submit(request(worker, prompt=prompt), decode_worker=worker)
             cluster.settle()

@@ -2,7 +2,6 @@
 
 import pytest
 
-from load_test.simulator.hardware import GpuSpec, ModelDimensions, estimate_profile
 from load_test.simulator.simulation import Simulation
 from model_engine.engine import load_engine
 from model_engine.step import RankResources
@@ -11,20 +10,20 @@ from relay_protocol.settings import Settings
 from relay_protocol.step_time import TYPICAL_ON_CPU, StepTime
 from relay_protocol.views import Blocks
 from tests.model_engine.tiny import write_model
+from tests.support.simulated import hardware_of, linear_gpu
 from tests.support.threaded import ThreadedCluster
 from tests.support.virtual import VirtualWorker
 from worker_runtime.scheduling.timing import calibrate
 
 
-@pytest.mark.parametrize("gpu", [GpuSpec(bandwidth=400), GpuSpec(bandwidth=9000, peak=100)])
+@pytest.mark.parametrize("gpu", [linear_gpu(bandwidth=400), linear_gpu(bandwidth=9000, peak=100)])
 @pytest.mark.parametrize("length", [20, 2000])
 def test_the_first_prediction_is_close_on_hardware_unlike_the_prior(gpu, length):
-    profile = estimate_profile(ModelDimensions(), gpu)
-    run = Simulation(Settings.from_flat(model="8B"), {"gpu": profile})
+    run = Simulation(Settings.from_flat(model="8B"), hardware_of(gpu))
     route = run.router.preview(
         Request("", [1] * length, SamplingParams(max_tokens=1)), Placement(), 0
     )
-    true = profile.step.prefill(0, length, profile.limits.max_prefill_tokens)
+    true = gpu.step.prefill(0, length, gpu.limits.max_prefill_tokens)
     assert route.predicted_ttft_ms == pytest.approx(1000 * true, rel=0.25)
 
 
