@@ -10,23 +10,12 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from kv_cache.swap import Location, Move, SwapJob, SwapSizes
+from kv_cache.swap import Location, Move, SwapJob, SwapSizes, swap_sizes
 from model_engine.step import Engine
 from relay_protocol.errors import SettingsError
-from relay_protocol.messages import KvFormat, Tier
 from relay_protocol.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
-
-
-def swap_sizes(settings: WorkerSettings, kv: KvFormat) -> list[SwapSizes]:
-    """The size of each pool's swap. If the model has states, they get half of each tier."""
-    asked: dict[Tier, int] = {"host": settings.swap_host_mib, "disk": settings.swap_disk_mib}
-    units = [size for size in (kv.block_bytes, kv.state_bytes) if size]
-    shares = {tier: mib * 2**20 // len(units) for tier, mib in asked.items()}
-    return [
-        {tier: share // unit for tier, share in shares.items() if share >= unit} for unit in units
-    ]
 
 
 class RankSwap:

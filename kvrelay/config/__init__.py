@@ -1,7 +1,7 @@
 """Settings from flags, a config file or keywords, all checked by one set of rules."""
 
 from kvrelay.config.addresses import join_host
-from kvrelay.config.files import read_config
+from kvrelay.config.files import read_config, write_config
 from kvrelay.config.flags import add_all_flags, add_flags, from_file_and_flags, given_flags
 from kvrelay.config.rules import (
     check_model_count,
@@ -29,4 +29,5 @@ __all__ = [
     "make_settings",
     "overlay",
     "read_config",
+    "write_config",
 ]

@@ -24,7 +24,7 @@ API_KEY_VARIABLE = "KVRELAY_API_KEY"
 API_KEY = re.compile(r"[!-~]+")
 SETTINGS = {key: field for key, field in FIELDS.items() if key != "counts_given"}
 
-_SECRET_KEYS = ("api_key", "otlp_endpoint")
+SECRET_KEYS = ("api_key", "otlp_endpoint")
 _PATH_KEYS = ("swap_dir", "tls_cert", "tls_key", "engine_python", "api_keys")
 # As flags, these are comma-separated.
 _LIST_KEYS = (
@@ -144,7 +144,7 @@ def _typed(key: str, value: object, strict: bool) -> Any:
     try:
         return msgspec.convert(value, SETTINGS[key].type, strict=strict)
     except msgspec.ValidationError as error:
-        shown = "what was given" if key in _SECRET_KEYS else f"{value!r:.80}"
+        shown = "what was given" if key in SECRET_KEYS else f"{value!r:.80}"
         raise SettingsError(f"{flag(key)} cannot be {shown}: {error}") from None
 
 

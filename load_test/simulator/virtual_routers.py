@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
-from load_test.simulator.virtual_worker import VirtualClock, VirtualWorker
+from load_test.simulator.clock import VirtualClock
+from load_test.simulator.counted_rows import TokenRun
+from load_test.simulator.virtual_worker import VirtualWorker
 from relay_protocol.link import BEAT_SECONDS
-from relay_protocol.messages import ChangeRole, Exit, Report
+from relay_protocol.messages import ChangeRole, Command, Exit, Report
 from relay_protocol.peers import GOSSIP_SECONDS, PoolGossip
 from relay_protocol.settings import Settings
 from router.core import RouterCore
@@ -23,11 +25,12 @@ class VirtualRouters:
         clock: VirtualClock,
         seed: int,
         on_change: Callable[[RequestState], None],
+        message_seconds: float = 0.0,
     ) -> None:
         """`on_change` is told of each request that has new tokens, or has ended."""
         indexes = range(settings.server.routers)
         self.cores = [RouterCore(settings, 1 + abs(seed), index=index) for index in indexes]
-        self._clock, self._on_change = clock, on_change
+        self._clock, self._on_change, self._message_seconds = clock, on_change, message_seconds
         self._linked: dict[str, tuple[VirtualWorker, RouterStreams]] = {}  # by incarnation
         self._beats_due: set[tuple[str, int]] = set()
         self._is_pausing = [False for _ in indexes]  # Each has gossiped a moment ago.
@@ -37,19 +40,20 @@ class VirtualRouters:
         self._linked[worker.hello.incarnation] = worker, streams
         for index, core in enumerate(self.cores):
             core.add_worker(worker.hello, self._clock.now)
-            worker.submit(streams.receive(index, []))
+            self._send(worker, streams.receive(index, []))
         self._flush_all()
 
     def handle_report(self, report: Report) -> None:
-        if linked := self._linked.get(report.incarnation):
-            linked[1].send(report)
-            self._post(report.incarnation)
+        self._clock.after(self._message_seconds, self._receive, report)
 
     def tick(self) -> None:
         """The first router leads, and the others follow its targets."""
         for core in self.cores:
             core.merge_targets(self.cores[0].targets, self._clock.now)
             core.tick(self._clock.now)
+        for incarnation, info in self.cores[0].registry.connected.items():
+            if info.state == "draining":
+                self._linked[incarnation][0].report_every_token()
         self._flush_all()
 
     def flush(self, index: int) -> None:
@@ -58,12 +62,20 @@ class VirtualRouters:
             self._on_change(req)
         for incarnation, sent in commands.items():
             worker, streams = self._linked[incarnation]
-            worker.submit(streams.receive(index, sent))
+            self._send(worker, streams.receive(index, sent))
             if isinstance(sent[-1], Exit | ChangeRole) and streams.dismissal:
                 self._clock.at(self._clock.now, self._leave, incarnation)
             self._post(incarnation)
         if self.cores[1:] and not self._is_pausing[index]:
             self._gossip(index)
+
+    def _send(self, worker: VirtualWorker, commands: list[Command]) -> None:
+        self._clock.after(self._message_seconds, worker.submit, commands)
+
+    def _receive(self, report: Report) -> None:
+        if linked := self._linked.get(report.incarnation):
+            linked[1].send(report)
+            self._post(report.incarnation)
 
     def _flush_all(self) -> None:
         for index in range(len(self.cores)):
@@ -75,6 +87,7 @@ class VirtualRouters:
         for index, message in outgoing:
             core = self.cores[index]
             if isinstance(message, Report):
+                _unpack_runs(core, message)
                 core.handle_report(message, now)
             else:
                 core.drain_worker(core.registry.connected[incarnation], now, message)
@@ -111,9 +124,9 @@ class VirtualRouters:
             for other in core.registry.connected:  # Simulated workers never die together.
                 core.handle_heartbeat(other)
         if isinstance(change := streams.dismissal, ChangeRole):
-            worker.submit([change])
+            self._send(worker, [change])
             self._clock.at(now + _CHANGING_S, partial(self._rejoin, worker), change)
-        worker.submit(streams.close_all())
+        self._send(worker, streams.close_all())
         self._flush_all()
 
     def _rejoin(self, worker: VirtualWorker, change: ChangeRole) -> None:
@@ -121,3 +134,12 @@ class VirtualRouters:
             self.connect(worker)
         else:
             self._clock.at(self._clock.now + _CHANGING_S, partial(self._rejoin, worker), change)
+
+
+def _unpack_runs(core: RouterCore, report: Report) -> None:
+    """Give each request the tokens that come before the one which the router will see."""
+    for token in report.tokens:
+        if isinstance(token, TokenRun):
+            req = core.requests.get(token.request)
+            if req and req.attempt_id == token.attempt:
+                req.append_ids(token.choice, token.earlier)

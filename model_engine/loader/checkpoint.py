@@ -56,6 +56,12 @@ def locate(
     return folder
 
 
+def locate_config(model: str, commit: str | None = None) -> Path:
+    """As `locate`, but it downloads only what describes the model's shape."""
+    files = ["config.json", MODELOPT_CONFIG]
+    return find_snapshot("model", model, files, partial(_complete, weights=False), commit, False)
+
+
 def find_snapshot(
     kind: str,
     name: str,

@@ -18,7 +18,7 @@ from kvrelay.config import make_settings, read_config
 from kvrelay.launch.state_files import find_record
 from kvrelay.pids import ProcessHandle
 from load_test.report.schema import load_report
-from load_test.simulator.hardware import load_profiles
+from load_test.simulator.profiles import load_profiles
 from tests.compatibility.surface import surface
 
 RELEASED = Path(__file__).with_name("released")

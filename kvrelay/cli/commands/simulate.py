@@ -21,11 +21,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from load_test.simulator.simulation import Simulation  # It is slow to import.
 
-    settings, profiles = hardware.load(args)
+    cluster = hardware.load(args)
     trace, stderr = traffic.load(args), Console(stderr=True)
     traffic.print_notes(args, trace)
     requests = trace.requests
-    simulation = Simulation(settings, profiles, args.seed)
+    simulation = Simulation(cluster.settings, cluster.hardware(), args.seed)
     with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
         outcomes = simulation.run(
             requests, lambda due: progress.track(due, description="Simulating")

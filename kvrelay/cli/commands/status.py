@@ -16,7 +16,7 @@ from rich.text import Text
 
 from kvrelay.cli import connect
 from kvrelay.client.clients import Client
-from load_test.simulator.hardware import save_profiles
+from load_test.simulator.profiles import save_profiles
 from relay_protocol.shard import worker_of
 from relay_protocol.views import ATTACHED, Capabilities, ClusterView, StartingWorker, views_by_model
 

@@ -1,42 +1,41 @@
 import json
 
 import pytest
+from msgspec import structs
 
 from kvrelay.cli.main import main
 from load_test.outcomes import summarize
-from load_test.simulator import planning
-from load_test.simulator.hardware import (
-    GpuSpec,
-    ModelDimensions,
-    estimate_profile,
-    load_profiles,
-    save_profiles,
-)
+from load_test.simulator.gpus import GPUS
+from load_test.simulator.hardware import Drafting, Overheads
+from load_test.simulator.profiles import load_profiles, save_profiles
+from load_test.simulator.roofline import Parallelism, Roofline
 from load_test.simulator.simulation import Simulation
+from load_test.simulator.trial import Trial, Window
 from load_test.workloads import synthetic as workloads
 from load_test.workloads.traffic import PromptSegment, SampleRequest, at_rate
 from model_engine.models.gemma import Gemma3Text
 from model_engine.models.qwen_next import Qwen35Text
-from relay_protocol.settings import Settings
+from relay_protocol.settings import Settings, WorkerSettings
 from tests.support.models import MODEL
+from tests.support.simulated import H100, hardware_of, linear_gpu
 from tests.support.threaded import ThreadedCluster
 
-H100 = estimate_profile(ModelDimensions(), GpuSpec())
+SIZES = {"vocab_size": 9, "hidden_size": 2048, "intermediate_size": 8, "num_hidden_layers": 12}
+SIZES |= {"num_attention_heads": 16, "num_key_value_heads": 2, "sliding_window": 512}
 
 
-def simulation(seed=0, profile=H100, **settings):
-    return Simulation(Settings.from_flat(model="8B", **settings), {"any": profile}, seed)
+def simulation(seed=0, profile=H100, counts_rows=True, hardware=None, **settings):
+    settings = Settings.from_flat(model="8B", **settings)
+    return Simulation(settings, hardware or hardware_of(profile), seed, counts_rows)
+
+
+def profile_of(family):
+    return Roofline(family.read(SIZES), GPUS["h100"], Parallelism(), WorkerSettings()).profile
 
 
 def as_json(capsys, *arguments):
     assert main([*map(str, arguments), "--json"]) == 0
     return json.loads(capsys.readouterr().out)
-
-
-def test_the_default_shape_is_llama_8b():
-    assert H100.kv_bytes_per_token == 128 * 1024
-    weights = 0.9 * 80e9 - H100.kv_tokens * H100.kv_bytes_per_token
-    assert weights / 2 == pytest.approx(8.03e9, rel=1e-3)
 
 
 def test_a_seed_replays_a_run():
@@ -46,7 +45,7 @@ def test_a_seed_replays_a_run():
 
 
 def test_a_lone_request_takes_what_the_profile_says():
-    slow_link = estimate_profile(ModelDimensions(), GpuSpec(link=1))
+    slow_link = linear_gpu(link=1)
     [outcome] = simulation(profile=slow_link, disagg="always").run(
         [SampleRequest(3, (PromptSegment(0, 4096),), 50)]
     )
@@ -56,27 +55,100 @@ def test_a_lone_request_takes_what_the_profile_says():
     assert sum(outcome.gaps[1:]) == pytest.approx(48 * step, rel=0.02)
 
 
+def test_tokenizing_and_each_message_take_time():
+    def first_token(path, overheads):
+        hardware = hardware_of(H100)._replace(overheads=overheads)
+        [outcome] = simulation(hardware=hardware, disagg=path).run(
+            [SampleRequest(0, (PromptSegment(0, 1000),), 1)]
+        )
+        return outcome.first_token
+
+    for path, messages in ("never", 2), ("always", 4):
+        added = first_token(path, Overheads(3, 0.002, 0.01)) - first_token(path, Overheads(0, 0, 0))
+        assert added == pytest.approx(3 + 2 + 0.01 * messages)
+
+
 def test_a_transfer_is_simulated_with_windows_and_states(tmp_path):
-    sizes = {"vocab_size": 9, "hidden_size": 2048, "intermediate_size": 8, "num_hidden_layers": 12}
-    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 2, "sliding_window": 512}
     layer, state = 2 * 2 * 256 * 2, 32 * (128 * 128 + 3 * 384) * 4  # bytes a token, and in all
     wanted = {Gemma3Text: layer * (2 * 4100 + 10 * 528), Qwen35Text: 3 * layer * 4100 + 9 * state}
     for family, size in wanted.items():
-        model = ModelDimensions.of(family.read(sizes), Settings.from_flat(model="it"))
-        save_profiles(tmp_path / "p.json", {"any": estimate_profile(model, GpuSpec(link=0.01))})
+        profile = structs.replace(profile_of(family), link_bytes_per_second=1e7)
+        save_profiles(tmp_path / "p.json", {"any": profile})
         run = simulation(profile=load_profiles(tmp_path / "p.json")["any"], disagg="always")
         [outcome] = run.run([SampleRequest(3, (PromptSegment(0, 4100),), 5)])
         assert outcome.gaps[0] == pytest.approx(size / 1e7, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"prefill": 1},
+        {"prefill": 0, "decode_dp": 2, "enable_expert_parallel": True},
+        {"prefill": 0, "kv_blocks": 600},  # It preempts.
+        {"prefill": 1, "profile": structs.replace(profile_of(Qwen35Text), step=H100.step)},
+        {"prefill": 1, "profile": structs.replace(profile_of(Gemma3Text), step=H100.step)},
+    ],
+    ids=["split", "lockstep", "full", "states", "windows"],
+)
+def test_counted_rows_give_the_figures_of_real_ones(settings):
+    calls = at_rate(workloads.generate("multi-turn", 50), 3)
+    runs = [simulation(counts_rows=counts, **settings) for counts in (True, False)]
+    counted, real = (summarize(run.run(calls), run.targets) for run in runs)
+    assert all(run.router.view(run.clock.now).clean for run in runs)
+    assert [x.output_tokens for x in runs[0].outcomes] == [x.output_tokens for x in calls]
+    assert counted.itl_ms.mean == pytest.approx(real.itl_ms.mean, rel=0.05)
+    assert counted.ttft_ms.p50 == pytest.approx(real.ttft_ms.p50, rel=0.15)
+    assert counted.cache_hit_rate == pytest.approx(real.cache_hit_rate, abs=0.03)
+
+
+@pytest.mark.parametrize(("acceptance", "tokens"), [(0.0, 1), (0.5, 1.75), (1.0, 3)])
+def test_drafts_make_as_many_tokens_a_step_as_their_acceptance_gives(acceptance, tokens):
+    hardware = hardware_of(H100)._replace(drafting=Drafting(acceptance, 0.0))
+    run = simulation(hardware=hardware, speculative="ngram", num_drafts=2)
+    [outcome] = run.run([SampleRequest(0, (PromptSegment(0, 10),), 2000)])
+    assert outcome.output_tokens == 2000 and run.router.view(run.clock.now).clean
+    assert outcome.last_token == pytest.approx(2000 / tokens * H100.step.base, rel=0.06)
+
+
 def test_stopping_early_gives_the_verdict_of_the_whole_run():
     calls, verdicts = workloads.generate("chat", 100), []
     for rate in (10, 30, 45, 60, 200):
-        whole = simulation(prefill=0)
-        share = summarize(whole.run(at_rate(calls, rate)), whole.targets).within_target
-        verdicts.append(simulation(prefill=0).sustains(at_rate(calls, rate)))
+        whole, window = simulation(prefill=0), Window(at_rate(calls, rate), warm_up=0)
+        share = summarize(whole.run(window.requests), whole.targets).within_target
+        verdicts.append(Trial(simulation(prefill=0), window, whole.targets).run().holds)
         assert verdicts[-1] == (share >= 0.9)
     assert verdicts[0] and not verdicts[-1]
+
+
+def test_a_trial_judges_the_tail_of_the_gaps():
+    """Whole chunks stall every stream now and then, although the mean gap stays on target."""
+    calls = [SampleRequest(n / 3, (PromptSegment(n, 4000),), 60) for n in range(40)]
+    runs = [simulation(prefill=0, scheduler=x, itl_target=30) for x in ("slai", "fifo")]
+    sliced, whole = (Trial(run, Window(calls, 5), run.targets).run() for run in runs)
+    assert sliced.holds and not whole.holds
+    assert whole.summary.within_target == 1
+
+
+def test_a_trial_fails_while_its_queue_grows_although_no_request_is_late():
+    def verdict(load):
+        gap = H100.step.prefill(0, 8192, 8192) / 32 / load
+        calls = [SampleRequest(n * gap, (PromptSegment(n, 256),), 1) for n in range(1200)]
+        run = simulation(prefill=0, ttft_target=60_000, block_size=256)
+        return Trial(run, Window(calls, 100), run.targets).run()
+
+    assert verdict(0.9).holds
+    assert (over := verdict(1.3)).summary.within_target == 1 and not over.holds
+
+
+def test_short_traffic_is_played_again_with_new_content():
+    calls = workloads.generate("multi-turn", 100)
+    window = Window.of(calls, rate=50, seconds=30)
+    assert (window.warm_up, len(window.requests)) == (1500, 2500)
+    assert window.requests[-1].at == pytest.approx(2499 / 50)
+    first, second = (
+        {s.id for x in window.requests[n : n + 100] for s in x.segments} for n in (0, 100)
+    )
+    assert len(first) == len(second) and first.isdisjoint(second)
 
 
 def test_simulate_plays_a_trace(tmp_path, capsys):
@@ -94,12 +166,33 @@ def test_simulate_plays_a_trace(tmp_path, capsys):
     assert "simulated" in capsys.readouterr().out
 
 
-def test_a_smaller_model_or_a_faster_gpu_is_quicker(capsys):
+def test_the_flags_reach_the_speeds(capsys):
     def gap(*flags):
-        return as_json(capsys, "simulate", "--requests", 3, *flags)["itl_ms"]["p50"]
+        return as_json(capsys, "simulate", "--requests", 3, "--prefill", 0, *flags)["itl_ms"][
+            "mean"
+        ]
 
-    assert gap("--gpu-bandwidth", 6000) == pytest.approx(gap() / 2, rel=0.02)
-    assert gap(MODEL) < gap() / 20
+    usual = gap()
+    assert gap("--gpu", "L4") > 8 * usual and gap(MODEL) < usual / 4
+    assert gap("--gpu-bandwidth", 6700) == pytest.approx(gap("--quantization", "fp8"), rel=0.15)
+    assert 0.5 * usual < gap("--decode-tp", 2) < 0.8 * usual
+    assert usual / 2 < gap("--speculative", "self", "--draft-acceptance", 0.9) < 0.9 * usual
+    assert gap("--speculative", "ngram", "--draft-acceptance", 0.9) < usual / 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--speculative ngram", "--draft-acceptance"),
+        ("--speculative mtp --draft-acceptance 0.8", "next-token layers"),
+        ("--decode-tp 16", "cannot span machines"),
+        ("--decode-tp 3", "--decode-tp cannot be 3"),
+        ("--gpu-memory 10", "no room for KV"),
+    ],
+)
+def test_what_cannot_be_simulated_is_refused_by_name(capsys, flags, cause):
+    assert main(["simulate", *flags.split()]) == 1
+    assert cause in capsys.readouterr().err
 
 
 def test_a_saved_profile_times_the_simulator(tmp_path, capsys):
@@ -124,53 +217,3 @@ def test_a_bad_profile_is_refused(tmp_path, capsys, text, cause):
     (path := tmp_path / "profile.json").write_text(text)
     assert main(["simulate", "--profile", str(path)]) == 1
     assert cause in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_plan_names_the_split_that_sustains_the_most(capsys):
-    # Remote prefill is forced and replies are short, so the answer is known.
-    flags = "--gpus 3 --workload long-document --length-scale 0.03 --disagg always"
-    answer = as_json(capsys, "plan", *flags.split())
-    rates = {(split["prefill"], split["decode"]): split["rate"] for split in answer["splits"]}
-    assert list(rates) == [(0, 3), (1, 2), (2, 1)]
-    assert rates[2, 1] > 1.5 * rates[1, 2] > 0
-    assert answer["best"]["rate"] == max(rates.values())
-
-
-def test_plan_refuses_a_window_that_any_rate_would_pass(capsys):
-    flags = "plan --gpus 1 --length-scale 0.2 --ttft-target 5000 --requests 30"
-    assert main(flags.split()) == 1
-    assert "more --requests" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("command", ["plan --gpus 2", "simulate"])
-def test_prompts_over_the_context_are_named_as_the_cause(capsys, command):
-    assert main(f"{command} --workload long-document --max-model-len 512".split()) == 1
-    cause = capsys.readouterr().err
-    assert "prompt" in cause and "context" in cause and "512 tokens" in cause
-
-
-def test_a_few_prompts_over_the_context_are_only_counted():
-    calls = [SampleRequest(0, (PromptSegment(0, tokens),), 1) for tokens in [511] * 9 + [512]]
-    said = planning.check_lengths(
-        Settings.from_flat(model="", max_model_len=512), {"any": H100}, calls
-    )
-    assert said.startswith("1 of 10 prompts do not fit the context of 512")
-
-
-def test_plan_names_a_target_that_an_idle_cluster_misses(capsys):
-    flags = "plan --gpus 1 --length-scale 0.05 --requests 20 --itl-target 0.1"
-    answer = as_json(capsys, *flags.split())
-    assert answer["best"] is None and "--itl-target" in answer["cause"]
-
-
-def test_a_large_cluster_is_tried_at_a_few_splits():
-    assert planning.prefill_counts(1) == [0]
-    assert planning.prefill_counts(64) == [0, 8, 16, 24, 32, 40, 48, 56]
-
-
-def test_a_plan_lifts_the_default_bound_on_the_queue_and_keeps_a_given_one():
-    assert planning.split(Settings.from_flat(model=""), 64, 8).server.max_requests > 64 * 256
-    assert (
-        planning.split(Settings.from_flat(model="", max_requests=9), 64, 8).server.max_requests == 9
-    )

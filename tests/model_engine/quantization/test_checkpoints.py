@@ -12,7 +12,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from kvrelay.cli.main import main
 from model_engine.backends.cpu.engine import cpu_engine, reference_engine
 from model_engine.config import EngineConfig
 from model_engine.layers.collective import DistributedCollective
@@ -156,13 +155,6 @@ def test_eight_ranks_cut_gpt_oss_experts_only_where_groups_can_be_cut():
     parts = [weights._replace(shard=Shard(rank, 8)).split_mlp(2880).kept for rank in range(8)]
     assert [part.start for part in parts] + [2880] == [0] + [part.stop for part in parts]
     assert {part.stop - part.start for part in parts} == {352, 368}
-
-
-@pytest.mark.parametrize("line", [f"model: {SAMPLES / 'awq_gemm'}", "quantization: int8"])
-def test_the_simulator_does_not_take_quantized_weights_for_bfloat16(tmp_path, capsys, line):
-    (file := tmp_path / "config.yaml").write_text(line)
-    assert main(["simulate", "--config", str(file)]) != 0
-    assert "real --profile" in capsys.readouterr().err
 
 
 def weights(**options):
