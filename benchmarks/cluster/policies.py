@@ -1,110 +1,186 @@
-"""The highest rate that each routing policy sustains on 8 simulated H100s, at its best split.
+"""The highest rate that `auto` and its rivals sustain on simulated H100s, each at its best.
 
-    python -m benchmarks.cluster.policies [WORKLOAD_OR_TRACE ...]
+    python -m benchmarks.cluster.policies WORKLOAD_OR_TRACE ... [--only TEXT]
 
-A policy's settings and splits are tried in turn, and one is searched only if it sustains more than
-the best so far. Every figure is simulated.
+Shapes and thresholds are chosen on the first seed: each is tried in turn, and is searched only if
+it sustains more than the best so far. The winners are then measured on every seed. Each seed plays
+another part of a trace. Every figure is simulated.
 """
 
 import argparse
+import gc
 import math
+import multiprocessing
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
+from statistics import fmean, geometric_mean
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
+from benchmarks.cluster.models import MODELS
 from benchmarks.figures import print_header, print_row
+from load_test.planning.catalog import CalculatedCatalog
+from load_test.planning.deployments import Deployment
+from load_test.planning.estimates import Estimator
+from load_test.planning.question import Question
 from load_test.search import highest_rate
-from load_test.simulator import planning
-from load_test.simulator.hardware import GpuSpec, ModelDimensions, estimate_profile
+from load_test.simulator.gpus import GPUS
 from load_test.workloads import synthetic as workloads
 from load_test.workloads.traces import read_trace
-from load_test.workloads.traffic import SampleRequest
+from load_test.workloads.traffic import MAX_REQUESTS, SampleRequest
 from relay_protocol.settings import Settings
 
-GPUS, WINDOW, PRECISION = 8, 2000, 0.02
-PROFILES = {"any": estimate_profile(ModelDimensions(), GpuSpec())}
-SPLITS = range(1, GPUS)
+SEEDS, PRECISION, REQUESTS = range(3), 0.03, 6000
+# Each has its GPUs, and a loose and a tight gap target in ms.
+CLUSTERS = {"Llama 8B": (4, 50, 10), "Llama 70B": (16, 80, 20), "DeepSeek-V3": (64, 100, 50)}
 
 Flags = dict[str, Any]
 KV: Flags = {"routing": "kv"}
-BOUNDING, OR_LOAD = KV | {"disagg": "isl-bounding"}, KV | {"disagg": "isl-or-load"}
-# With its threshold unset, as by default, isl-or-load is isl-bounding.
-BOUNDING_SWEEP = [
-    BOUNDING | {"bypass_tokens": tokens, "bypass_ratio": ratio}
-    for tokens, ratio in [(8192, 2), (2048, 2), (32768, 2), (512, 2), (8192, 0.7)]
-]
-OR_LOAD_SWEEP = [OR_LOAD | {"prefill_busy_threshold": steps} for steps in (0.25, 1, 0.05, 4)]
+BOUNDING = KV | {"disagg": "isl-bounding"}
+# A ratio over 1 lets a short prompt bypass even if none of it is cached.
+THRESHOLDS = [BOUNDING | {"bypass_tokens": n, "bypass_ratio": 2} for n in (256, 512, 1024, 2048)]
+THRESHOLDS += [KV | {"disagg": "isl-or-load", "prefill_busy_threshold": x} for x in (0.1, 0.25, 1)]
+THRESHOLDS += [THRESHOLDS[1] | THRESHOLDS[5], KV | {"disagg": "always"}]
+CHUNKS = [{"max_prefill_tokens": tokens} for tokens in (2048, 1024)]
 
 
-class Best(NamedTuple):
-    rate: float
-    prefill: int
-    flags: Flags
+class Case(NamedTuple):
+    source: str
+    model: str
+    gpus: int
+    itl_target: int
+
+    def question(self, seed: int, **flags: Any) -> Question:
+        given = {"model": self.model, "itl_target": self.itl_target, "block_size": 64} | flags
+        settings = Settings.from_flat(**given)
+        catalog = CalculatedCatalog(MODELS[self.model], GPUS["h100"], settings.worker)
+        question = Question(settings, catalog, traffic(self.source, seed), seed)
+        question.max_requests = MAX_REQUESTS  # Every worker is simulated.
+        return question
+
+    def shapes(self, is_split: bool, count: int, **flags: Any) -> list[Deployment]:
+        ranked = Estimator(self.question(0, **flags)).ranked(self.gpus)
+        return [x.deployment for x in ranked if x.rate and x.deployment.is_split == is_split][
+            :count
+        ]
 
     def __str__(self) -> str:
-        swept = "".join(f", {v}" for k, v in self.flags.items() if k not in ("routing", "disagg"))
-        return f"{self.rate:.3g} ({self.prefill}+{GPUS - self.prefill}{swept})"
+        return f"{Path(self.source).stem}, {self.model} on {self.gpus}, {self.itl_target} ms"
 
 
-def holds(requests: list[SampleRequest], flags: Flags, prefill: int, rate: float) -> bool:
-    settings = Settings.from_flat(model="8B", itl_target=50, block_size=64, **flags)
-    return planning.sustains(planning.split(settings, GPUS, prefill), PROFILES, requests, 0, rate)
+class Entry(NamedTuple):
+    deployment: Deployment
+    flags: Flags
+    rate: float = 0.0
+
+    def __str__(self) -> str:
+        flags = "".join(f", {key} {value}" for key, value in self.flags.items() if key != "routing")
+        return f"{self.deployment}{flags}"
 
 
-def improve(requests: list[SampleRequest], best: Best, flags: Flags, splits: Iterable[int]) -> Best:
-    """With a rate of 0, `best` only says which split to try first."""
-    for prefill in sorted(splits, key=lambda count: abs(count - best.prefill)):
-        trial = partial(holds, requests, flags, prefill)
-        if not best.rate:
-            guess = planning.guess_rate(PROFILES["any"], requests, GPUS)
-            best = Best(highest_rate(trial, guess, PRECISION), prefill, flags)
-        elif trial(better := best.rate * (1 + PRECISION)):
-            rate = highest_rate(lambda r: r <= better or trial(r), better, PRECISION, 1.08)  # noqa: B023
-            best = Best(rate, prefill, flags)
+def traffic(source: str, seed: int) -> list[SampleRequest]:
+    if source in workloads.WORKLOADS:
+        return workloads.generate(source, REQUESTS, seed)
+    whole = read_trace(Path(source), None)
+    part = whole[seed * len(whole) // len(SEEDS) :][:REQUESTS]
+    return [structs.replace(each, at=each.at - part[0].at) for each in part]
+
+
+def holds(question: Question, entry: Entry, rate: float) -> bool:
+    gc.collect()
+    return question.run_trial(
+        question.trial_setup(entry.deployment, rate, **entry.flags), rate
+    ).holds
+
+
+def measure(question: Question, entry: Entry, guess: float, known: float = 0.0) -> Entry:
+    """`known` is a rate that the entry is known to sustain."""
+
+    def is_sustained(rate: float) -> bool:
+        return rate <= known or (rate > guess / 8 and holds(question, entry, rate))
+
+    return entry._replace(rate=highest_rate(is_sustained, guess, PRECISION, 1.06))
+
+
+def best_of(question: Question, entries: Iterable[Entry], best: Entry | None = None) -> Entry:
+    for entry in entries:
+        if best is None or not best.rate:
+            best = measure(question, entry, 0.85 * Estimator(question).rate(entry.deployment))
+        elif entry[:2] != best[:2] and holds(
+            question, entry, better := best.rate * (1 + PRECISION)
+        ):
+            best = measure(question, entry, better, better)
+    assert best is not None
     return best
 
 
-def rivals(requests: list[SampleRequest]) -> dict[str, Best]:
-    always = improve(requests, Best(0, GPUS // 2, {}), KV | {"disagg": "always"}, SPLITS)
-    default = improve(requests, always._replace(rate=0), BOUNDING, SPLITS)
-    found = {"always": always, "isl-bounding": default}
-    for name, sweep in (("isl-bounding", BOUNDING_SWEEP), ("isl-or-load", OR_LOAD_SWEEP)):
-        best = default
-        for flags in sweep:
-            best = improve(requests, best, flags, SPLITS)
-        found[f"{name}, swept"] = best
-    return found | {"aggregated": improve(requests, Best(0, 0, {}), KV, [0])}
+def tune(case: Case) -> dict[str, Entry]:
+    question, splits, others = case.question(0), case.shapes(True, 4), case.shapes(False, 2)
+    ours = best_of(question, (Entry(each, {}) for each in splits))
+    remote = dict.fromkeys([*case.shapes(True, 3, disagg="always"), ours.deployment])
+    default = best_of(question, (Entry(each, BOUNDING) for each in remote))
+    rival = best_of(question, (Entry(default.deployment, flags) for flags in THRESHOLDS), default)
+    rival = best_of(
+        question, (Entry(x, rival.flags) for x in dict.fromkeys([*splits, *remote])), rival
+    )
+    if rival.deployment != default.deployment:
+        rival = best_of(question, (Entry(rival.deployment, flags) for flags in THRESHOLDS), rival)
+    rival = best_of(question, (Entry(each, KV) for each in others), rival)
+    rival = best_of(question, (Entry(rival.deployment, rival.flags | x) for x in CHUNKS), rival)
+    alone = best_of(question, (Entry(each, {}) for each in others))
+    return {"default": default, "rival": rival, "split": ours, "no split": alone}
 
 
-def autos(requests: list[SampleRequest]) -> dict[str, Best]:
-    return {
-        "auto, split": improve(requests, Best(0, 1, {}), {}, SPLITS),
-        "auto, no split": improve(requests, Best(0, 0, {}), {}, [0]),
-    }
+def run(case: Case) -> tuple[dict[str, Entry], dict[str, list[float]]]:
+    """The winners, and their rates by seed. The ceiling is an estimate with no TTFT target."""
+    gc.disable()
+    winners = tune(case)
+    rates = {name: [entry.rate] for name, entry in winners.items()}
+    ceilings = [Estimator(case.question(x), ttft=math.inf).ranked(case.gpus)[0].rate for x in SEEDS]
+    for seed in SEEDS[1:]:
+        question, scale = case.question(seed), ceilings[seed] / ceilings[0]
+        for name, entry in winners.items():
+            rates[name].append(entry.rate and measure(question, entry, entry.rate * scale).rate)
+    return winners, rates | {"ceiling": ceilings}
 
 
-def traffic(source: str) -> list[SampleRequest]:
-    if source in workloads.WORKLOADS:
-        return workloads.generate(source, WINDOW)
-    return read_trace(Path(source), WINDOW)
+def gain(ours: list[float], theirs: list[float]) -> tuple[float, str]:
+    """The ratio of the mean rates, and that with the range of each seed's."""
+    ratios = [a / b if b else math.inf for a, b in zip(ours, theirs, strict=True)]
+    ratio = fmean(ours) / fmean(theirs) if any(theirs) else math.inf
+    return ratio, f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sources", nargs="*", default=list(workloads.WORKLOADS))
-    gains: list[float] = []
-    for source in parser.parse_args().sources:
-        requests = traffic(source)
-        theirs, ours = rivals(requests), autos(requests)
-        if not gains:
-            print_header("requests/s", *theirs, *ours, "over the best rival", "over isl-bounding")
-        auto, rival = (max(best.rate for best in side.values()) for side in (ours, theirs))
-        gains.append(ours["auto, split"].rate / theirs["isl-bounding"].rate)  # both must split
-        ratios = f"{auto / rival:.2f}", f"{gains[-1]:.2f}"
-        print_row(Path(source).stem, *theirs.values(), *ours.values(), *ratios)
-    mean = math.prod(gains) ** (1 / len(gains))
-    print(f"\nOver isl-bounding, as a geometric mean of these {len(gains)}: {mean:.2f}")
+    parser.add_argument("sources", nargs="+")
+    parser.add_argument("--only", default="", help="run the rows whose names have this text")
+    parser.add_argument("--processes", type=int)
+    args = parser.parse_args()
+    cases = [
+        Case(source, model, gpus, target)
+        for source in args.sources
+        for model, (gpus, *targets) in CLUSTERS.items()
+        for target in targets
+    ]
+    cases, gains = [case for case in cases if args.only in str(case)], []
+    names = "isl-bounding", "best rival", "auto, split", "auto, no split", "ceiling"
+    print_header("requests/s", *names, "over isl-bounding", "over the best rival", "split / none")
+    with multiprocessing.Pool(args.processes) as pool:
+        for case, (winners, rates) in zip(cases, pool.imap(run, cases), strict=True):
+            auto = rates[max("split", "no split", key=lambda name: winners[name].rate)]
+            pairs = (
+                (auto, rates["default"]),
+                (auto, rates["rival"]),
+                (rates["split"], rates["no split"]),
+            )
+            ratios, texts = zip(*(gain(*pair) for pair in pairs), strict=True)
+            gains.append(ratios)
+            cells = [f"{fmean(rates[name]):.3g} ({entry})" for name, entry in winners.items()]
+            print_row(case, *cells, f"{fmean(rates['ceiling']):.3g}", *texts)
+    means = (f"{geometric_mean(column):.2f}" for column in zip(*gains, strict=True))
+    print_row("geometric mean", *[""] * len(names), *means)
 
 
 if __name__ == "__main__":

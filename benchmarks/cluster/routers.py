@@ -10,6 +10,7 @@ in front of simulated workers.
 import argparse
 import asyncio
 import contextlib
+import math
 import os
 import random
 import time
@@ -21,45 +22,38 @@ import psutil
 import uvloop
 
 import kvrelay
-from benchmarks.cluster.policies import GPUS, PRECISION, PROFILES, traffic
+from benchmarks.cluster.policies import Case, Entry, measure
 from benchmarks.cluster.scale import cpu_seconds
 from benchmarks.cluster.simulator_check import MODEL
 from benchmarks.figures import print_header, print_row, spread
-from load_test.search import highest_rate
-from load_test.simulator import planning
-from load_test.simulator.simulation import Simulation
+from load_test.planning.deployments import Deployment, Workers
+from load_test.planning.estimates import Estimator
+from load_test.planning.question import Question
+from load_test.simulator.roofline import Parallelism
 from load_test.workloads.synthetic import WORKLOADS
-from load_test.workloads.traffic import SampleRequest, at_rate
-from relay_protocol.settings import Settings
 
 ROUTERS = 1, 4
 STREAMS = 25, 100, 400
 ARRIVAL_S = 3
-PREFILL = 2
+SPLIT = Deployment(Workers(2, Parallelism()), Workers(6, Parallelism()))
 PROMPT_TOKENS, OUTPUT_TOKENS = 1000, 100
 WORDS = ["the", "of", "relay", "block", "cache", "token", "worker", "prompt", "route", "model"]
 
 
-def settings_with(routers: int) -> Settings:
-    settings = Settings.from_flat(model="8B", itl_target=50, block_size=64, routers=routers)
-    return planning.split(settings, GPUS, PREFILL)
-
-
-def hit_rate(settings: Settings, requests: list[SampleRequest], rate: float) -> float:
-    outcomes = Simulation(settings, PROFILES).run(at_rate(requests, rate))
-    return sum(x.cached_tokens or 0 for x in outcomes) / sum(x.prompt_tokens for x in outcomes)
+def hit_rate(question: Question, entry: Entry, rate: float) -> float:
+    summary = question.run_trial(question.trial_setup(SPLIT, rate, **entry.flags), rate).summary
+    return summary.cache_hit_rate if summary else math.nan
 
 
 def simulated(sources: list[str]) -> None:
-    """Both hit rates are taken at the highest rate that one router sustains."""
+    """Both hit rates are taken at the highest rate that both sustain."""
     print_header("Traffic", "Requests/s, 1", "4", "Share", "Hit rate, 1", "4", "Share")
     for source in sources or WORKLOADS:
-        requests, clusters = traffic(source), list(map(settings_with, ROUTERS))
-        one, four = (partial(planning.sustains, each, PROFILES, requests, 0) for each in clusters)
-        best = highest_rate(one, planning.guess_rate(PROFILES["any"], requests, GPUS), PRECISION)
-        shared = highest_rate(four, best, PRECISION, 1.04)
-        hits = [hit_rate(each, requests, best) for each in clusters]
-        rates = f"{best:.3g}", f"{shared:.3g}", f"{shared / best:.0%}"
+        question = Case(source, "Llama 8B", SPLIT.gpus, 50).question(seed=0)
+        guess = Estimator(question).rate(SPLIT)
+        one, four = (measure(question, Entry(SPLIT, {"routers": n}), guess) for n in ROUTERS)
+        hits = [hit_rate(question, each, min(one.rate, four.rate)) for each in (one, four)]
+        rates = f"{one.rate:.3g}", f"{four.rate:.3g}", f"{four.rate / one.rate:.0%}"
         print_row(source, *rates, *(f"{each:.1%}" for each in hits), f"{hits[1] / hits[0]:.0%}")
 
 
