@@ -158,7 +158,7 @@ def test_one_ranks_failed_step_ends_every_rank(qwen):
         engine.finish = lambda outputs: 1 / 0
         with cluster.client() as client, suppress(KvRelayError):
             client.generate([1, 2], decode_worker="decode-0.dp1", timeout=0.5, **GREEDY)
-        errors = [each.exception(30) for each in cluster.serving.values()]
+        errors = [cluster.serving[f"decode-0.dp{rank}"].exception(30) for rank in range(2)]
         cluster._serving.clear()
     assert all(isinstance(error, EngineLostError) for error in errors)
     assert "ZeroDivisionError" in str(errors[0]) and "rank 0 has ended" in str(errors[1])
