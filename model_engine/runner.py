@@ -42,6 +42,7 @@ class StepTensors(Struct):
     entropies: list[tuple[list[int], Tensor]] = []  # draws, and a value for each
     read_damaged_page: bool = False
     confidences: Tensor | None = None
+    core_multiple: float = 1.0
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "StepTensors":
         def moved(parts: list[LogprobsTensors]) -> list[LogprobsTensors]:
@@ -69,8 +70,8 @@ class StepTensors(Struct):
             for draw, value in zip(draws, values.tolist(), strict=True)
         }
         confidences = [] if self.confidences is None else self.confidences.tolist()
-        tokens = self.tokens.tolist()
-        return StepResult(tokens, logprobs, scores, by_draw, self.read_damaged_page, confidences)
+        samples = self.tokens.tolist(), logprobs, scores, by_draw
+        return StepResult(*samples, self.read_damaged_page, confidences, self.core_multiple)
 
 
 class _HeadOutput(Struct):
@@ -122,6 +123,7 @@ class ModelRunner:
         self.states = config.allocate_states() if states is None else states
         self.state_heads = config.state_shape[0] * config.collective.shard.ranks
         self.self_check = SelfCheck()  # The code that chose the kernels fills this in.
+        self.take_core_multiple: Callable[[], float] = lambda: 1.0  # It may replace this too.
         sequences = config.limits.max_batch_size
         sizes = sequences, config.max_context, config.block_size
         self.tables = BlockTables(*sizes, config.device, config.groups)
@@ -168,6 +170,7 @@ class ModelRunner:
 
     def finish(self, outputs: StepTensors) -> LaunchedStep:
         """On the CPU a step is done once it is launched."""
+        outputs.core_multiple = self.take_core_multiple()
         return outputs
 
     @contextmanager

@@ -106,6 +106,7 @@ class StepResult(Struct):
     read_damaged_page: bool = False  # Nothing that the paged row has computed can be used.
     # By sample, in a drafter's pass: the highest probability that it gave to any token.
     confidences: list[float] = []
+    core_multiple: float = 1.0  # the cores that it ran on, over the rank's own
 
 
 class EngineLostError(Exception):

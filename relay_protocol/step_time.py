@@ -68,3 +68,7 @@ class MeasuredSpeeds(Struct, frozen=True):
     step: StepTime
     link_bytes_per_second: float  # of its KV writes, to all receivers together
     usual_step: StepTime | None = None  # a longer average, which a quiet spell changes little
+    # A worker that has borrowed idle cores also gives its usual step without them, and the most
+    # cores that it has had, as a multiple of its own.
+    own_cores_step: StepTime | None = None
+    core_multiple: float = 1.0

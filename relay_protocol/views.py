@@ -78,6 +78,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     tp: int = 0
     dp: int = 0
     shares_experts: bool = False
+    # `step` is for the worker's own cores. It had this many times as many when others were idle.
+    core_multiple: float = 1.0
 
 
 class Machine(Struct, frozen=True):

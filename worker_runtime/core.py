@@ -22,7 +22,7 @@ from worker_runtime.scheduling.encoder_cache import EncoderCache
 from worker_runtime.scheduling.grammar_queue import GrammarQueue
 from worker_runtime.scheduling.interface import Outbox, Roles, SchedulerArgs
 from worker_runtime.scheduling.output import SchedulerOutput, StepsInFlight
-from worker_runtime.scheduling.timing import BandwidthFit, StepTimeFit
+from worker_runtime.scheduling.timing import BandwidthFit, OwnCoresFit, StepTimeFit
 from worker_runtime.spec_decode.proposer import DraftRequest, Proposer
 from worker_runtime.transfers.prefix_fetch import PrefixFetcher
 
@@ -65,6 +65,7 @@ class WorkerCore:
         self.cache = cache = CacheManager(hello.format, *sizes, swap)
         self.in_flight = StepsInFlight(cache)
         self.step_time = StepTimeFit(TYPICAL_ON_CPU if hello.device == "cpu" else TYPICAL_ON_GPU)
+        self._own_cores = OwnCoresFit()
         self._receiver = Receiver(cache, hello, settings.worker_timeout)
         self._outbox = Outbox()
         self._fetcher = PrefixFetcher(cache, self._receiver, self._outbox)
@@ -190,7 +191,9 @@ class WorkerCore:
     def update_from_output(self, result: StepResult, now: float) -> None:
         output = self.in_flight.finish_oldest()
         if output.step.paging is None:
-            self._has_new_timing |= self.step_time.observe(output.work, now - self._busy_since)
+            seconds = now - self._busy_since
+            self._has_new_timing |= self.step_time.observe(output.work, seconds)
+            self._own_cores.observe(output.work, seconds, result.core_multiple)
         output.started, self._busy_since = self._busy_since, now
         self.scheduler.update_from_output(output, result, now)
         self._steps += 1
@@ -323,7 +326,8 @@ class WorkerCore:
             self._reported_resident, resident = keys, list(keys)
         fit, kv_events, timing = self.step_time, paged(kv_events), None
         if self._has_new_timing and fit.is_measured:
-            timing = MeasuredSpeeds(fit.model, self._bandwidth.bytes_per_second, fit.usual)
+            own = self._own_cores.model, self._own_cores.core_multiple
+            timing = MeasuredSpeeds(fit.model, self._bandwidth.bytes_per_second, fit.usual, *own)
         sequence, self._kv_sequence = self._kv_sequence, self._kv_sequence + len(kv_events)
         events, tokens, outbox.events, outbox.tokens = outbox.events, outbox.tokens, [], []
         self._reported_load, self._has_new_timing = load, False

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from load_test.simulator.shared_cores import on_more_cores
 from model_engine.models.llama import Llama
 from relay_protocol.step_time import StepWork
 from relay_protocol.views import Profile, Role
@@ -97,6 +98,13 @@ class Hardware(NamedTuple):
     def first(self) -> Device:
         return next(iter(self.devices.values()))
 
+    @property
+    def ranks_sharing_cores(self) -> int:
+        """How many ranks lend each other their idle cores, as on the machine of the profiles."""
+        profiles = [device.profile for device in self.devices.values()]
+        lenders = (x.core_multiple * (x.tp or 1) for x in profiles if x.core_multiple > 1)
+        return round(max(lenders, default=1))
+
     def device(self, role: Role, index: int) -> Device:
         """A role cycles through the devices named after it, or else through all of them."""
         own = [device for name, device in self.devices.items() if name.startswith(role)]
@@ -104,10 +112,13 @@ class Hardware(NamedTuple):
         return turns[index % len(turns)]
 
 
+def idle_step_seconds(device: Device, work: StepWork) -> float:
+    """A step's time while every other rank and worker is idle."""
+    seconds = device.step_seconds([work] + [StepWork()] * (device.ranks_in_step - 1))
+    return on_more_cores(device.profile, seconds, device.profile.core_multiple)
+
+
 def idle_prefill_seconds(device: Device, tokens: int) -> float:
-    chunk, idle = (
-        device.profile.limits.max_prefill_tokens,
-        [StepWork()] * (device.ranks_in_step - 1),
-    )
+    chunk = device.profile.limits.max_prefill_tokens
     works = (StepWork().with_chunk(at, min(chunk, tokens - at)) for at in range(0, tokens, chunk))
-    return sum(device.step_seconds([work, *idle]) for work in works)
+    return sum(idle_step_seconds(device, work) for work in works)

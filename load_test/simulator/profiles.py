@@ -10,7 +10,7 @@ from relay_protocol.errors import SettingsError
 from relay_protocol.views import Profile
 
 _VERSION = 1
-_MAX_FILE_CHARS, _MAX_GROUPS, _MAX_RANKS = 2**22, 1024, 64
+_MAX_FILE_CHARS, _MAX_GROUPS, _MAX_RANKS, _MAX_CORES = 2**22, 1024, 64, 4096
 
 
 class _ProfileFile(Struct):
@@ -42,6 +42,8 @@ def _is_valid(p: Profile) -> bool:
     terms = structs.astuple(p.step)
     sizes = p.link_bytes_per_second, p.kv_bytes_per_token, p.kv_tokens, p.max_context
     if not 0 <= min(p.tp, p.dp) <= max(p.tp, p.dp) <= _MAX_RANKS or (p.shares_experts and not p.dp):
+        return False
+    if not 1 <= p.core_multiple <= _MAX_CORES:
         return False
     has_slots = p.states >= 2 if p.state_bytes > 0 else p.states == p.state_bytes == 0
     if not (has_slots and 0 < len(p.windows) <= _MAX_GROUPS and min(p.windows) >= 0):

@@ -3,6 +3,7 @@
 import math
 import random
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -11,6 +12,7 @@ from load_test.outcomes import LatencyTargets, RequestOutcome
 from load_test.simulator.clock import VirtualClock
 from load_test.simulator.counted_rows import TokenRun
 from load_test.simulator.hardware import Device, Hardware, idle_prefill_seconds
+from load_test.simulator.shared_cores import SharedCores
 from load_test.simulator.virtual_routers import VirtualRouters
 from load_test.simulator.virtual_worker import (
     Surroundings,
@@ -63,6 +65,8 @@ class Simulation:
         self._balancer = random.Random(seed)  # It sends each request to any router.
         self._started = set(self.router.reconciler.replicas)
         self._placed_gpus = 0  # Workers fill the machines in turn.
+        self._sharing = sharing = hardware.ranks_sharing_cores
+        self._cores = defaultdict[int, SharedCores](lambda: SharedCores(self.clock, sharing))
         self._running: dict[RequestState, tuple[SampleRequest, RequestOutcome, list[int]]] = {}
         self._samples: Iterator[SampleRequest] = iter(())
         self._prompts: PromptBuilder[list[int]] = PromptBuilder([], list, seed)
@@ -79,9 +83,10 @@ class Simulation:
         for ids in zip(rank_ids(name, ranks), rank_ids(incarnation, ranks), strict=True):
             hello = hello_of(*ids, role, device.profile, self._settings)
             machine = math.floor(self._placed_gpus / self._hardware.gpus_per_machine)
+            cores = self._cores[self._placed_gpus // self._sharing] if self._sharing > 1 else None
             self._placed_gpus += model.tp(role)
             self.workers[hello.incarnation] = worker = VirtualWorker(
-                hello, device, self._around, machine, lockstep if hello.in_lockstep else None
+                hello, device, self._around, machine, lockstep if hello.in_lockstep else None, cores
             )
             self._routers.connect(worker)
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import structs
@@ -14,6 +15,7 @@ from kv_transfer.sender import Sender
 from load_test.simulator.clock import VirtualClock
 from load_test.simulator.counted_rows import CountedRows
 from load_test.simulator.hardware import Device, Drafting
+from load_test.simulator.shared_cores import SharedCores
 from model_engine.step import Step, StepResult
 from prefill_worker.scheduler import PrefillScheduler
 from relay_protocol.messages import Endpoint, Hello, KvFormat, Report
@@ -81,9 +83,11 @@ class VirtualWorker:
         around: Surroundings,
         machine: int = 0,
         lockstep: VirtualLockstep | None = None,
+        cores: SharedCores | None = None,
     ) -> None:
         self.device, self.machine, self._lockstep = device, machine, lockstep
         self._around, self._clock, settings = around, around.clock, around.settings.worker
+        self._after_step = partial(cores.run, device.profile) if cores else self._clock.after
         if lockstep:
             lockstep.ranks.append(self)
         self._random = random.Random(f"{around.seed} {hello.worker}")
@@ -128,11 +132,11 @@ class VirtualWorker:
     def launch(self, seconds: float, peer_work: Sequence[StepWork] = ()) -> None:
         """Run the step that was just scheduled."""
         if self._coast:
-            self._clock.after(seconds, self._finish_coasting_step, self._coast)
+            self._after_step(seconds, self._finish_coasting_step, self._coast)
             return
         if peer_work:
             self._core.record_peer_work(peer_work)
-        self._clock.after(seconds, self._tick, self._core.in_flight[-1].step)
+        self._after_step(seconds, self._tick, self._core.in_flight[-1].step)
 
     def _jittered(self, seconds: float) -> float:
         return seconds * (1 + _JITTER * (2 * self._random.random() - 1))

@@ -2507,6 +2507,7 @@ class Profile(_message.Message):
     TP_FIELD_NUMBER: _builtins.int
     DP_FIELD_NUMBER: _builtins.int
     SHARES_EXPERTS_FIELD_NUMBER: _builtins.int
+    CORE_MULTIPLE_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     link_bytes_per_second: _builtins.float
     """the speed of the worker's KV writes"""
@@ -2524,6 +2525,8 @@ class Profile(_message.Message):
     """its data-parallel ranks"""
     shares_experts: _builtins.bool
     """whether the experts are divided among all its ranks"""
+    core_multiple: _builtins.float
+    """`step` is for the worker's own CPU cores. It had this many times as many when others were idle."""
     @_builtins.property
     def step(self) -> Global___StepTime: ...
     @_builtins.property
@@ -2550,10 +2553,11 @@ class Profile(_message.Message):
         tp: _builtins.int = ...,
         dp: _builtins.int = ...,
         shares_experts: _builtins.bool = ...,
+        core_multiple: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dp", b"dp", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_tokens", b"kv_tokens", "limits", b"limits", "link_bytes_per_second", b"link_bytes_per_second", "max_context", b"max_context", "shares_experts", b"shares_experts", "state_bytes", b"state_bytes", "states", b"states", "step", b"step", "tp", b"tp", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["core_multiple", b"core_multiple", "device", b"device", "dp", b"dp", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_tokens", b"kv_tokens", "limits", b"limits", "link_bytes_per_second", b"link_bytes_per_second", "max_context", b"max_context", "shares_experts", b"shares_experts", "state_bytes", b"state_bytes", "states", b"states", "step", b"step", "tp", b"tp", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -96,7 +96,7 @@ class SpeedTracker:
             return None
         return Profile(
             device=hello.device,
-            step=timing.usual_step or timing.step,
+            step=timing.own_cores_step or timing.usual_step or timing.step,
             link_bytes_per_second=timing.link_bytes_per_second,
             kv_bytes_per_token=hello.format.block_bytes // hello.format.block_size,
             kv_tokens=hello.blocks * hello.format.block_size,
@@ -108,6 +108,7 @@ class SpeedTracker:
             tp=hello.ranks,
             dp=hello.dp_ranks,
             shares_experts=hello.in_lockstep or worker.experts is not None,
+            core_multiple=timing.core_multiple,
         )
 
     def record_booking(self, worker: WorkerInfo) -> None:

@@ -10,7 +10,7 @@ from kv_cache.state_table import RowState
 from model_engine.step import Row, Step
 from relay_protocol.messages import Hello
 from relay_protocol.requests import SamplingParams
-from relay_protocol.step_time import OPTIMISTIC_BANDWIDTH, StepTime, StepWork
+from relay_protocol.step_time import OPTIMISTIC_BANDWIDTH, TYPICAL_ON_CPU, StepTime, StepWork
 
 _MEMORY, _LONG_MEMORY = 0.99, 0.999  # the weight that an observation keeps at each later one
 _PRIOR_WEIGHT = 0.002  # in observations
@@ -118,6 +118,26 @@ class StepTimeFit:
             gram[term], gram[:, term], wanted[term] = 0, 0, 0
             gram[term, term] = 1
         return StepTime(*(fitted * common * self._prior).tolist())
+
+
+class OwnCoresFit:
+    """The step time that a worker would have on its own cores, if it borrows its neighbours'.
+
+    More cores divide a step's work. They do little for its base, which is reading the weights.
+    """
+
+    def __init__(self) -> None:
+        self._fit = StepTimeFit(TYPICAL_ON_CPU)
+        self.core_multiple = 1.0  # the most cores that a step has had, over the worker's own
+
+    @property
+    def model(self) -> StepTime | None:
+        return self._fit.usual if self._fit.is_measured else None
+
+    def observe(self, work: StepWork, seconds: float, core_multiple: float) -> None:
+        self.core_multiple = max(self.core_multiple, core_multiple)
+        if self.core_multiple > 1:
+            self._fit.observe(StepWork._make(each / core_multiple for each in work), seconds)
 
 
 def calibrate(fit: StepTimeFit, hello: Hello, seconds_for: Callable[[Step], float]) -> None:

@@ -85,7 +85,9 @@ def native_engine(config: EngineConfig, build: str) -> ModelRunner:
     if config.resources.cluster:  # Otherwise new pages stall its steps until the pool has filled.
         pool.view(torch.uint8).zero_()
     sampling = SamplingKernels(library.gumbel_max, penalize_sparsely)
-    return ModelRunner(config, model, pool, sampling, states, drafter)
+    engine = ModelRunner(config, model, pool, sampling, states, drafter)
+    engine.take_core_multiple = library.take_core_multiple
+    return engine
 
 
 def _on_huge_pages(like: Tensor) -> Tensor:

@@ -228,6 +228,7 @@ class NativeLibrary:
         self.panel: int = self.c.panel_width()
         self.has_fixed_point: bool = ctypes.CFUNCTYPE(c_bool)(("has_fixed_point", self.c))()
         self.c.thread_pool_open.restype = c_void_p
+        self.c.thread_pool_take_core_multiple.restype = ctypes.c_double
         self.thread_pool: int = self.c.thread_pool_open(max(1, threads))
         if not self.thread_pool:
             raise MemoryError
@@ -239,6 +240,10 @@ class NativeLibrary:
         self._row = row  # The thread pool keeps the table's address.
         table = c_void_p(row.table.ctypes.data)
         self.c.thread_pool_join_neighbours(c_void_p(self.thread_pool), table, row.own)
+
+    def take_core_multiple(self) -> float:
+        """The cores that it has run on since the last call, as a multiple of this rank's own."""
+        return float(self.c.thread_pool_take_core_multiple(c_void_p(self.thread_pool)))
 
     def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type of the activations that products read. Most CPUs cannot multiply bfloat16."""

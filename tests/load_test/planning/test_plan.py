@@ -78,6 +78,7 @@ def test_a_large_cluster_is_simulated_as_fewer_whole_workers_in_the_same_proport
     assert question("DeepSeek-V3").trial_setup(wide, 500).sample == wide
 
 
+@pytest.mark.slow
 def test_one_gpu_may_be_enough_and_a_thousand_may_not():
     estimator = Estimator(question())
     assert estimator.smallest(1, is_split=False).deployment.gpus == 1

@@ -16,6 +16,7 @@ from load_test.workloads.traffic import PromptSegment, SampleRequest, at_rate
 from model_engine.models.gemma import Gemma3Text
 from model_engine.models.qwen_next import Qwen35Text
 from relay_protocol.settings import Settings, WorkerSettings
+from relay_protocol.step_time import StepTime
 from tests.support.models import MODEL
 from tests.support.simulated import H100, hardware_of, linear_gpu
 from tests.support.threaded import ThreadedCluster
@@ -53,6 +54,25 @@ def test_a_lone_request_takes_what_the_profile_says():
     assert outcome.first_token - 3 == pytest.approx(H100.step.prefill(0, 4096, 8192), rel=0.05)
     assert outcome.gaps[0] == pytest.approx(4096 * 128 * 1024 / 1e9 + step, rel=0.01)
     assert sum(outcome.gaps[1:]) == pytest.approx(48 * step, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "seconds"),
+    [
+        ([1000], [6]),
+        ([1000, 1000], [11, 11]),
+        ([1000, 3000], [11, 21.3]),
+        ([1000] * 3, [6, 11, 11]),
+    ],
+)
+def test_workers_that_lent_each_other_cores_slow_each_other_down(lengths, seconds):
+    """Two workers fill a machine. Each step has a base of 1 s, and 10 s for 1,000 tokens."""
+    profile = structs.replace(H100, step=StepTime(1, 0, 0, 0.01, 0), core_multiple=2)
+    cluster = simulation(profile=profile, prefill=0, decode=len(lengths), routing="round-robin")
+    requests = [SampleRequest(0, (PromptSegment(*each),), 1) for each in enumerate(lengths)]
+    outcomes = cluster.run(requests)
+    assert sorted(x.first_token for x in outcomes) == pytest.approx(seconds, rel=0.05)
+    assert cluster.targets.ttft(1000) == pytest.approx(5 * 6)
 
 
 def test_tokenizing_and_each_message_take_time():

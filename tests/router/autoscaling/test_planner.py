@@ -135,6 +135,7 @@ def test_without_estimates_it_keeps_a_prefill_worker_that_it_could_not_get_back(
     assert follow([(0, 0)] * 600, ReplicaCounts(2, 3), "auto", min_workers=1)[-1] == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_simulated_cluster_grows_under_load():
     settings = Settings.from_flat(model="", planner=True, max_workers=4, block_size=64)
     simulation = Simulation(settings, SLOW)

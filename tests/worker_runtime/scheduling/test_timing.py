@@ -7,7 +7,7 @@ from relay_protocol.step_time import (
     StepTime,
     StepWork,
 )
-from worker_runtime.scheduling.timing import BandwidthFit, StepTimeFit
+from worker_runtime.scheduling.timing import BandwidthFit, OwnCoresFit, StepTimeFit
 
 TRUE = StepTime(0.01, 2e-4, 1e-6, 5e-4, 1e-7)  # a CPU: nothing like the prior
 PROBE = StepWork(8, 4000).with_chunk(1000, 200)
@@ -80,3 +80,16 @@ def test_a_link_that_collapses_is_news_at_once_and_so_is_its_recovery():
     assert link.bytes_per_second < 1e9
     assert any([link.observe(4e7, 1e-3) for _ in range(16)])  # noqa: C419
     assert link.bytes_per_second > 1.5e10
+
+
+def test_steps_on_borrowed_cores_give_the_time_on_a_workers_own():
+    rng, fit = random.Random(0), OwnCoresFit()
+    fit.observe(PROBE, TRUE.predict(PROBE), 1)
+    assert fit.model is None
+    for step in range(500):
+        work, multiple = StepWork(rng.randrange(1, 16), rng.randrange(9000)), rng.choice([2, 4, 4])
+        work = work.with_chunk(rng.randrange(2000), rng.randrange(16, 512)) if step % 5 else work
+        fit.observe(work, TRUE.base + (TRUE.predict(work) - TRUE.base) / multiple, multiple)
+    assert fit.core_multiple == 4
+    for work in PROBE, StepWork(1), StepWork(64):
+        assert fit.model.predict(work) == pytest.approx(TRUE.predict(work), rel=0.05)

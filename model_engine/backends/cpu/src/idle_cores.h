@@ -20,11 +20,14 @@ typedef struct {
     Rank *ranks, *own;  // Both are NULL if the pool has its cores to itself.
     int64_t next_look;
     int cores;  // how many this rank could use when it last looked
+    int64_t job_began;
+    int64_t job_time, core_time;  // the nanoseconds of recent jobs, and those times their cores
 } Neighbours;
 
 // Divides the machine's cores among the busy ranks, in proportion to their own.
 static int cores_for_job(Neighbours *n, int64_t now, int most) {
     atomic_store_explicit(&n->own->busy_until, now + LONGEST_JOB_NANOSECONDS, memory_order_relaxed);
+    n->job_began = now;
     if (now < n->next_look) return n->cores;
     int all = 0, busy = 0, own = n->own->cores;
     for (const Rank *each = n->ranks; each->cores; each++) {
@@ -37,4 +40,13 @@ static int cores_for_job(Neighbours *n, int64_t now, int most) {
 
 static void end_job(Neighbours *n, int64_t now) {
     atomic_store_explicit(&n->own->busy_until, now + GRACE_NANOSECONDS, memory_order_relaxed);
+    n->job_time += now - n->job_began;
+    n->core_time += (now - n->job_began) * n->cores;
+}
+
+// The mean cores of the jobs since the last call, as a multiple of the rank's own.
+static double take_core_multiple(Neighbours *n) {
+    double multiple = n->job_time ? (double)n->core_time / n->job_time / n->own->cores : 1;
+    n->job_time = n->core_time = 0;
+    return multiple;
 }

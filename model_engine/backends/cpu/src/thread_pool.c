@@ -176,6 +176,10 @@ EXPORT void thread_pool_join_neighbours(ThreadPool *pool, Rank *ranks, int own) 
     pool->neighbours = (Neighbours){ranks, ranks + own};
 }
 
+EXPORT double thread_pool_take_core_multiple(ThreadPool *pool) {
+    return take_core_multiple(&pool->neighbours);
+}
+
 EXPORT void thread_pool_close(ThreadPool *pool) {
     pool->closing = true;
     advance(&pool->started);

@@ -157,6 +157,9 @@ def test_a_rank_uses_its_neighbours_core_only_while_that_is_idle(name):
     for busy_until in time.monotonic_ns() + 10**12, 0, time.monotonic_ns() + 10**12:
         neighbour.table["busy_until"][neighbour.own] = busy_until
         wait_for(lambda: all(helper_runs() != bool(busy_until) for _ in range(3)))  # noqa: B023
+        library.take_core_multiple()
+        linear(x)
+        assert library.take_core_multiple() == (1 if busy_until else 2)
     began = time.monotonic_ns()
     linear(x)
     assert began < own.table["busy_until"][own.own] < time.monotonic_ns() + 10**7
