@@ -40,7 +40,7 @@ def exercise(cluster, cancels=0.25, requests=25):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(110), pytest.param(range(110, 220), marks=pytest.mark.slow)]
+    "seeds", [range(110), pytest.param(range(110, 240), marks=pytest.mark.slow)]
 )
 def test_every_schedule_gives_the_right_tokens_and_ends_clean(seeds):
     preemptions = fetches = accepted = restored = 0
