@@ -21,7 +21,8 @@ class _ProfileFile(Struct):
 def save_profiles(path: Path, workers: dict[str, Profile]) -> None:
     if not workers:
         raise SettingsError("no worker has run a step yet: put the cluster under load first")
-    encoded = msgspec.json.encode(_ProfileFile(_VERSION, workers))
+    whole = {name: _with_defaults(profile) for name, profile in workers.items()}
+    encoded = msgspec.json.encode(_ProfileFile(_VERSION, whole))
     try:
         path.write_bytes(msgspec.json.format(encoded) + b"\n")
     except OSError as error:
@@ -36,6 +37,11 @@ def load_profiles(path: Path) -> dict[str, Profile]:
     except ValueError as error:
         raise SettingsError(f"cannot use {path} as a profile: {error}") from None
     return workers
+
+
+def _with_defaults(p: Profile) -> Profile:
+    """Protobuf reads the fields that an older server does not send as empty or 0."""
+    return structs.replace(p, windows=p.windows or (0,), core_multiple=p.core_multiple or 1)
 
 
 def _is_valid(p: Profile) -> bool:

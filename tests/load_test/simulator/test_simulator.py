@@ -15,8 +15,11 @@ from load_test.workloads import synthetic as workloads
 from load_test.workloads.traffic import PromptSegment, SampleRequest, at_rate
 from model_engine.models.gemma import Gemma3Text
 from model_engine.models.qwen_next import Qwen35Text
+from relay_protocol import wire
 from relay_protocol.settings import Settings, WorkerSettings
 from relay_protocol.step_time import StepTime
+from relay_protocol.v1 import router_pb2 as pb
+from relay_protocol.views import Profile
 from tests.support.models import MODEL
 from tests.support.simulated import H100, hardware_of, linear_gpu
 from tests.support.threaded import ThreadedCluster
@@ -213,6 +216,14 @@ def test_the_flags_reach_the_speeds(capsys):
 def test_what_cannot_be_simulated_is_refused_by_name(capsys, flags, cause):
     assert main(["simulate", *flags.split()]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_a_profile_saved_from_a_server_of_the_first_release_opens(tmp_path):
+    message = wire.to_message(H100, pb.Profile)
+    for field in pb.Profile.DESCRIPTOR.fields[7:]:
+        message.ClearField(field.name)
+    save_profiles(path := tmp_path / "profile.json", {"any": wire.to_struct(message, Profile)})
+    assert load_profiles(path) == {"any": Profile(**dict(list(structs.asdict(H100).items())[:7]))}
 
 
 def test_a_saved_profile_times_the_simulator(tmp_path, capsys):
