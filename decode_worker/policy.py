@@ -1,6 +1,7 @@
 """How much prefill to mix into a step that decoding sequences are waiting for, and whose."""
 
 import math
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from decode_worker.queues import DecodeSequence
@@ -60,9 +61,14 @@ class SlaiPolicy:
     def slice(self, limit: int, gap: TokenGap, decodes: StepWork, start: int) -> int:
         if gap.elapsed >= gap.target * (1 if gap.always_mixed else HEADROOM):
             return 0
-        minimum, seconds = self._min_slice, gap.target - gap.elapsed
-        fits = longest_chunk(self._step_time.model, decodes, start, limit, seconds)
-        return fits if fits >= min(limit, minimum * _NEGLIGIBLE) else min(limit, minimum)
+        longest = partial(longest_chunk, self._step_time.model, decodes, start, limit)
+        fits = longest(gap.target - gap.elapsed)
+        if fits >= min(limit, self._min_slice * _NEGLIGIBLE):
+            return fits
+        # Deep in a long prompt, fewer tokens add as much time as the minimum does at its start.
+        floor = decodes.with_chunk(start, 1).with_chunk(0, self._min_slice)
+        minimum = min(longest(self._step_time.model.predict(floor)), self._min_slice)
+        return fits if fits >= minimum * _NEGLIGIBLE else minimum
 
     def allows(self, work: StepWork, gap: TokenGap) -> bool:
         return self._step_time.model.predict(work) <= gap.target - gap.elapsed

@@ -1,11 +1,14 @@
 import pytest
 
+from decode_worker.policy import SlaiPolicy, TokenGap
 from decode_worker.queues import DecodeSequence
 from relay_protocol.guidance import GuidedParams
 from relay_protocol.messages import Cancel, Failed, Manifest, Prefilled, Receive, Serve
 from relay_protocol.requests import Request, SamplingParams
+from relay_protocol.step_time import StepTime, StepWork
 from tests.support.stepped import Bench
 from tests.support.toy import expected_output
+from worker_runtime.scheduling.timing import StepTimeFit
 
 
 def decoding_with_a_long_prompt(**settings):
@@ -47,6 +50,14 @@ def test_all_chunks_but_the_last_end_on_a_block_boundary():
 def test_the_slice_that_is_fused_with_decodes(settings, gap, length):
     chunks = [(2, length)] if length else []
     assert decoding_with_a_long_prompt(**settings).step(gap) == (chunks, 1)
+
+
+@pytest.mark.parametrize(("start", "length"), [(0, 512), (100_000, 102), (1_000_000, 13)])
+def test_the_least_slice_takes_as_long_anywhere_in_a_prompt(start, length):
+    """A token takes 25 µs, and as long again for each 25,000 before it. No step meets 1 ms."""
+    policy = SlaiPolicy(StepTimeFit(StepTime(0.007, 0, 6e-8, 25e-6, 1e-9)), 8192)
+    fused = policy.slice(8192, TokenGap(0, 0.001, False), StepWork(1), start)
+    assert fused == pytest.approx(length, abs=2)
 
 
 @pytest.mark.parametrize(("policy", "order"), [("fifo", [1, 2, 3]), ("slai", [1, 3, 2])])

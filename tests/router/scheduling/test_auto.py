@@ -109,11 +109,12 @@ def test_prompts_stay_local_once_a_link_has_proved_slow():
     assert sum(receipt.path == "remote" for receipt in slow.receipts(calls)[5:]) <= 2  # retries
 
 
-def test_a_slice_deep_in_a_long_prompt_keeps_to_the_gap_target():
-    document, run = (1, 100_000), Run(itl_target=50)
+@pytest.mark.parametrize("target", [50, 16])  # The second leaves room for under 64 tokens.
+def test_a_slice_deep_in_a_long_prompt_keeps_to_the_gap_target(target):
+    document, run = (1, 100_000), Run(itl_target=target)
     stream, short, deep = call(30, (2, 20), output=300), call(31, (3, 30)), (4, 1200)
     outcomes = run.run([call(0, document), stream, short, call(31, document, deep)])
-    assert 0.04 < max(outcomes[1].gaps) < 0.055
+    assert 0.8 < 1000 * max(outcomes[1].gaps) / target < 1.1
 
 
 def test_prefill_fetches_a_conversations_replies_from_decode():
