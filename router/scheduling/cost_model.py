@@ -289,7 +289,9 @@ class CostModel:
             rate = self._bookings.prompt_rate(worker, self._now)
             idle = max(_MIN_IDLE, 1 - rate * self._bookings.recent.mean_remote_seconds)
             later = rate * (backlog + work / 2) / idle  # prompts that come before the queue clears
-            return _QUEUE_WEIGHT * later * work / self._times.mean_target
+            # Prompts with nearer deadlines overtake a long one, so it delays only its like.
+            their_target = max(self._times.mean_target, self.ttft_target)
+            return _QUEUE_WEIGHT * later * work / their_target
         if not running:
             return 0.0
         until_full = _MEAN_STEP * decode_step * (1 / self._fullness(worker) - 1)

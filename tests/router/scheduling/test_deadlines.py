@@ -45,6 +45,12 @@ def test_long_prompts_take_short_steps_only_where_short_prompts_come_too():
     assert longest_wait(100) < 0.08 and longest_wait(8000) > 0.15
 
 
+def test_a_long_prompt_takes_a_busy_prefill_worker_as_short_ones_would_overtake_it():
+    short = [call(n / 10, (n, 2000), output=100) for n in range(100)]
+    receipts = Run(prefill=1, itl_target=25).receipts([*short, call(10, (-1, 100_000))])
+    assert receipts[-1].path == "remote" and receipts[-1].blocks_transferred > 100_000 // 64
+
+
 def test_a_remote_prompt_does_not_wait_for_the_end_of_a_decode_step():
     run = Run([H100, SLOW], prefill=1, decode=2, disagg="always", routing="round-robin")
     run.workers["decode-0"].device = MeasuredDevice(SLOW)
