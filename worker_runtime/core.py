@@ -65,7 +65,7 @@ class WorkerCore:
         self.cache = cache = CacheManager(hello.format, *sizes, swap)
         self.in_flight = StepsInFlight(cache)
         self.step_time = StepTimeFit(TYPICAL_ON_CPU if hello.device == "cpu" else TYPICAL_ON_GPU)
-        self._own_cores = OwnCoresFit()
+        self.own_cores = OwnCoresFit(self.step_time)
         self._receiver = Receiver(cache, hello, settings.worker_timeout)
         self._outbox = Outbox()
         self._fetcher = PrefixFetcher(cache, self._receiver, self._outbox)
@@ -192,8 +192,8 @@ class WorkerCore:
         output = self.in_flight.finish_oldest()
         if output.step.paging is None:
             seconds = now - self._busy_since
+            self.own_cores.observe(output.work, seconds, result.core_multiple)
             self._has_new_timing |= self.step_time.observe(output.work, seconds)
-            self._own_cores.observe(output.work, seconds, result.core_multiple)
         output.started, self._busy_since = self._busy_since, now
         self.scheduler.update_from_output(output, result, now)
         self._steps += 1
@@ -326,7 +326,7 @@ class WorkerCore:
             self._reported_resident, resident = keys, list(keys)
         fit, kv_events, timing = self.step_time, paged(kv_events), None
         if self._has_new_timing and fit.is_measured:
-            own = self._own_cores.model, self._own_cores.core_multiple
+            own = self.own_cores.model, self.own_cores.core_multiple
             timing = MeasuredSpeeds(fit.model, self._bandwidth.bytes_per_second, fit.usual, *own)
         sequence, self._kv_sequence = self._kv_sequence, self._kv_sequence + len(kv_events)
         events, tokens, outbox.events, outbox.tokens = outbox.events, outbox.tokens, [], []

@@ -28,7 +28,7 @@ from worker_runtime.scheduling.encoder_cache import EncoderCache
 from worker_runtime.scheduling.grammar_queue import GrammarQueue
 from worker_runtime.scheduling.interface import Roles
 from worker_runtime.scheduling.paging import with_paging
-from worker_runtime.scheduling.timing import calibrate
+from worker_runtime.scheduling.timing import OwnCoresFit, calibrate
 from worker_runtime.spec_decode.models import DraftModelProposer, SelfDraftProposer
 from worker_runtime.spec_decode.proposer import Proposer
 from worker_runtime.spec_decode.trained import trained_proposer
@@ -52,12 +52,13 @@ def open_agent(
     )
 
 
-def _time_step(engine: Engine, lockstep: PeerRanks | None, step: Step) -> float:
+def _time_step(engine: Engine, lockstep: PeerRanks | None, own: OwnCoresFit, step: Step) -> float:
     if lockstep and lockstep.join_step(step.work) is None:
         raise EngineLostError("another rank ended while this one was starting")
     started = time.perf_counter()
-    engine.launch(step).result()
-    return time.perf_counter() - started
+    result = engine.launch(step).result()
+    own.observe(step.work, seconds := time.perf_counter() - started, result.core_multiple)
+    return seconds
 
 
 def _self_check(engine: Engine, draft_engine: Engine | None) -> SelfCheck:
@@ -131,7 +132,7 @@ class Worker:
             self.hello = with_paging(fitting, pages, stages, engine.max_context)
         parts = grammars, drafters, sizes, adapters, encoder, engine.expert_load
         core = WorkerCore(self.hello, settings, roles, *parts)
-        calibrate(core.step_time, fitting, partial(_time_step, all_ranks, lockstep))
+        calibrate(core.step_time, fitting, partial(_time_step, all_ranks, lockstep, core.own_cores))
         overlap = engine.pool.is_cuda if settings.overlap is None else settings.overlap
         self.loop = StepLoop(core, all_ranks, overlap, lockstep)
         self.plane = DataPlane(agents, self.hello, self.loop.submit, settings.verify_transfers)

@@ -1,6 +1,7 @@
 """Fits a worker's step times and link bandwidths, at start-up and while it serves."""
 
 from collections.abc import Callable
+from copy import deepcopy
 
 import numpy as np
 from msgspec import structs
@@ -10,7 +11,7 @@ from kv_cache.state_table import RowState
 from model_engine.step import Row, Step
 from relay_protocol.messages import Hello
 from relay_protocol.requests import SamplingParams
-from relay_protocol.step_time import OPTIMISTIC_BANDWIDTH, TYPICAL_ON_CPU, StepTime, StepWork
+from relay_protocol.step_time import OPTIMISTIC_BANDWIDTH, StepTime, StepWork
 
 _MEMORY, _LONG_MEMORY = 0.99, 0.999  # the weight that an observation keeps at each later one
 _PRIOR_WEIGHT = 0.002  # in observations
@@ -126,17 +127,20 @@ class OwnCoresFit:
     More cores divide a step's work. They do little for its base, which is reading the weights.
     """
 
-    def __init__(self) -> None:
-        self._fit = StepTimeFit(TYPICAL_ON_CPU)
+    def __init__(self, plain: StepTimeFit) -> None:
+        """`plain` ignores the cores, so it is right until the worker first borrows one."""
+        self._plain = plain
+        self._fit: StepTimeFit | None = None
         self.core_multiple = 1.0  # the most cores that a step has had, over the worker's own
 
     @property
     def model(self) -> StepTime | None:
-        return self._fit.usual if self._fit.is_measured else None
+        return self._fit.usual if self._fit and self._fit.is_measured else None
 
     def observe(self, work: StepWork, seconds: float, core_multiple: float) -> None:
         self.core_multiple = max(self.core_multiple, core_multiple)
         if self.core_multiple > 1:
+            self._fit = self._fit or deepcopy(self._plain)
             self._fit.observe(StepWork._make(each / core_multiple for each in work), seconds)
 
 

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from relay_protocol.step_time import (
+    TYPICAL_ON_CPU,
     TYPICAL_ON_GPU,
     StepTime,
     StepWork,
@@ -83,7 +84,7 @@ def test_a_link_that_collapses_is_news_at_once_and_so_is_its_recovery():
 
 
 def test_steps_on_borrowed_cores_give_the_time_on_a_workers_own():
-    rng, fit = random.Random(0), OwnCoresFit()
+    rng, fit = random.Random(0), OwnCoresFit(StepTimeFit(TYPICAL_ON_CPU))
     fit.observe(PROBE, TRUE.predict(PROBE), 1)
     assert fit.model is None
     for step in range(500):
@@ -93,3 +94,12 @@ def test_steps_on_borrowed_cores_give_the_time_on_a_workers_own():
     assert fit.core_multiple == 4
     for work in PROBE, StepWork(1), StepWork(64):
         assert fit.model.predict(work) == pytest.approx(TRUE.predict(work), rel=0.05)
+
+
+def test_what_was_measured_on_a_workers_own_cores_outlasts_its_first_borrowed_steps():
+    fit = OwnCoresFit(plain := StepTimeFit(TYPICAL_ON_CPU))
+    for work in [PROBE, StepWork(1), StepWork(16)] * 9:
+        plain.observe(work, TRUE.predict(work))
+    for _ in range(200):
+        fit.observe(StepWork(8), TRUE.predict(StepWork(4)), 2)
+    assert fit.model.predict(PROBE) == pytest.approx(TRUE.predict(PROBE), rel=0.05)
