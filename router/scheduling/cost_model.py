@@ -282,15 +282,16 @@ class CostModel:
 
         On a decode worker it lengthens the steps, and so fills the batch with unfinished replies.
         That costs the more, the nearer the worker is to its gap target or to being full. On a
-        prefill worker it delays every prompt that comes until the worker is next idle.
+        prefill worker it delays the prompts that come until the worker is next idle.
         """
         decode_step, running, backlog, _ = self._outlook(worker)
         if worker.role == "prefill":
             rate = self._bookings.prompt_rate(worker, self._now)
             idle = max(_MIN_IDLE, 1 - rate * self._bookings.recent.mean_remote_seconds)
             later = rate * (backlog + work / 2) / idle  # prompts that come before the queue clears
-            # Prompts with nearer deadlines overtake a long one, so it delays only its like.
-            their_target = max(self._times.mean_target, self.ttft_target)
+            their_target = self._times.mean_target
+            if self._times.is_paced(worker):  # Only prompts with later deadlines wait for it.
+                their_target = max(their_target, self.ttft_target)
             return _QUEUE_WEIGHT * later * work / their_target
         if not running:
             return 0.0
