@@ -5,6 +5,7 @@
 Before each run the cluster serves like traffic from another seed, and the profile that its workers
 then have times the simulator. So no prediction has seen the run that it predicts. A cluster that
 keeps up delivers what it is offered, so throughput is taken from a run at far too high a rate.
+Latencies are the means of three seeds, because one short run's median moves by a quarter.
 """
 
 import argparse
@@ -12,7 +13,9 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import kvrelay
@@ -25,12 +28,14 @@ POLICIES = {
     "always": {"disagg": "always", "routing": "kv"},
 }
 TARGETS = "--itl-target 100 --ttft-target 2000"
-FLOOD, THROUGHPUT = "--rate 20", "output_tokens_per_second"
+FLOOD, SEEDS = "--rate 20", 3
 WORKLOADS = {
     "chat": "--length-scale 0.25 --requests 40 --rate 2",
     "multi-turn": "--length-scale 0.15 --requests 40 --rate 2",
     "long-document": "--length-scale 0.04 --requests 24 --rate 1",
 }
+
+Pair = tuple[Any, Any]  # a real run's summary, and the simulated one
 
 
 def command(line: str) -> Any:
@@ -38,17 +43,21 @@ def command(line: str) -> Any:
     return json.loads(subprocess.run(arguments, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def beside(real: float, simulated: float) -> str:
-    return f"{real:.0f}, {simulated:.0f} ({simulated / real - 1:+.0%})"
+def beside(runs: list[Pair], figure: Callable[[Any], float]) -> str:
+    real, simulated = (fmean(map(figure, side)) for side in zip(*runs, strict=True))
+    return f"{real:.1f}, {simulated:.1f} ({simulated / real - 1:+.0%})"
 
 
-def run_and_predict(port: str, flags: str, traffic: str) -> tuple[Any, Any]:
+def run_and_predict(port: str, flags: str, traffic: str, seeds: int) -> list[Pair]:
+    command(f"bench {port} {traffic} --seed {seeds}")
+    runs = []
     with tempfile.TemporaryDirectory() as folder:
-        profile = Path(folder) / "profile.json"
-        command(f"bench {port} {traffic} --seed 9")
-        command(f"status {port} --save-profile {profile}")
-        real = command(f"bench {port} {traffic}")
-        return real, command(f"simulate --profile {profile} {flags} {traffic}")
+        for seed in range(seeds):
+            command(f"status {port} --save-profile {(profile := Path(folder) / f'{seed}.json')}")
+            real = command(f"bench {port} {traffic} --seed {seed}")
+            simulated = command(f"simulate --profile {profile} {flags} {traffic} --seed {seed}")
+            runs.append((real, simulated))
+    return runs
 
 
 def main() -> None:
@@ -68,16 +77,17 @@ def main() -> None:
         with kvrelay.Cluster(MODEL, ttft_target=2000, **POLICIES[policy]) as cluster:
             port = f"--grpc-port {cluster.grpc_address.rpartition(':')[2]}"
             loads = {name: f"{TARGETS} --workload {name} {how}" for name, how in WORKLOADS.items()}
-            paced = [run_and_predict(port, flags, load) for load in loads.values()]
-            floods = [run_and_predict(port, flags, f"{load} {FLOOD}") for load in loads.values()]
-        for workload, (real, predicted), flooded in zip(loads, paced, floods, strict=True):
+            paced = [run_and_predict(port, flags, load, SEEDS) for load in loads.values()]
+            floods = [run_and_predict(port, flags, f"{x} {FLOOD}", 1) for x in loads.values()]
+        for workload, runs, flooded in zip(loads, paced, floods, strict=True):
             print_row(
                 policy,
                 workload,
-                *(beside(real[k]["p50"], predicted[k]["p50"]) for k in ("ttft_ms", "itl_ms")),
-                beside(*(run[THROUGHPUT] for run in flooded)),
-                f"{real['within_target']:.0%}",
-                f"{real['paths'].get('remote', 0) / real['requests']:.0%}",
+                beside(runs, lambda run: run["ttft_ms"]["p50"]),
+                beside(runs, lambda run: run["itl_ms"]["p50"]),
+                beside(flooded, lambda run: run["output_tokens_per_second"]),
+                f"{fmean(real['within_target'] for real, _ in runs):.0%}",
+                f"{fmean(x['paths'].get('remote', 0) / x['requests'] for x, _ in runs):.0%}",
             )
 
 

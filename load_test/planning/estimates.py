@@ -42,8 +42,11 @@ class Estimator:
         self._question, model = question, question.settings.model
         requests, target = question.traffic[:_SAMPLE], question.targets.ttft
         context = question.hello("decode", question.reference).max_context
+        # The default targets count on borrowed cores, and the estimates only on a worker's own.
+        profile = question.catalog.device("decode", question.reference).profile
+        scale = 1 if model.ttft_target else profile.core_multiple
         prompts = [
-            Prompt(each.prompt_tokens - cached, cached, ttft or target(each.prompt_tokens))
+            Prompt(each.prompt_tokens - cached, cached, ttft or scale * target(each.prompt_tokens))
             for each, cached in zip(requests, _cached_tokens(requests), strict=True)
             if each.prompt_tokens < context
         ]

@@ -9,7 +9,7 @@ from load_test.outcomes import LatencyTargets
 from load_test.planning.catalog import Catalog
 from load_test.planning.deployments import Deployment
 from load_test.search import allowed_misses
-from load_test.simulator.hardware import Drafting, Hardware
+from load_test.simulator.hardware import Drafting, Hardware, Overheads
 from load_test.simulator.roofline import Parallelism
 from load_test.simulator.simulation import Simulation, targets_of
 from load_test.simulator.trial import Trial, Verdict, Window, settling_seconds
@@ -85,8 +85,9 @@ class Question:
     @property
     def targets(self) -> LatencyTargets:
         """Every deployment is judged by the same targets."""
-        devices = {"decode": self.catalog.device("decode", self.reference)}
-        return targets_of(self.settings, Hardware(devices))
+        device = self.catalog.device("decode", self.reference)
+        hardware = Hardware({"decode": device}, overheads=Overheads.beside(device.profile))
+        return targets_of(self.settings, hardware)
 
     def simulation(self, deployment: Deployment, share: float = 1.0, **flags: Any) -> Simulation:
         """The deployment may be this `share` of a cluster, spread over as many machines."""

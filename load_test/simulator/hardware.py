@@ -56,6 +56,11 @@ class Overheads(NamedTuple):
     per_prompt_token: float = 1.8e-6  # to tokenize
     per_message: float = 3e-4  # between a router and a worker
 
+    @classmethod
+    def beside(cls, worker: Profile) -> "Overheads":
+        """CPU workers leave no core spare, so a message first waits for its reader to get one."""
+        return cls(per_message=1e-3) if worker.device == "cpu" else cls()
+
     def before_routing(self, prompt_tokens: int) -> float:
         return self.per_request + prompt_tokens * self.per_prompt_token
 
@@ -92,7 +97,8 @@ class Hardware(NamedTuple):
 
     @classmethod
     def measured(cls, profiles: Mapping[str, Profile]) -> "Hardware":
-        return cls({name: MeasuredDevice(profile) for name, profile in profiles.items()})
+        devices = {name: MeasuredDevice(profile) for name, profile in profiles.items()}
+        return cls(devices, overheads=Overheads.beside(next(iter(profiles.values()))))
 
     @property
     def first(self) -> Device:

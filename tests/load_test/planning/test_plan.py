@@ -12,7 +12,7 @@ from kvrelay import config
 from kvrelay.cli import hardware
 from kvrelay.cli.main import build_parser, main
 from kvrelay.cli.plan_answer import PlanAnswer
-from load_test.planning.catalog import CalculatedCatalog, Pins
+from load_test.planning.catalog import CalculatedCatalog, MeasuredCatalog, Pins
 from load_test.planning.deployments import NO_WORKERS, Deployment, Workers
 from load_test.planning.estimates import Estimator
 from load_test.planning.fit import check_fit
@@ -26,6 +26,7 @@ from load_test.workloads import synthetic as workloads
 from load_test.workloads.traffic import PromptSegment, SampleRequest
 from relay_protocol.settings import Settings
 from relay_protocol.step_time import LONE_STEP, StepTime
+from tests.support.simulated import H100
 
 CHAT = workloads.generate("chat", 500)
 
@@ -184,6 +185,18 @@ def test_plan_names_a_target_that_an_idle_cluster_misses(capsys):
 def test_a_plan_lifts_the_default_bound_on_the_queue_and_keeps_a_given_one():
     assert question().settings.server.max_requests > 64 * 256
     assert question(max_requests=9).settings.server.max_requests == 9
+
+
+def test_cpu_workers_that_borrow_many_cores_get_an_estimate_and_the_simulators_targets():
+    cpu = structs.replace(
+        H100, device="cpu", step=StepTime(0.01, 1e-3, 0, 1e-3, 0), core_multiple=8
+    )
+    catalog = MeasuredCatalog({"any": cpu}, {"prefill": Parallelism(), "decode": Parallelism()})
+    asked = Question(Settings.from_flat(model=""), catalog, CHAT)
+    deployment = Deployment(NO_WORKERS, Workers(8, Parallelism()))
+    assert Estimator(asked).rate(deployment) > 1
+    assert asked.targets.ttft(1) == asked.simulation(deployment).targets.ttft(1)
+    assert asked.targets.ttft(1) == pytest.approx(5 * (0.0101 + 0.0013 + 2 * 0.001), rel=0.01)
 
 
 def test_a_profile_of_one_shape_corrects_the_speeds_of_all(tmp_path):
